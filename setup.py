@@ -1,0 +1,14 @@
+"""Ships the top-level configs/ inside the package. All other metadata is in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[*find_packages(include=["torch_cutlass_tune*"]), "torch_cutlass_tune.configs"],
+    package_dir={"torch_cutlass_tune.configs": "configs"},
+    package_data={
+        "torch_cutlass_tune": ["py.typed"],
+        "torch_cutlass_tune.configs": ["*.csv"],
+        "torch_cutlass_tune.kernels.cute": ["csrc/*.cuh"],
+    },
+    include_package_data=False,
+)

@@ -1,0 +1,50 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.helpers import H100
+from torch_cutlass_tune.bench import demo, report
+from torch_cutlass_tune.bench.runner import ArmResult, CaseResult
+from torch_cutlass_tune.bench.workloads import OPS, load_cases
+
+CASES = load_cases()
+
+
+@pytest.mark.parametrize("case", {c.op: c for c in [*CASES, demo.MLP]}.values(), ids=lambda c: c.op)
+def test_every_op_has_its_cases_shape_and_a_float64_reference(case):
+    small = replace(case, m=32, n=48, k=64)
+    op = OPS[case.op]
+    expected = op.reference(op.inputs(small, torch.randn))
+    assert expected.dtype == torch.float64
+    assert expected.numel() == case.b * 32 * (64 if case.op == "mlp" else 48)
+
+
+def result(case, **times):
+    return CaseResult(
+        case, {arm: ArmResult(t, t + 2, 1e-3, 1.0, 0.5, []) for arm, t in times.items()}
+    )
+
+
+def test_the_summary_is_a_geometric_mean_with_the_worst_case():
+    results = [result(CASES[0], default=8, ours=2), result(CASES[1], default=8, ours=8)]
+    (row,) = json.loads(json.dumps(report.as_json(results, H100, None)))["summary"]
+    assert (row["arm"], row["geomean"], row["worst"]) == ("ours", pytest.approx(2), 1)
+    assert "4.000x" in report.rows(results[0])[1]
+
+
+def test_without_the_default_arm_there_is_no_ratio():
+    alone = result(CASES[0], ours=2)
+    assert report.summary([alone]) == []
+    assert alone.speedup("ours") is None
+    assert "2.0" in report.rows(alone)[0]
+
+
+@pytest.mark.nvrtc
+def test_the_demo_without_a_gpu_builds_kernels_and_times_nothing(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    demo.main()
+    output = capsys.readouterr().out
+    assert output.count("0 bytes spilled") == 6
+    assert "Nothing was timed: no CUDA GPU is available." in output

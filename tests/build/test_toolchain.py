@@ -1,0 +1,27 @@
+import pytest
+
+from tests.helpers import run_python
+from torch_cutlass_tune.build import toolchain
+
+
+def test_without_nvidias_packages_importing_enabling_and_ranking_work():
+    output = run_python("""
+        import sys, torch
+        sys.modules.update(dict.fromkeys(["cuda", "cuda.bindings", "cuda.pathfinder"]))
+        import torch_cutlass_tune
+        from torch_cutlass_tune.build.toolchain import find_toolchain
+        from torch_cutlass_tune.cli import app
+        torch_cutlass_tune.enable()
+        print(find_toolchain())
+        app(["candidates", "--shape", "512x512x512", "--cap", "2"])
+    """)
+    missing, *ranked = output.splitlines()
+    assert "NVRTC cannot be loaded" in missing
+    assert "[cu13]" in missing
+    assert len(ranked) == 2
+
+
+@pytest.mark.nvrtc
+def test_missing_headers_name_their_package(monkeypatch):
+    monkeypatch.setattr(toolchain.metadata, "distributions", lambda name: [])
+    assert "nvidia-cutlass package is missing" in toolchain.find_toolchain.__wrapped__()

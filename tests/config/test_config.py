@@ -1,0 +1,180 @@
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch._inductor import config as inductor
+
+import torch_cutlass_tune as tune
+from tests.helpers import run_python
+from torch_cutlass_tune import config
+from torch_cutlass_tune.config import entries
+from torch_cutlass_tune.config.snapshot import current_settings
+
+CAP, SWIZZLES = "cutlass_max_profiling_configs", "cutlass_swizzle_values"
+
+
+@pytest.fixture(autouse=True)
+def _assignments_are_undone():
+    yield
+    for name in (CAP, SWIZZLES, "cutlass_tune_enabled"):
+        entries.unassign(name)
+
+
+def test_defaults():
+    assert config.cutlass_max_profiling_configs is None
+    assert config.cutlass_swizzle_values == [2]
+    assert config.cutlass_tune_enabled is False
+
+
+@pytest.mark.parametrize(("writer", "reader"), [(config, inductor), (inductor, config)])
+def test_both_modules_hold_one_value(writer, reader):
+    writer.cutlass_max_profiling_configs = 8
+    assert reader.cutlass_max_profiling_configs == 8
+    with writer.patch(cutlass_swizzle_values=[4, 1, 4]), writer.patch(CAP, None):
+        assert reader.cutlass_swizzle_values == [4, 1, 4]
+        assert (current_settings().search.cap, current_settings().search.swizzles) == (None, (1, 4))
+    with mock.patch.object(writer, CAP, 3):
+        assert reader.cutlass_max_profiling_configs == 3
+    assert (reader.cutlass_max_profiling_configs, reader.cutlass_swizzle_values) == (8, [2])
+
+
+BAD = [
+    *((CAP, value, "None or an integer of 0 or more") for value in (-1, "8", 2.5, True)),
+    *((SWIZZLES, value, "1, 2, 4 and 8") for value in ([3], [], "2", 2, [2, "4"], [True], None)),
+    ("cutlass_tune_enabled", "yes", "True or False"),
+    *(("cutlass_tune_cache_dir", value, "path") for value in ("", 3)),
+]
+
+
+@pytest.mark.parametrize(("name", "value", "valid"), BAD)
+def test_a_bad_value_is_refused_where_it_is_written_and_nothing_changes(name, value, valid):
+    before = getattr(inductor, name)
+    for module in (config, inductor):
+        with pytest.raises(ValueError, match=f"{name} must be .*{valid}"):
+            setattr(module, name, value)
+        with pytest.raises(ValueError, match=name):
+            module.patch({"max_autotune": True, name: value}).__enter__()
+    assert getattr(inductor, name) == before
+    assert not inductor.max_autotune
+
+
+def test_a_bad_value_in_compile_options_is_refused():
+    with pytest.raises(Exception, match="cutlass_swizzle_values must be"):
+        torch.compile(torch.neg, options={SWIZZLES: [3]})(torch.ones(1))
+
+
+def test_a_list_edited_into_a_bad_one_is_refused_at_compile_time():
+    config.cutlass_swizzle_values.append(3)
+    with pytest.raises(ValueError, match=SWIZZLES):
+        current_settings()
+
+
+def test_a_misspelt_setting_is_refused():
+    with pytest.raises(AttributeError, match="the settings are cutlass_max_profiling_configs"):
+        config.cutlass_swizzles = [2]
+
+
+def test_enable_and_disable_are_idempotent_and_overwrite_nothing():
+    config.cutlass_max_profiling_configs = 5
+    before = inductor.get_config_copy()
+    for _ in range(2):
+        tune.enable()
+        changed = {k for k, v in inductor.get_config_copy().items() if v != before[k]}
+        assert changed - {entries.FINGERPRINT} == {"cutlass_tune_enabled"}
+    for _ in range(2):
+        tune.disable()
+        assert config.cutlass_tune_enabled is False
+
+
+def test_enable_yields_to_the_users_own_value(caplog):
+    config.cutlass_tune_enabled = False
+    tune.enable()
+    assert config.cutlass_tune_enabled is False
+    assert "cutlass_tune_enabled turns it off" in caplog.text
+
+
+def test_disable_also_undoes_an_assignment():
+    config.cutlass_tune_enabled = True
+    tune.disable()
+    assert config.cutlass_tune_enabled is False
+
+
+def test_a_finished_patch_is_not_mistaken_for_the_users_value():
+    with inductor.patch(cutlass_tune_enabled=True):
+        pass
+    tune.enable()
+    assert config.cutlass_tune_enabled is True
+
+
+def test_the_environment_gives_the_defaults(tmp_path):
+    output = run_python(
+        """
+        import json, torch_cutlass_tune as tune
+        from torch._inductor import config
+        tune.enable()
+        names = ["max_profiling_configs", "swizzle_values", "tune_enabled", "tune_cache_dir"]
+        print(json.dumps([getattr(config, f"cutlass_{name}") for name in names]))
+        """,
+        TORCHINDUCTOR_CUTLASS_MAX_PROFILING_CONFIGS="7",
+        TORCHINDUCTOR_CUTLASS_SWIZZLE_VALUES="1, 4",
+        TORCHINDUCTOR_CUTLASS_TUNE_ENABLED="0",
+        TORCHINDUCTOR_CUTLASS_TUNE_CACHE_DIR=str(tmp_path),
+    )
+    assert json.loads(output) == [7, [1, 4], False, str(tmp_path)]
+
+
+def test_a_bad_environment_variable_is_named():
+    output = run_python(
+        """
+        import torch_cutlass_tune as tune
+        try:
+            tune.enable()
+        except ValueError as error:
+            print(error)
+        """,
+        TORCHINDUCTOR_CUTLASS_SWIZZLE_VALUES="two",
+    )
+    assert "1, 2, 4 and 8; got 'two' (from TORCHINDUCTOR_CUTLASS_SWIZZLE_VALUES)" in output
+
+
+def test_the_cache_directory_may_be_relative_or_under_home():
+    for given, meant in (("~/k", Path.home() / "k"), (Path("k"), Path.cwd() / "k")):
+        with config.patch(cutlass_tune_cache_dir=given):
+            assert current_settings().cache_dir == meant
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("group", ["cuda", "cutlass"])
+def test_in_tree_settings_apply_while_ours_are_at_their_defaults(group):
+    assert getattr(inductor, group).cutlass_max_profiling_swizzle_options == [1, 2, 4, 8]
+    assert current_settings().search.swizzles == (2,)
+    theirs = {
+        f"{group}.{CAP}": 3,
+        f"{group}.cutlass_max_profiling_swizzle_options": [4],
+        f"{group}.cutlass_op_allowlist_regex": "pingpong",
+        f"{group}.cutlass_op_denylist_regex": "_2x1_",
+    }
+    with inductor.patch(theirs):
+        assert tuple(vars(current_settings().search).values()) == (3, (4,), "pingpong", "_2x1_")
+        with inductor.patch({CAP: 5, SWIZZLES: [8]}):
+            assert (current_settings().search.cap, current_settings().search.swizzles) == (5, (8,))
+
+
+@pytest.mark.parametrize(("key", "value"), [(CAP, -1), ("cutlass_op_denylist_regex", "(")])
+def test_a_bad_in_tree_value_is_refused_by_its_own_name(key, value):
+    with (
+        inductor.patch({f"cutlass.{key}": value}),
+        pytest.raises(ValueError, match=f"cutlass.{key}"),
+    ):
+        current_settings()
+
+
+def test_any_other_in_tree_setting_gets_one_warning(caplog):
+    current_settings()
+    with inductor.patch({"cutlass.cutlass_instantiation_level": "3333"}):
+        current_settings()
+        current_settings()
+    (warning,) = [r.getMessage() for r in caplog.records if r.name == "torch_cutlass_tune"]
+    assert "cutlass.cutlass_instantiation_level" in warning

@@ -1,0 +1,66 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torch_cutlass_tune
+from torch_cutlass_tune import config, devices, journal
+from torch_cutlass_tune.build.toolchain import find_toolchain
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        gpu = devices.gpu_of(torch.device("cuda", 0))
+        if isinstance(gpu, str) or gpu.arch != "sm_90a":
+            pytest.skip(f"needs a Hopper GPU: {gpu if isinstance(gpu, str) else gpu.name}")
+    if item.get_closest_marker("gpu") or item.get_closest_marker("nvrtc"):
+        missing = find_toolchain()
+        if isinstance(missing, str):
+            # CI is there to build kernels, so a skip would hide a broken install.
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
+
+
+@pytest.fixture(scope="session")
+def shared_cache(request, tmp_path_factory):
+    """Binaries are named by content, so tests and runs can share them."""
+    cache = getattr(request.config, "cache", None)
+    directory = cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
+    (directory / "binaries").mkdir(exist_ok=True)
+    return directory
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, shared_cache, monkeypatch):
+    """Each test starts with no decisions, no cached graphs and an empty journal."""
+    directory = tmp_path / "cache"
+    directory.mkdir()
+    (directory / "binaries").symlink_to(shared_cache / "binaries")
+    monkeypatch.setenv("TORCHINDUCTOR_CUTLASS_TUNE_CACHE_DIR", str(directory))  # for children
+    journal.decisions(reset=True)
+    journal.stats(reset=True)
+    journal.warn_once.cache_clear()
+    with (
+        config.patch(cutlass_tune_cache_dir=str(directory)),
+        torch.compiler.config.patch(cache_key_tag=f"{tmp_path}{os.urandom(8).hex()}"),
+    ):
+        yield directory
+    torch_cutlass_tune.disable()
+
+
+@pytest.fixture
+def enabled():
+    torch.compiler.reset()
+    torch_cutlass_tune.enable()
+    yield
+    torch.compiler.reset()

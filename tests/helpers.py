@@ -1,0 +1,88 @@
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import torch
+
+from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
+
+ROOT = Path(__file__).parent.parent
+H100 = REFERENCE_GPUS["sm_90a"]
+
+
+def run_python(code, *, cwd=ROOT, **environment):
+    """Runs code in a new interpreter that imports this checkout, and returns what it printed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
+
+
+def problem_of(a, b, bias=None, alpha=1.0, beta=1.0):
+    def operand(tensor):
+        return Operand(tuple([0, *tensor.stride()][-3:]), tensor.data_ptr() % 16 == 0)
+
+    *batch, m, k = a.shape
+    n = b.shape[-1]
+    op = [["mm", "addmm"], ["bmm", "baddbmm"]][len(batch)][bias is not None]
+    return Problem(
+        op,
+        str(a.dtype).removeprefix("torch."),
+        *(batch or [1]),
+        m,
+        n,
+        k,
+        operand(a),
+        operand(b),
+        None if bias is None else operand(bias.expand(*batch, m, n)),
+        alpha,
+        beta,
+    )
+
+
+def assert_matches(actual, expected, roundings=1):
+    """Every element is within a few roundings of the float64 result."""
+    eps = torch.finfo(actual.dtype).eps
+    scale = float(expected.square().mean().sqrt()) if expected.numel() else 0.0
+    atol = scale * (1e-4 + (roundings - 1) * eps)
+    torch.testing.assert_close(actual.double(), expected, rtol=roundings * eps, atol=atol)
+
+
+def our_kernels_in(call):
+    """The names of our kernels that ``call`` launches, read from a capture of it.
+
+    Unlike torch's profiler, this also works under compute-sanitizer.
+    """
+    from cuda.bindings import driver
+
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            call()
+        finally:
+            graph.capture_end()
+    with tempfile.NamedTemporaryFile("r") as dot:
+        handle = driver.CUgraph(graph.raw_cuda_graph())
+        assert driver.cuGraphDebugDotPrint(handle, dot.name.encode(), 1) == (0,)
+        return set(re.findall(r"cutlass_tune_\w+", dot.read()))
+
+
+def our_kernels_profiled(call):
+    """As ``our_kernels_in``, for calls that cannot be captured."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return {event.name for event in profile.events() if event.name.startswith("cutlass_tune_")}

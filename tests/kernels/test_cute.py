@@ -1,0 +1,65 @@
+from dataclasses import replace
+
+import pytest
+
+from torch_cutlass_tune.build.pool import build
+from torch_cutlass_tune.config.snapshot import current_settings
+from torch_cutlass_tune.kernels.cute import operands, space
+from torch_cutlass_tune.kernels.cute.kernel import Kernel
+from torch_cutlass_tune.problem import Operand, Problem
+
+LINEAR = Problem.linear(4096, 4096, 4096)
+PROBLEMS = {
+    "none": LINEAR,
+    "row": replace(LINEAR, b=Operand((0, 4096, 1)), bias=Operand((0, 0, 1))),
+    "matrix": replace(LINEAR, dtype="float16", a=Operand((0, 1, 4096)), bias=Operand((0, 4096, 1))),
+    "strided": replace(
+        LINEAR, a=Operand((0, 1, 4096)), b=Operand((0, 4096, 1)), bias=Operand((0, 1, 0))
+    ),
+}
+
+
+@pytest.mark.parametrize("bias", PROBLEMS)
+def test_a_name_spells_out_its_kernel_and_every_kernel_fits_in_shared_memory(bias):
+    for kernel in space.kernels(PROBLEMS[bias]):
+        assert kernel.bias == bias
+        assert Kernel.parse(kernel.name) == kernel
+        assert kernel.store_buffers >= 1
+        assert kernel.shared_bytes <= 227 * 1024
+
+
+@pytest.mark.parametrize("tail", ["\n", "(); evil", "x"])
+def test_other_text_is_not_a_name(tail):
+    with pytest.raises(ValueError, match="not the name of a cute kernel"):
+        Kernel.parse(next(space.kernels(LINEAR)).name + tail)
+
+
+def test_a_dimension_of_one_may_have_any_stride():
+    a, b = operands.views(replace(LINEAR, m=1, k=100, a=Operand((0, 3, 1))))
+    assert (a.k_major, a.sizes, a.strides[0]) == (True, (100, 1, 1), 104)
+    assert b.k_major
+
+
+def test_an_operand_shared_by_all_batches_is_one_matrix():
+    a, b = operands.views(replace(LINEAR, batch=5, a=Operand((2**24, 4096, 1))))
+    assert (a.sizes[2], a.strides[1], b.sizes[2]) == (5, 2**24, 1)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("bias", PROBLEMS)
+def test_the_kernels_that_need_most_registers_build_cleanly(bias):
+    kernels = list(space.kernels(PROBLEMS[bias]))
+    hungriest = [
+        max(
+            (k for k in kernels if k.pingpong == pingpong),
+            key=lambda k: (k.accumulators, k.cluster_m),
+        )
+        for pingpong in (False, True)
+    ]
+    pending = {kernel: build(kernel.source(), current_settings()) for kernel in hungriest}
+    for kernel, future in pending.items():
+        binary = future.result()
+        assert binary.cubin.startswith(b"\x7fELF")
+        assert kernel.name.encode() in binary.cubin
+        # With fewer than 168 at launch, the consumers' request for more would wait forever.
+        assert (binary.registers, binary.spill_bytes, binary.serialised) == (168, 0, False)

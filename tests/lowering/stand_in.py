@@ -1,0 +1,76 @@
+"""A CPU stand-in for the GPU, so that all of the lowering runs for real without one.
+
+Ranking, the output check, the verdict, both caches and the generated code are the product's.
+Only compiling, launching and the clock are replaced.
+"""
+
+import ctypes
+from concurrent.futures import Future
+
+import torch
+
+from tests.helpers import H100
+from torch_cutlass_tune import devices, runtime, tuner
+from torch_cutlass_tune.build.toolchain import Toolchain
+from torch_cutlass_tune.kernels.cute import CuteFamily
+from torch_cutlass_tune.profiler import bench
+from torch_cutlass_tune.profiler.operands import View
+
+
+class StandIn:
+    def __init__(self, monkeypatch):
+        self.launched = []
+        self.ours_us, self.rival_us = 5.0, 10.0
+        self.corrupt = lambda candidate, out: None
+        built = Future()
+        built.set_result(None)
+        # Inductor vouches for the alignment of GPU inputs only.
+        monkeypatch.setattr("torch._inductor.graph.should_assume_input_aligned", lambda _: True)
+        monkeypatch.setattr(devices, "gpu_of", lambda device: H100)
+        monkeypatch.setattr(devices, "current_stream", lambda index: 0)
+        monkeypatch.setattr(tuner, "find_toolchain", lambda: Toolchain((13, 0), (), "stand-in"))
+        monkeypatch.setattr(tuner, "build", lambda source, settings: built)
+        monkeypatch.setattr(runtime, "build", lambda source, settings: built)
+        monkeypatch.setattr(CuteFamily, "load", lambda _, c, p, *rest: Launcher(self, c, p))
+        monkeypatch.setattr(bench, "Timer", lambda sets, *rest: Timer(self, sets))
+        monkeypatch.setattr(bench, "sets_to_rotate", lambda *_: 2)
+
+    def launches_of(self, call):
+        self.launched.clear()
+        call()
+        return list(self.launched)
+
+
+class Launcher:
+    """Sees what a kernel sees: addresses, and the problem's strides."""
+
+    def __init__(self, stand_in, candidate, problem):
+        self.stand_in, self.candidate, self.problem = stand_in, candidate, problem
+
+    def tensor(self, role, address):
+        shape, strides = self.problem.views()[role]
+        memory = (ctypes.c_uint16 * View("", shape, strides).end).from_address(address)
+        flat = torch.frombuffer(memory, dtype=getattr(torch, self.problem.dtype))
+        return flat.as_strided(shape, strides)
+
+    def bind(self, a, b, bias, out):
+        def launch(stream):
+            result = self.tensor("a", a).float() @ self.tensor("b", b).float() * self.problem.alpha
+            if self.problem.reads_bias:
+                result += self.tensor("bias", bias).float() * self.problem.beta
+            self.stand_in.corrupt(self.candidate, self.tensor("out", out).copy_(result))
+            self.stand_in.launched.append(self.candidate)
+
+        return None if (a | b | out) % 16 else launch
+
+
+class Timer:
+    def __init__(self, stand_in, sets):
+        self.stand_in, self.sets = stand_in, sets
+
+    def capture(self, bind, *, spaced):
+        ours = self.stand_in.launches_of(bind(self.sets[-1]))
+        return self.stand_in.ours_us if ours else self.stand_in.rival_us
+
+    def compare(self, samples, rounds):
+        return dict(samples)

@@ -1,0 +1,247 @@
+"""Through torch.compile, with the CPU stand-in."""
+
+import logging
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import config as inductor
+from torch._inductor import select_algorithm
+from torch._inductor.choices import InductorChoices
+from torch._inductor.virtualized import V
+
+import torch_cutlass_tune as tune
+from tests.helpers import assert_matches
+from torch_cutlass_tune import devices, tuner
+from torch_cutlass_tune.problem import Gpu
+
+MODE = "max-autotune-no-cudagraphs"
+
+
+def new(*shape, dtype=torch.bfloat16):
+    return torch.randn(*shape, dtype=dtype)
+
+
+def run(stand_in, function, *inputs, **how):
+    """Compiles, checks the result, and returns the candidates that one call launches."""
+    compiled = torch.compile(function, **(how or {"mode": MODE}))
+    assert_matches(compiled(*inputs), function(*(x.double() for x in inputs)), roundings=2)
+    return stand_in.launches_of(lambda: compiled(*inputs))
+
+
+def run_mm(stand_in, **how):
+    return run(stand_in, lambda a, b: a @ b, new(40, 64), new(64, 72), **how)
+
+
+def test_the_winner_is_lowered_and_reported(stand_in, caplog):
+    with caplog.at_level(logging.INFO, "torch_cutlass_tune"):
+        launched = run_mm(stand_in)
+    (decision,) = tune.decisions()
+    assert launched == [decision.candidate]
+    assert (decision.winner, decision.source) == ("cutlass", "tuned")
+    assert str(decision.problem) == "mm 40x72x64 bfloat16"
+    assert [m.time_us for m in decision.measured] == [5.0] * 3
+    assert tune.stats().timings == 3
+    (line,) = [r.getMessage() for r in caplog.records if r.name == "torch_cutlass_tune"]
+    assert "2.00x ATen" in line
+
+
+def test_aten_stays_when_it_is_faster(stand_in):
+    stand_in.ours_us = 11.0
+    assert run_mm(stand_in) == []
+    assert [(d.winner, d.candidate) for d in tune.decisions()] == [("aten", None)]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.linear, [(2, 20, 64), (72, 64), (72,)]),
+        (lambda c, a, b: torch.addmm(c, a, b, alpha=0.5, beta=-2), [(40, 1), (40, 64), (64, 72)]),
+        (lambda c, a, b: torch.addmm(c, a.T, b), [(40, 72), (64, 40), (64, 72)]),
+        (lambda c, a, b: torch.addmm(c, a, b), [(), (40, 64), (64, 72)]),
+        (lambda a, b: torch.bmm(a, b.expand(3, 64, 72)), [(3, 40, 64), (1, 64, 72)]),
+        (lambda c, a, b: torch.baddbmm(c, a, b.mT), [(3, 1, 72), (3, 40, 64), (3, 72, 64)]),
+        (lambda x: x[:, 64:128] @ x[:, 128:].T, [(40, 192)]),
+        (lambda x: x @ x, [(64, 64)]),
+    ],
+    ids=["linear", "scaled", "full-bias", "scalar-bias", "bmm", "baddbmm", "slices", "a@a"],
+)
+def test_ops_and_layouts(stand_in, function, shapes):
+    assert len(run(stand_in, function, *map(new, shapes))) == 1
+    (decision,) = tune.decisions()
+    assert decision.failures == ()
+    assert "aten" in {finalist.backend for finalist in decision.finalists}
+
+
+def test_equal_gemms_of_a_graph_are_tuned_once(stand_in):
+    weights = [new(64, 64) / 8 for _ in range(3)]
+    compiled = torch.compile(lambda x: x @ weights[0] @ weights[1] @ weights[2], mode=MODE)
+    compiled(new(40, 64))
+    assert len(stand_in.launches_of(lambda: compiled(new(40, 64)))) == 3
+    assert (len(tune.decisions()), tune.stats().timings) == (1, 3)
+
+
+def test_backward(stand_in):
+    a, b = new(40, 64).requires_grad_(), new(64, 72).requires_grad_()
+    upstream = new(40, 72)
+    torch.compile(torch.mm, mode=MODE)(a, b).backward(upstream)
+    assert [d.winner for d in tune.decisions()] == ["cutlass"] * 3
+    assert_matches(a.grad, upstream.double() @ b.detach().double().T)
+    assert_matches(b.grad, a.detach().double().T @ upstream.double())
+
+
+def test_inside_a_subgraph(stand_in):
+    def function(flag, a, b):
+        return torch.cond(flag, lambda: a @ b, lambda: b @ a)
+
+    a, b = new(64, 64), new(64, 64)
+    compiled = torch.compile(function, mode=MODE)
+    for flag, (x, y) in ((True, (a, b)), (False, (b, a))):
+        assert_matches(compiled(torch.tensor(flag), a, b), x.double() @ y.double())
+        assert len(stand_in.launches_of(lambda f=flag: compiled(torch.tensor(f), a, b))) == 1
+
+
+def test_cutlass_alone_wins_however_slow_and_wakes_no_other_backend(stand_in, monkeypatch):
+    from torch._inductor import utils
+
+    stand_in.ours_us = 100.0
+    with inductor.patch(max_autotune_gemm_backends="CUTLASS"):
+        assert len(run_mm(stand_in)) == 1
+        assert not utils._use_autotune_backend("CUTLASS")
+        with inductor.patch(cutlass_tune_enabled=False):
+            assert utils._use_autotune_backend("CUTLASS")
+            assert not utils._use_autotune_backend("ATEN")
+    assert {f.backend for f in tune.decisions()[0].finalists} == {"cutlass"}
+
+
+def test_a_wrong_kernel_loses_to_a_right_one(stand_in):
+    def corrupt(candidate, out):
+        if candidate == stand_in.__dict__.setdefault("first", candidate):
+            out[-1, -1] += 0.1
+
+    stand_in.corrupt = corrupt
+    assert run_mm(stand_in) != [stand_in.first]
+    (decision,) = tune.decisions()
+    assert decision.winner == "cutlass"
+    assert [(f.name, f.kind) for f in decision.failures] == [(str(stand_in.first), "wrong_result")]
+
+
+def assert_skipped(reason):
+    (decision,) = tune.decisions()
+    assert (decision.winner, decision.source, decision.measured) == (None, "skipped", ())
+    assert reason in decision.reason
+    assert tune.stats().timings == 0
+
+
+@pytest.mark.parametrize("backends", ["ATEN", "CUTLASS"])
+@pytest.mark.parametrize(
+    ("inputs", "reason"),
+    [
+        (lambda: (new(40, 64, dtype=torch.float32), new(64, 72, dtype=torch.float32)), "float32"),
+        (lambda: (new(40, 63), new(63, 72)), "stride 63 is not a multiple of 8"),
+        (lambda: (new(40, 64), new(71, 64).T), "N=71"),
+    ],
+)
+def test_operands_that_are_not_covered(stand_in, backends, inputs, reason):
+    a, b = inputs()
+    with inductor.patch(max_autotune_gemm_backends=backends):
+        torch.testing.assert_close(torch.compile(torch.mm, mode=MODE)(a, b), a @ b)
+    assert_skipped(reason)
+
+
+def test_a_misaligned_slice(stand_in):
+    assert run(stand_in, lambda a, b: a[:, 1:65] @ b, new(40, 72), new(64, 72)) == []
+    assert_skipped("16-byte boundary")
+
+
+def test_an_op_that_is_not_covered_finds_aten_in_reserve(stand_in):
+    a, b = torch.randint(-9, 9, (2, 32, 32), dtype=torch.int8)
+    with inductor.patch(max_autotune_gemm_backends="CUTLASS"):
+        assert torch.equal(torch.compile(torch._int_mm, mode=MODE)(a, b), a.int() @ b.int())
+    assert_skipped("int_mm is not covered")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"cutlass_max_profiling_configs": 0}, "cutlass_max_profiling_configs is 0"),
+        ({"deterministic": True}, "deterministic"),
+        ({"cpp_wrapper": True}, "cpp_wrapper"),
+        ({"cutlass.cutlass_op_allowlist_regex": "no_such_kernel"}, "leave no kernel"),
+    ],
+)
+def test_settings_that_keep_us_out(stand_in, changes, reason):
+    assert run_mm(stand_in, options={"max_autotune": True, **changes}) == []
+    assert_skipped(reason)
+
+
+def test_dynamic_shapes(stand_in):
+    assert run_mm(stand_in, mode=MODE, dynamic=True) == []
+    assert_skipped("dynamic")
+
+
+def test_another_gpu(stand_in, monkeypatch):
+    monkeypatch.setattr(devices, "gpu_of", lambda _: Gpu("NVIDIA A100", "sm_80", 108, 40 * 2**20))
+    assert run_mm(stand_in) == []
+    assert_skipped("NVIDIA A100 is sm_80")
+
+
+def test_no_compiler(stand_in, monkeypatch, caplog):
+    monkeypatch.setattr(tuner, "find_toolchain", lambda: "NVRTC cannot be loaded")
+    assert run_mm(stand_in) == []
+    assert_skipped("NVRTC")
+    assert "NVRTC cannot be loaded" in caplog.text
+
+
+def test_cpu_without_the_stand_in(enabled):
+    a, b = new(40, 64), new(64, 72)
+    with inductor.patch(max_autotune_gemm_backends="CUTLASS"):
+        torch.testing.assert_close(torch.compile(torch.mm, mode=MODE)(a, b), a @ b)
+    assert_skipped("on cpu")
+
+
+def test_we_stay_out_unless_enabled_and_autotuning(stand_in):
+    assert run_mm(stand_in, mode="default") == []
+    assert run_mm(stand_in, options={"max_autotune": True, "cutlass_tune_enabled": False}) == []
+    tune.disable()
+    assert run_mm(stand_in) == []
+    assert tune.decisions() == []
+    assert len(run_mm(stand_in, options={"max_autotune": True, "cutlass_tune_enabled": True})) == 1
+
+
+def test_a_new_thread_sees_enable(stand_in):
+    launched = []
+
+    def compile_there():
+        options = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
+        options["cutlass_tune_cache_dir"] = cache_dir
+        launched.extend(run_mm(stand_in, options={**options, "fx_graph_cache": False}))
+
+    cache_dir = tune.config.cutlass_tune_cache_dir
+    thread = threading.Thread(target=compile_there)
+    thread.start()
+    thread.join()
+    assert len(launched) == 1
+
+
+def test_the_users_own_choices_and_filters_keep_working(stand_in):
+    seen = []
+
+    class Theirs(InductorChoices):
+        def get_template_configs(self, *args, **kwargs):
+            seen.append("choices")
+            return super().get_template_configs(*args, **kwargs)
+
+    def their_filter(choices):
+        seen.extend(choice.name for choice in choices)
+        return choices
+
+    select_algorithm.clear_preprocessing_fns()
+    select_algorithm.add_preprocessing_fn(their_filter)
+    try:
+        with V.set_choices_handler(Theirs()):
+            assert len(run_mm(stand_in)) == 1
+    finally:
+        select_algorithm.clear_preprocessing_fns()
+    assert seen == ["choices", "mm", "cutlass_tune"]

@@ -1,0 +1,114 @@
+"""Contests against Triton's templates, on fake CUDA tensors: lowered and scheduled, never run."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import config as inductor
+from torch._inductor.debug import DebugContext
+from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+import torch_cutlass_tune as tune
+from tests.search.recorded import RecordedBench
+from torch_cutlass_tune import devices, tuner
+from torch_cutlass_tune.decision import Candidate
+from torch_cutlass_tune.lowering import deferred, rivals
+from torch_cutlass_tune.profiler.bench import Arena
+
+pytest.importorskip("triton", reason="Triton's templates come with a CUDA build of torch")
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="test_compile_gpu.py covers this on the real GPU"
+)
+
+CARD = SimpleNamespace(
+    name="NVIDIA H100",
+    gcnArchName="NVIDIA H100",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    shared_memory_per_block_optin=232448,
+    shared_memory_per_multiprocessor=233472,
+    warp_size=32,
+    L2_cache_size=50 * 2**20,
+    total_memory=80 * 2**30,
+)
+
+
+@pytest.fixture
+def lower(stand_in, monkeypatch):
+    for owner in (torch.cuda, CudaInterface):
+        monkeypatch.setattr(owner, "get_device_properties", lambda *_: CARD)
+        monkeypatch.setattr(owner, "current_device", lambda: 0)
+    monkeypatch.setattr("torch._inductor.scheduler.has_triton", lambda *_, **__: True)
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "stand-in")
+    monkeypatch.setattr(devices, "is_capturing", lambda: False)
+    monkeypatch.setattr(rivals, "start_compiling", lambda *_: lambda: None)
+    monkeypatch.setattr(rivals, "runner", lambda _: SimpleNamespace(bind=lambda _: None))
+    monkeypatch.setattr(Arena, "make_sets", lambda *_: [None])
+    monkeypatch.setattr(deferred.benchmarker, "benchmark_gpu", lambda _: 1.0)
+    monkeypatch.setattr(Scheduler, "benchmark_fused_nodes", lambda *_: (0.004, ""))
+    monkeypatch.setattr(Scheduler, "compile_kernel", lambda *_, **__: (None, None))
+    monkeypatch.setattr(Scheduler, "_asserts_need_real_inputs", lambda *_: False, raising=False)
+
+    def lower(function, *, cutlass, aten, triton, fused=1000.0):
+        """The generated code, given each backend's time in microseconds."""
+        times = {"aten": aten, "triton": triton}
+
+        def time_of(contestant):
+            return cutlass if isinstance(contestant, Candidate) else times[contestant.backend]
+
+        monkeypatch.setattr(tuner, "GpuBench", lambda *_: RecordedBench(time_of))
+        monkeypatch.setattr(Scheduler, "benchmark_codegened_module", lambda *_: (fused / 1000, ""))
+        shape_env = ShapeEnv()
+        with FakeTensorMode(shape_env=shape_env) as mode:
+            inputs = [torch.empty(64, 64, dtype=torch.bfloat16, device="cuda:0") for _ in "ab"]
+            module = make_fx(lambda a, b: (function(a, b),))(*inputs)
+        with (
+            inductor.patch(max_autotune=True, max_autotune_gemm_backends="ATEN,TRITON"),
+            V.set_fake_mode(mode),
+            V.set_debug_handler(DebugContext()),
+        ):
+            graph = GraphLowering(module, inputs, shape_env=shape_env, is_inference=True)
+            with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
+                graph.run(*inputs)
+                assert tune.decisions() == []
+                code, _ = graph.codegen()
+        return code.value
+
+    return lower
+
+
+CALLS = {"cutlass": ".Gemm(", "aten": "extern_kernels.mm(", "triton": "def triton_tem_"}
+
+
+def assert_lowered_to(backend, code):
+    assert [name for name, call in CALLS.items() if call in code] == [backend]
+    assert [decision.winner for decision in tune.decisions()] == [backend]
+
+
+@pytest.mark.parametrize(
+    ("times", "winner"),
+    [
+        ({"cutlass": 8, "aten": 10, "triton": 9}, "cutlass"),
+        ({"cutlass": 9, "aten": 10, "triton": 8}, "triton"),
+        ({"cutlass": 9.95, "aten": 10, "triton": 9.95}, "aten"),
+    ],
+)
+def test_our_verdict_decides_what_is_lowered(lower, times, winner):
+    assert_lowered_to(winner, lower(torch.mm, **times))
+
+
+@pytest.mark.parametrize(("fused", "winner"), [(11, "triton"), (13, "cutlass")])
+def test_triton_fuses_only_if_that_beats_our_gemm_plus_the_pointwise_kernel(lower, fused, winner):
+    code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9, fused=fused)
+    assert_lowered_to(winner, code)
+    assert ("fused into it" in tune.decisions()[0].reason) == (winner == "triton")

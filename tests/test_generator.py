@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import H100
+from torch_cutlass_tune.decision import RASTERS, SWIZZLES
+from torch_cutlass_tune.generator import DEFAULT_BUDGET, rank, refusal, shortlist
+from torch_cutlass_tune.kernels.cute.kernel import Kernel
+from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.settings import Search
+
+LARGE = Problem.linear(8192, 8192, 8192)
+
+
+def test_kernels_are_crossed_with_every_swizzle_and_raster_order():
+    candidates = rank(LARGE, H100, Search(swizzles=SWIZZLES))
+    kernels = {candidate.kernel for candidate in candidates}
+    assert len(set(candidates)) == len(candidates) == len(kernels) * len(SWIZZLES) * len(RASTERS)
+
+
+def test_orders_that_cannot_differ_are_listed_once():
+    candidates = rank(Problem.linear(64, 256, 64), H100, Search(swizzles=SWIZZLES))
+    assert len(candidates) == len({candidate.kernel for candidate in candidates}) > 0
+
+
+def test_a_swizzle_wider_than_the_grid_is_a_duplicate():
+    search = Search(swizzles=SWIZZLES, allow_regex="128x128x64_1x1_pingpong")
+    candidates = rank(Problem.linear(256, 65536, 64), H100, search)
+    assert {c.swizzle for c in candidates if c.raster == "along_n"} == {1, 2}
+    assert {c.swizzle for c in candidates if c.raster == "along_m"} == set(SWIZZLES)
+
+
+def test_the_ranking_follows_the_shape():
+    def best(problem):
+        return Kernel.parse(rank(problem, H100, Search())[0].kernel)
+
+    assert best(LARGE).tile_m * best(LARGE).tile_n >= 128 * 192
+    assert best(Problem.linear(16, 4096, 4096)).tile_m == 64
+    assert best(Problem.linear(16384, 4096, 256)).pingpong
+
+
+def test_the_shortlist_is_the_head_of_the_ranking():
+    ranked = rank(LARGE, H100, Search())
+    assert shortlist(LARGE, H100, Search()) == ranked[:DEFAULT_BUDGET]
+    for cap in (0, 1, 100):
+        assert shortlist(LARGE, H100, Search(cap)) == ranked[:cap]
+
+
+def test_a_small_cap_is_not_spent_on_one_kernel():
+    assert len({c.kernel for c in shortlist(LARGE, H100, Search(10, SWIZZLES))}) >= 4
+
+
+def test_the_regexes_filter_by_kernel_name():
+    names = {
+        c.kernel for c in rank(LARGE, H100, Search(allow_regex="pingpong", deny_regex="_2x1_"))
+    }
+    assert names
+    assert all("pingpong" in name and "_2x1_" not in name for name in names)
+
+
+operands = st.builds(
+    Operand,
+    st.tuples(*[st.sampled_from([0, 1, 1, 7, 8, 4096, 2**33])] * 3),
+    st.sampled_from([True, True, True, False]),
+)
+sizes = st.sampled_from([0, 1, 7, 8, 8, 64, 1000, 4096])
+
+
+@given(st.builds(Problem, st.just("baddbmm"), st.just("float16"), *[sizes] * 4, *[operands] * 3))
+def test_a_problem_has_either_candidates_or_a_reason(problem):
+    assert bool(rank(problem, H100, Search())) != bool(refusal(problem, H100))
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"k": 0}, "empty"),
+        ({"m": 2**31}, "above"),
+        ({"alpha": 0.0}, "alpha is 0"),
+        ({"beta": float("inf")}, "finite"),
+        ({"a": Operand((0, 16384, 2))}, "A is contiguous in neither dimension"),
+        ({"a": Operand((0, 0, 1))}, "A has overlapping rows"),
+        ({"b": Operand((0, 1, 8196))}, "B is not aligned: its stride 8196"),
+        ({"batch": 2, "b": Operand((2**26 + 4, 1, 8192))}, "batch stride"),
+    ],
+)
+def test_each_refusal_names_its_cause(changes, reason):
+    assert reason in refusal(replace(LARGE, **changes), H100)

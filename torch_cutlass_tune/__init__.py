@@ -1,0 +1,28 @@
+"""CUTLASS GEMM autotuning for ``torch.compile(mode="max-autotune")``."""
+
+from . import config
+from .journal import decisions, stats
+
+__all__ = ["config", "decisions", "disable", "enable", "stats"]
+
+
+def enable() -> None:
+    """Let tuned CUTLASS kernels compete in every later max-autotune compile. Idempotent.
+
+    This turns ``cutlass_tune_enabled`` on by default; a value that you set yourself stays.
+    """
+    config._enable()
+
+
+def disable() -> None:
+    """Make every later compile stock Inductor's. Code that is already compiled keeps working."""
+    config._disable()
+
+
+def _hook_into_inductor() -> None:
+    from .lowering.hooks import install  # takes seconds to import, so only when first needed
+
+    install()
+
+
+config._call_when_enabled(_hook_into_inductor)

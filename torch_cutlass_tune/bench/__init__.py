@@ -1,0 +1,1 @@
+"""The benchmark: whole compiled functions, default against max-autotune against ours."""

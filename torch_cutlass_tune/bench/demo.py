@@ -1,0 +1,72 @@
+"""``make demo``: tunes and times a small transformer MLP, or without a GPU builds its kernels."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from .. import devices, generator, journal
+from ..build.pool import build
+from ..build.source import BuildError
+from ..config.snapshot import current_settings
+from ..kernels import FAMILIES
+from ..problem import REFERENCE_GPUS, Gpu, Problem
+from .workloads import Case
+
+MLP = Case("demo", "mlp", 1, 8192, 3072, 768)
+_KERNELS_SHOWN = 3
+
+
+def time_on(gpu: Gpu, device: torch.device) -> None:
+    from ..lowering.arms import nothing_tuned_yet
+    from . import report
+    from .runner import run_case
+
+    print(f"Compiling three ways on {gpu.name}. Most of the wait is for Triton's templates.\n")
+    with nothing_tuned_yet():
+        result = run_case(MLP, ("default", "max-autotune", "ours"), gpu, device)
+    print(report.HEADER, *report.rows(result), "", sep="\n")
+    for decision in result.arms["ours"].decisions:
+        print(f"{decision.problem}: {decision.choice or 'stock path'}\n  {decision.reason}")
+
+
+def rank_and_build(why_not_timed: str) -> None:
+    settings = current_settings()
+    gpu = REFERENCE_GPUS["sm_90a"]
+    for n, k in ((MLP.n, MLP.k), (MLP.k, MLP.n)):
+        problem = Problem.linear(MLP.m, n, k, bias=True)
+        ranked = generator.rank(problem, gpu, settings.search)
+        print(f"\n{problem}: {len(ranked)} candidates for an H100. The best-ranked kernels:")
+        kernels = list({candidate.kernel: candidate for candidate in ranked}.values())
+        builds = {
+            candidate.kernel: build(FAMILIES[candidate.family].source(candidate.kernel), settings)
+            for candidate in kernels[:_KERNELS_SHOWN]
+        }
+        for name, pending in builds.items():
+            binary = pending.result()
+            print(
+                f"  {name}: built in {binary.build_seconds:.1f} s, "
+                f"{binary.spill_bytes} bytes spilled"
+            )
+    print(f"\n{journal.stats().builds} kernels were built now; any others came from the cache.")
+    print(f"Nothing was timed: {why_not_timed}.")
+
+
+def main() -> None:
+    print(f"A transformer MLP in bfloat16: {MLP.m} tokens, {MLP.k} -> {MLP.n} -> {MLP.k}.")
+    device = torch.device("cuda", 0)
+    gpu = devices.gpu_of(device)
+    try:
+        if isinstance(gpu, str):
+            rank_and_build(gpu)
+        elif refusal := generator.refusal(Problem.linear(MLP.m, MLP.n, MLP.k), gpu):
+            rank_and_build(refusal)
+        else:
+            time_on(gpu, device)
+    except BuildError as error:
+        sys.exit(f"Nothing was built and nothing was timed: {error}")
+
+
+if __name__ == "__main__":
+    main()

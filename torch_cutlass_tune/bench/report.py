@@ -1,0 +1,100 @@
+"""The benchmark's results as a table and as JSON."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from .. import fingerprint
+from ..problem import Gpu
+from .runner import CaseResult
+
+_ROW = "{:<9}{:<14}{:<17}{:<13}{:>9}{:>8}{:>8}{:>9}{:>10}{:>9}  {}"
+HEADER = _ROW.format(
+    "class",
+    "op",
+    "shape",
+    "arm",
+    "time us",
+    "ratio",
+    "spaced",
+    "error",
+    "compile s",
+    "tuning s",
+    "winner",
+)
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}x"
+
+
+def rows(result: CaseResult) -> list[str]:
+    labels = [result.case.group, result.case.op, result.case.shape]
+    return [
+        _ROW.format(
+            *(labels if i == 0 else ["", "", ""]),
+            name,
+            f"{arm.time_us:.1f}",
+            _ratio(result.speedup(name)),
+            _ratio(result.speedup(name, spaced=True)),
+            f"{arm.error:.1e}",
+            f"{arm.compile_seconds:.1f}",
+            f"{arm.tuning_seconds:.1f}" if name == "ours" else "-",
+            ", ".join(decision.winner or "skipped" for decision in arm.decisions),
+        ).rstrip()
+        for i, (name, arm) in enumerate(result.arms.items())
+    ]
+
+
+def summary(results: Sequence[CaseResult]) -> list[dict[str, Any]]:
+    """For each class and arm, its speed over the default arm."""
+    groups: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for result in results:
+        for arm in result.arms:
+            ratio, spaced = result.speedup(arm), result.speedup(arm, spaced=True)
+            if arm != "default" and ratio and spaced:
+                groups.setdefault((result.case.group, arm), []).append((ratio, spaced))
+    return [
+        {
+            "class": group,
+            "arm": arm,
+            "cases": len(ratios),
+            "geomean": statistics.geometric_mean(ratio for ratio, _ in ratios),
+            "geomean_spaced": statistics.geometric_mean(spaced for _, spaced in ratios),
+            "worst": min(ratio for ratio, _ in ratios),
+        }
+        for (group, arm), ratios in groups.items()
+    ]
+
+
+def summary_rows(results: Sequence[CaseResult]) -> list[str]:
+    return [
+        "{class:<9}{arm:<13}{geomean:.3f}x default (geometric mean of {cases}; "
+        "spaced {geomean_spaced:.3f}x, worst {worst:.3f}x)".format(**row)
+        for row in summary(results)
+    ]
+
+
+def as_json(results: Sequence[CaseResult], gpu: Gpu, backends: str | None) -> dict[str, Any]:
+    cases = []
+    for result in results:
+        case = asdict(result.case)
+        arms = {
+            name: {"ratio": result.speedup(name), **asdict(arm)}
+            for name, arm in result.arms.items()
+        }
+        cases.append({"class": case.pop("group"), **case, "arms": arms})
+    return {
+        "format": 1,
+        "gpu": gpu.name,
+        "torch": torch.__version__,
+        "toolchain": fingerprint.toolchain(),
+        "backends": backends,
+        "summary": summary(results),
+        "cases": cases,
+    }

@@ -1,0 +1,98 @@
+"""Compiles one case once per arm, and times the arms against each other."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import journal
+from ..decision import Decision
+from ..lowering.arms import max_autotune_options
+from ..problem import Gpu
+from ..profiler.operands import sets_to_rotate
+from ..profiler.timer import Timer, launches_per_sample
+from .workloads import OPS, Case
+
+_SAMPLE_US, _ROUNDS = 5000, 31
+
+
+@dataclass(frozen=True)
+class ArmResult:
+    time_us: float
+    spaced_time_us: float
+    """With a small ordinary kernel after each call, whose time is included."""
+    error: float
+    """The norm of the difference from float64, over the norm of the float64 result."""
+    compile_seconds: float
+    tuning_seconds: float
+    """Our share of ``compile_seconds``."""
+    decisions: list[Decision]
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    case: Case
+    arms: dict[str, ArmResult]
+
+    def speedup(self, arm: str, *, spaced: bool = False) -> float | None:
+        """Over the default arm, if both ran."""
+        if arm not in self.arms or "default" not in self.arms:
+            return None
+        base, other = self.arms["default"], self.arms[arm]
+        return (
+            base.spaced_time_us / other.spaced_time_us if spaced else base.time_us / other.time_us
+        )
+
+
+def _options(arm: str, backends: str | None) -> dict[str, Any]:
+    options = {} if arm == "default" else max_autotune_options()
+    if arm == "ours" and backends is not None:
+        options["max_autotune_gemm_backends"] = backends
+    return {**options, "cutlass_tune_enabled": arm == "ours"}
+
+
+@torch.no_grad()
+def run_case(
+    case: Case, arms: Sequence[str], gpu: Gpu, device: torch.device, backends: str | None = None
+) -> CaseResult:
+    op = OPS[case.op]
+    generator = torch.Generator(device).manual_seed(0)
+    random = functools.partial(torch.randn, generator=generator, device=device)
+    sets = [op.inputs(case, random)]
+    expected = op.reference(sets[0])
+    bytes_moved = sum(tensor.nbytes for tensor in sets[0]) + 2 * expected.numel()
+    sets += [op.inputs(case, random) for _ in range(sets_to_rotate(bytes_moved, gpu.l2_bytes) - 1)]
+    flops = 2 * op.gemms * case.b * case.m * case.n * case.k
+    timer = Timer(sets, launches_per_sample(_SAMPLE_US, flops, bytes_moved, len(sets)), device)
+
+    torch.compiler.reset()
+    samples, facts = {}, {}
+    # Ours goes first, so that it is not the arm that finds Triton's templates already compiled.
+    for arm in sorted(arms, key=lambda arm: arm != "ours"):
+        compiled = torch.compile(op.function, dynamic=False, options=_options(arm, backends))
+        listed, tuned = len(journal.decisions()), journal.stats().tuning_seconds
+        start = time.perf_counter()
+        actual = compiled(*sets[0])
+        seconds = time.perf_counter() - start
+        facts[arm] = (
+            float((actual.double() - expected).norm() / expected.norm()),
+            seconds,
+            journal.stats().tuning_seconds - tuned,
+            journal.decisions()[listed:],
+        )
+        for spaced in (False, True):
+            samples[arm, spaced] = timer.capture(functools.partial(_bind, compiled), spaced=spaced)
+
+    times = timer.compare(samples, _ROUNDS)
+    return CaseResult(
+        case, {arm: ArmResult(times[arm, False], times[arm, True], *facts[arm]) for arm in arms}
+    )
+
+
+def _bind(function: Any, inputs: tuple[torch.Tensor, ...]) -> Any:
+    return functools.partial(function, *inputs)

@@ -1,0 +1,64 @@
+"""Compiles a source with NVRTC in a child process, and reads the assembler's report."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from .source import Binary, BuildError, Source
+from .toolchain import Toolchain
+
+OPTIONS = ("--std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
+
+_WORKER = Path(__file__).with_name("nvrtc_worker.py")
+_TIMEOUT_S = 300
+
+
+def compile_source(source: Source, toolchain: Toolchain) -> Binary:
+    options = [*OPTIONS, f"--gpu-architecture={source.arch}"]
+    options += [f"-I{path}" for path in (source.include_dir, *toolchain.include_dirs)]
+    if toolchain.nvrtc >= (12, 9):
+        options.append("--no-cache")  # its own cache would start the driver in every process
+    request = {
+        "path": [str(entry) for entry in sys.path],
+        "name": source.symbol,
+        "text": source.text,
+        "options": options,
+    }
+    start = time.perf_counter()
+    try:
+        worker = subprocess.run(
+            [sys.executable, "-P", str(_WORKER)],
+            input=json.dumps(request),
+            capture_output=True,
+            text=True,
+            timeout=_TIMEOUT_S,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BuildError(f"the compile process did not finish: {error}") from error
+    if worker.returncode != 0:
+        raise BuildError(
+            f"the compile process ended with status {worker.returncode}: {worker.stderr[-1000:]}"
+        )
+
+    reply = json.loads(worker.stdout.splitlines()[-1])
+    log = reply["log"]
+    if reply["cubin"] is None:
+        raise BuildError(f"NVRTC rejected {source.symbol}: {log[:2000]}")
+    return Binary(
+        base64.b64decode(reply["cubin"]),
+        registers=_largest(r"Used (\d+) registers", log),
+        spill_bytes=_largest(r"(\d+) bytes spill stores", log),
+        serialised="wgmma.mma_async instructions are serialized" in log,
+        build_seconds=time.perf_counter() - start,
+    )
+
+
+def _largest(pattern: str, log: str) -> int:
+    return max(map(int, re.findall(pattern, log)), default=0)

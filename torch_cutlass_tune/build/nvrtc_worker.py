@@ -1,0 +1,33 @@
+"""Compiles one kernel: a JSON request on standard input, a JSON reply on standard output.
+
+Run as a script, so that neither torch (seconds to import) nor the user's ``__main__`` is loaded.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import sys
+from typing import Any
+
+
+def compile_cubin(name: str, text: str, options: list[str]) -> dict[str, Any]:
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), f"{name}.cu".encode(), 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    reply: dict[str, Any] = {"log": log.rstrip(b"\0").decode(errors="replace"), "cubin": None}
+    if status == nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        reply["cubin"] = base64.b64encode(cubin).decode()
+    return reply
+
+
+if __name__ == "__main__":
+    request = json.load(sys.stdin)
+    sys.path[:] = request["path"]
+    # On a line of its own, since a site hook may have printed before it.
+    print("\n" + json.dumps(compile_cubin(request["name"], request["text"], request["options"])))

@@ -1,0 +1,77 @@
+"""Finds NVRTC and the headers that it needs, preferring pip's packages to a CUDA toolkit."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from .source import BuildError
+
+_REMEDY = (
+    "install a CUDA build of torch, or this package with the extra that fits the driver: "
+    "'.[cu13]' or '.[cu12]'"
+)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    nvrtc: tuple[int, int]
+    include_dirs: tuple[Path, ...]
+    version: str
+    """Names everything outside this package that shapes a binary."""
+
+
+@functools.cache
+def find_toolchain() -> Toolchain | str:
+    """The toolchain, or what is missing and how to get it."""
+    try:
+        major, minor = _nvrtc_version()
+        suffix = "-cu12" if major == 12 else ""
+        headers = [
+            _packaged_headers("nvidia-cutlass", "cute/config.hpp"),
+            _packaged_headers("nvidia-cuda-cccl", "cuda/std/cstdint"),
+            _runtime_headers(f"nvidia-cuda-runtime{suffix}"),
+        ]
+    except BuildError as error:
+        return str(error)
+    versions = [f"nvrtc {major}.{minor}", *(version for _, version in headers)]
+    return Toolchain((major, minor), tuple(path for path, _ in headers), ", ".join(versions))
+
+
+def _nvrtc_version() -> tuple[int, int]:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BuildError(f"NVRTC cannot be loaded ({type(error).__name__}): {_REMEDY}") from error
+    if major < 12:
+        raise BuildError(f"NVRTC {major}.{minor} is older than 12.0: {_REMEDY}")
+    return major, minor
+
+
+def _packaged_headers(package: str, header: str) -> tuple[Path, str]:
+    """The include directory in which a pip package has ``header``, and the package's version."""
+    for distribution in metadata.distributions(name=package):
+        for line in (distribution.read_text("RECORD") or "").splitlines():
+            name = line.partition(",")[0]
+            if name.endswith(f"/{header}"):
+                directory = Path(str(distribution.locate_file(name.removesuffix(header))))
+                if (directory / header).is_file():
+                    return directory, f"{package} {distribution.version}"
+    raise BuildError(f"the {package} package is missing: reinstall this package, on Linux")
+
+
+def _runtime_headers(package: str) -> tuple[Path, str]:
+    try:
+        return _packaged_headers(package, "cuda_bf16.h")
+    except BuildError:
+        # A torch from conda, from source or in NVIDIA's containers uses a toolkit's runtime.
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        directory = find_nvidia_header_directory("cudart")
+    if directory is None:
+        raise BuildError(f"the CUDA runtime's headers are missing: {_REMEDY}")
+    return Path(directory), "the toolkit's runtime"

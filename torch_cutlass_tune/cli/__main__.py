@@ -1,0 +1,3 @@
+from . import app
+
+app(prog_name="cutlass-tune")

@@ -1,0 +1,115 @@
+"""Makes our settings entries of ``torch._inductor.config``, which is their only home."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import config as _module
+from torch.utils._config_module import _UNSET_SENTINEL, ContextDecorator, _Config, _ConfigEntry
+
+from .schema import CACHE_DIR, ENABLED, SETTINGS
+
+FINGERPRINT = "_cutlass_tune_fingerprint"
+"""Holds the hash of our code and toolchain, so that it enters Inductor's cache keys."""
+
+inductor: Any = _module
+when_enabled: list[Callable[[], None]] = []
+"""Called whenever ``cutlass_tune_enabled`` is about to be set, by any route."""
+
+_Stock: Any = type(inductor)
+
+
+def is_assigned(name: str) -> bool:
+    override = inductor._config[name].user_override
+    if isinstance(override, contextvars.ContextVar):  # from torch 2.13
+        override = override.get()
+    return override is not _UNSET_SENTINEL
+
+
+def unassign(name: str) -> None:
+    _Stock.__setattr__(inductor, name, _UNSET_SENTINEL)
+
+
+def set_default(name: str, value: Any) -> None:
+    """Unlike an assignment, a default is seen by every thread in every torch."""
+    inductor._config[name].default = value
+
+
+def _admit(name: str, value: Any) -> None:
+    # Leaving a patch assigns the earlier value, which may be "unset" or the default.
+    if name in SETTINGS and value is not _UNSET_SENTINEL:
+        if value is not inductor._config[name].default:
+            SETTINGS[name].check(value)
+        if name == ENABLED and value is True:
+            for callback in when_enabled:
+                callback()
+
+
+class _SwitchPatch(ContextDecorator):
+    """A patch of the on switch. Before 2.16 torch would leave it looking assigned by the user."""
+
+    def __init__(self, patch: Any) -> None:
+        self.changes = patch.changes
+        self._patch = patch
+        self._was_assigned: list[bool] = []
+
+    def __enter__(self) -> None:
+        was_assigned = is_assigned(ENABLED)
+        self._patch.__enter__()
+        self._was_assigned.append(was_assigned)
+
+    def __exit__(self, *error: Any) -> None:
+        self._patch.__exit__(*error)
+        if not self._was_assigned.pop():
+            unassign(ENABLED)
+
+
+class _Checked(_Stock):
+    """Inductor's config module, refusing a bad value of ours where it is written."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        _admit(name, value)
+        super().__setattr__(name, value)
+
+    def patch(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and args[0] in SETTINGS:  # torch reads a value of None as no value
+            args = ({args[0]: args[1]},)
+        patch = super().patch(*args, **kwargs)
+        # Before anything is written: a patch that fails halfway is never undone.
+        for name, value in patch.changes.items():
+            _admit(name, value)
+        return _SwitchPatch(patch) if ENABLED in patch.changes else patch
+
+    def _get_dict(self, *args: Any, **kwargs: Any) -> Any:
+        # From 2.13 this snapshot is memoised per thread, and misses new entries, changed
+        # defaults and lists edited in place. A stale one would serve a stale graph.
+        if hasattr(_Stock, "_mark_get_dict_dirty"):
+            for name in (*SETTINGS, FINGERPRINT):
+                self._mark_get_dict_dirty(name)
+        return super()._get_dict(*args, **kwargs)
+
+
+def _add_entry(name: str, default: Any) -> None:
+    # With `object`, torch.compile(options=...) leaves the checking, and the message, to us.
+    entry_type: Any = _ConfigEntry
+    declared: Any = _Config(default=default, value_type=object)
+    named = "name" in inspect.signature(entry_type.__init__).parameters
+    inductor._config[name] = entry_type(declared, name) if named else entry_type(declared)
+
+
+def _install() -> None:
+    for setting in SETTINGS.values():
+        _add_entry(setting.name, setting.initial())
+    _add_entry(FINGERPRINT, "")
+    ignored = "_cache_config_ignore_prefix"
+    set_default(ignored, [*inductor._config[ignored].default, CACHE_DIR])
+    if is_assigned(ignored):  # reading a list copies it
+        setattr(inductor, ignored, [*getattr(inductor, ignored), CACHE_DIR])
+    types.ModuleType.__setattr__(inductor, "__class__", _Checked)
+
+
+_install()

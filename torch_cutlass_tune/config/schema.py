@@ -1,0 +1,100 @@
+"""Every setting, declared once: its default, its valid values and its environment variable."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..decision import SWIZZLES
+
+ENABLED = "cutlass_tune_enabled"
+CACHE_DIR = "cutlass_tune_cache_dir"
+CAP = "cutlass_max_profiling_configs"
+SWIZZLE_VALUES = "cutlass_swizzle_values"
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    default: Any
+    expected: str
+    is_valid: Callable[[Any], bool]
+    parse: Callable[[str], Any]
+
+    @property
+    def variable(self) -> str:
+        return f"TORCHINDUCTOR_{self.name.upper()}"
+
+    @property
+    def text_in_environment(self) -> str:
+        return os.environ.get(self.variable, "").strip()
+
+    def read(self, text: str) -> Any:
+        """The value that ``text`` spells. Other text is kept, for ``check`` to refuse."""
+        try:
+            return self.parse(text)
+        except (ValueError, KeyError):
+            return text
+
+    def initial(self) -> Any:
+        return self.read(self.text_in_environment) if self.text_in_environment else self.default
+
+    def check(self, value: Any, name: str | None = None) -> Any:
+        """Return ``value`` if it is valid. ``name`` is what the user called the setting."""
+        if self.is_valid(value):
+            return value
+        origin = ""
+        if name is None and self.text_in_environment and value == self.initial():
+            origin = f" (from {self.variable})"
+        raise ValueError(f"{name or self.name} must be {self.expected}; got {value!r}{origin}")
+
+
+def _is_swizzle_list(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and all(type(item) is int and item in SWIZZLES for item in value)
+    )
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and str(value).strip() != ""
+
+
+def _parse_list(text: str) -> list[Any]:
+    return list(json.loads(text if text.startswith("[") else f"[{text}]"))
+
+
+def _parse_switch(text: str) -> bool:
+    return {"1": True, "true": True, "0": False, "false": False}[text.lower()]
+
+
+def _user_cache_dir() -> str:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(base, "torch_cutlass_tune")
+
+
+SETTINGS = {
+    setting.name: setting
+    for setting in (
+        Setting(
+            CAP,
+            None,
+            "None or an integer of 0 or more",
+            lambda value: value is None or (type(value) is int and value >= 0),
+            lambda text: None if text.lower() == "none" else int(text),
+        ),
+        Setting(
+            SWIZZLE_VALUES,
+            [2],
+            "a non-empty list of values from 1, 2, 4 and 8",
+            _is_swizzle_list,
+            _parse_list,
+        ),
+        Setting(ENABLED, False, "True or False", lambda value: type(value) is bool, _parse_switch),
+        Setting(CACHE_DIR, _user_cache_dir(), "the path of a directory", _is_path, str),
+    )
+}

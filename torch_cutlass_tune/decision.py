@@ -1,0 +1,95 @@
+"""Frozen records of what was tried and what was chosen."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from .problem import Problem
+
+Raster = Literal["along_m", "along_n"]
+RASTERS: tuple[Raster, ...] = ("along_m", "along_n")
+SWIZZLES = (1, 2, 4, 8)
+
+Backend = Literal["cutlass", "aten", "triton"]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A kernel with its run-time arguments. The name alone is enough to build the kernel."""
+
+    family: str
+    kernel: str
+    swizzle: int
+    raster: Raster
+
+    def __post_init__(self) -> None:
+        if self.swizzle not in SWIZZLES or self.raster not in RASTERS:
+            raise ValueError(f"no such tile order: swizzle {self.swizzle!r}, {self.raster!r}")
+
+    def __str__(self) -> str:
+        return f"{self.kernel} swizzle {self.swizzle} {self.raster}"
+
+
+@dataclass(frozen=True)
+class Measurement(Candidate):
+    """A candidate with its time in the screening pass."""
+
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """A contestant's times in the final, from which alone the winner is chosen."""
+
+    backend: Backend
+    name: str
+    time_us: float
+    """Launched back to back."""
+    spaced_time_us: float
+    """With a small ordinary kernel between launches, whose time is included."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    name: str
+    kind: Literal["build", "launch", "wrong_result"]
+    detail: str
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What was chosen for one GEMM, or why it was left to stock Inductor."""
+
+    problem: Problem
+    winner: Backend | None
+    source: Literal["tuned", "stored", "skipped"]
+    reason: str
+    candidate: Candidate | None = None
+    """Our kernel, if it won."""
+    choice: str | None = None
+    """The winner's name among ``finalists``."""
+    measured: tuple[Measurement, ...] = ()
+    finalists: tuple[Finalist, ...] = ()
+    failures: tuple[Failure, ...] = ()
+
+    @classmethod
+    def skipped(cls, problem: Problem, reason: str, failures: tuple[Failure, ...] = ()) -> Decision:
+        return cls(problem, None, "skipped", reason, failures=failures)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Decision:
+        return cls(
+            Problem.from_dict(fields["problem"]),
+            fields["winner"],
+            fields["source"],
+            fields["reason"],
+            fields["candidate"] and Candidate(**fields["candidate"]),
+            fields["choice"],
+            tuple(Measurement(**entry) for entry in fields["measured"]),
+            tuple(Finalist(**entry) for entry in fields["finalists"]),
+            tuple(Failure(**entry) for entry in fields["failures"]),
+        )

@@ -1,0 +1,41 @@
+"""Writing into the cache directory."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from .journal import warn_once
+
+
+def digest(value: object) -> str:
+    """A stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def write_to_cache(path: Path, content: bytes) -> None:
+    """Replace ``path`` atomically. A directory that cannot be written costs only a warning."""
+    try:
+        _make_private_directory(path.parent)
+        handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(content)
+            os.replace(partial, path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+    except OSError as error:
+        warn_once(
+            f"cannot write to {path.parent} ({error.strerror}), so the next process will repeat "
+            "this work; set cutlass_tune_cache_dir to a writable directory"
+        )
+
+
+def _make_private_directory(path: Path) -> None:
+    # The cache holds code that gets loaded. mkdir(parents=True) would leave the parents open.
+    if not path.is_dir():
+        _make_private_directory(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)

@@ -1,0 +1,37 @@
+"""The ``cute`` family: our Hopper GEMM over CUTLASS's CuTe atoms, built by NVRTC in seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ...build.source import Binary, Source
+from ...decision import Candidate
+from ...problem import Gpu, Problem
+from ..family import Launcher
+from . import cost, operands, space
+from .kernel import ARCH, Kernel
+
+
+class CuteFamily:
+    name = "cute"
+
+    def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+        if gpu.arch != ARCH:
+            return f"{gpu.name} is {gpu.arch}, and the cute kernels need Hopper ({ARCH})"
+        return operands.refusal(problem)
+
+    def estimates(
+        self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
+    ) -> Iterator[tuple[Candidate, float]]:
+        for kernel in space.kernels(problem):
+            for swizzle, raster in space.tile_orders(kernel, problem, gpu, swizzles):
+                estimate = cost.estimate_us(kernel, swizzle, raster, problem, gpu)
+                yield Candidate(self.name, kernel.name, swizzle, raster), estimate
+
+    def source(self, kernel: str) -> Source:
+        return Kernel.parse(kernel).source()
+
+    def load(self, candidate: Candidate, problem: Problem, binary: Binary, device: int) -> Launcher:
+        from .launch import CuteLauncher  # needs cuda-bindings, which ranking does not
+
+        return CuteLauncher(candidate, problem, binary, device)

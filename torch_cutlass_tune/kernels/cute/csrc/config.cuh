@@ -1,0 +1,66 @@
+// What is fixed when a kernel is built (Config) and what arrives with each launch (Params).
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+
+namespace cutlass_tune {
+
+namespace gmma = cute::SM90::GMMA;
+
+// Cooperative: both consumer warpgroups share a tile, half of its rows each.
+// PingPong: each takes whole tiles in turn, so one's epilogue hides behind the other's MMAs.
+enum class Schedule { Cooperative, PingPong };
+
+// How the bias is addressed; see bias.cuh.
+enum class BiasKind { None, Row, Matrix, Strided };
+
+constexpr int kThreads = 384;  // one producer and two consumer warpgroups
+constexpr int kConsumerWarps = 8;
+constexpr int kElementBytes = 2;
+
+// Packed by launch.py: keep the two in step.
+struct Params {
+  cute::TmaDescriptor a, b, out, out_tail;
+  const void* bias;
+  int64_t bias_batch_stride, bias_row_stride, bias_col_stride;
+  float alpha, beta;
+  int batch, m, n, k;
+  int a_batched, b_batched;  // 0 where every batch reads the same matrix
+  int swizzle, raster_along_n;
+};
+static_assert(sizeof(Params) == 640);
+
+template <class Element_,
+          template <gmma::Major, gmma::Major, gmma::ScaleIn, gmma::ScaleIn> class Mma,
+          gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK, int ClusterM,
+          int ClusterN, Schedule Schedule_, int Stages, int StoreBuffers, BiasKind Bias>
+struct Config {
+  using Element = Element_;
+  using Atom = Mma<MajorA, MajorB, gmma::ScaleIn::One, gmma::ScaleIn::One>;
+
+  static constexpr gmma::Major kMajorA = MajorA, kMajorB = MajorB;
+  static constexpr int kTileM = TileM, kTileN = TileN, kTileK = TileK;
+  static constexpr int kClusterM = ClusterM, kClusterN = ClusterN;
+  static constexpr int kClusterSize = ClusterM * ClusterN;
+  static constexpr bool kPingPong = Schedule_ == Schedule::PingPong;
+  static constexpr int kStages = Stages, kStoreBuffers = StoreBuffers;
+  static constexpr BiasKind kBias = Bias;
+
+  static constexpr int kConsumerRows = kPingPong ? TileM : TileM / 2;
+  static constexpr int kSlabs = kConsumerRows / 64;  // a wgmma covers a slab of 64 rows
+  static constexpr int kSlabRegisters = TileN / 2;
+  using Accumulator = float[kSlabs][kSlabRegisters];
+
+  static_assert(kConsumerRows % 64 == 0 && TileN % 16 == 0 && TileK % 64 == 0);
+  static_assert(kClusterSize <= 2, "the multicast mask and the release assume a pair of blocks");
+  static_assert(Stages >= 2 && StoreBuffers >= 1);
+};
+
+CUTLASS_DEVICE int lane_id() { return threadIdx.x % 32; }
+
+}  // namespace cutlass_tune

@@ -1,0 +1,49 @@
+// A persistent, warp-specialised GEMM for sm_90a over CuTe's TMA and wgmma atoms.
+#pragma once
+
+#include "consumer.cuh"
+#include "producer.cuh"
+
+namespace cutlass_tune {
+
+template <class C>
+CUTLASS_DEVICE void gemm(const Params& p) {
+  // Blocks start with 168 registers a thread. Larger accumulators take the producer's.
+  constexpr int kAccumulators = C::kSlabs * C::kSlabRegisters;
+  constexpr bool kRebalance = kAccumulators > 96;
+  constexpr int kProducerRegisters = kAccumulators >= 192 ? 24 : 40;
+  constexpr int kConsumerRegisters = kAccumulators >= 192 ? 240 : 232;
+
+  extern __shared__ __align__(1024) char shared_bytes[];
+  auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+
+  if (threadIdx.x == 0) smem.init_barriers();
+  if (threadIdx.x == 32) {
+    cute::prefetch_tma_descriptor(&p.a);
+    cute::prefetch_tma_descriptor(&p.b);
+    cute::prefetch_tma_descriptor(&p.out);
+    if constexpr (C::kTileN % 64 != 0) cute::prefetch_tma_descriptor(&p.out_tail);
+  }
+  __syncwarp();
+  if constexpr (C::kClusterSize > 1) {
+    cute::cluster_sync();
+  } else {
+    __syncthreads();
+  }
+
+  if (warp < 4) {
+    if constexpr (kRebalance) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (threadIdx.x == 0) {
+      if (PREFETCH) prefetch_first_stages<C>(p);
+      wait_for_previous_kernel();
+      produce<C>(p, smem);
+    }
+  } else {
+    if constexpr (kRebalance) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    wait_for_previous_kernel();
+    consume<C>(p, smem, warp - 4);
+  }
+}
+
+}  // namespace cutlass_tune

@@ -1,0 +1,92 @@
+"""The search space: which kernels and tile orders are worth trying on a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ...decision import RASTERS, Raster
+from ...problem import Gpu, Problem
+from . import operands
+from .kernel import Kernel
+
+_ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+
+# Beyond these, the epilogue for that kind of bias spills registers.
+_MAX_ACCUMULATORS = {"none": 208, "row": 192, "matrix": 128, "strided": 128}
+
+# schedule, tile M, tile N, tile K, stages
+_TILES = (
+    ("pingpong", 64, 32, 256, 4),
+    ("pingpong", 64, 32, 128, 8),
+    ("pingpong", 64, 48, 128, 7),
+    ("pingpong", 64, 64, 128, 6),
+    ("pingpong", 64, 64, 64, 10),
+    ("pingpong", 64, 96, 128, 5),
+    ("pingpong", 64, 128, 64, 8),
+    ("pingpong", 64, 128, 128, 4),
+    ("pingpong", 64, 192, 64, 6),
+    ("pingpong", 64, 224, 64, 5),
+    ("pingpong", 64, 256, 64, 5),
+    ("cooperative", 128, 32, 128, 5),
+    ("cooperative", 128, 48, 128, 4),
+    ("cooperative", 128, 64, 64, 8),
+    ("cooperative", 128, 96, 64, 7),
+    ("cooperative", 128, 128, 64, 6),
+    ("cooperative", 128, 192, 64, 5),
+    ("cooperative", 128, 192, 64, 4),
+    ("cooperative", 128, 224, 64, 4),
+    ("cooperative", 128, 256, 64, 4),
+    ("cooperative", 256, 128, 64, 4),
+    ("cooperative", 256, 160, 64, 4),
+    ("cooperative", 256, 192, 64, 3),
+    ("pingpong", 128, 96, 64, 6),
+    ("pingpong", 128, 128, 64, 6),
+    ("pingpong", 128, 128, 64, 5),
+    ("pingpong", 128, 144, 64, 5),
+    ("pingpong", 128, 160, 64, 5),
+    ("pingpong", 128, 176, 64, 5),
+    ("pingpong", 128, 192, 64, 4),
+    ("pingpong", 128, 192, 64, 5),
+    ("pingpong", 128, 208, 64, 4),
+    ("pingpong", 192, 128, 64, 4),
+    ("pingpong", 192, 128, 64, 5),
+)
+
+
+def kernels(problem: Problem) -> Iterator[Kernel]:
+    a, b = operands.views(problem)
+    element = _ELEMENTS[problem.dtype]
+    layout = ("t" if a.k_major else "n") + ("n" if b.k_major else "t")
+    bias = operands.bias_kind(problem)
+    for schedule, m, n, k, stages in _TILES:
+        single = Kernel(element, layout, m, n, k, 1, 1, schedule, stages, bias)
+        # An N-major B is loaded in panels of at least 32 columns.
+        if not b.k_major and n % 32:
+            continue
+        if single.accumulators > _MAX_ACCUMULATORS[bias]:
+            continue
+        for cluster_m, cluster_n in _CLUSTERS:
+            # A cluster's second block must have something to compute.
+            if problem.m > m * (cluster_m - 1) and problem.n > n * (cluster_n - 1):
+                yield replace(single, cluster_m=cluster_m, cluster_n=cluster_n)
+
+
+def tile_orders(
+    kernel: Kernel, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
+) -> Iterator[tuple[int, Raster]]:
+    """The pairs of swizzle and raster order that differ in which tiles run together."""
+    along_m, along_n = kernel.grid(problem)
+    order_matters = min(along_m, along_n) > 1 and along_m * along_n > kernel.clusters(
+        problem, gpu.sms
+    )
+    seen = set()
+    for swizzle in sorted(swizzles):
+        for raster in RASTERS:
+            # A band cannot be wider than the grid.
+            width = min(swizzle, along_n if raster == "along_m" else along_m)
+            order = (width, raster) if order_matters else None
+            if order not in seen:
+                seen.add(order)
+                yield swizzle, raster

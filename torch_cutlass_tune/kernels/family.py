@@ -1,0 +1,42 @@
+"""What the rest of the package may ask of a kernel family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+from ..build.source import Binary, Source
+from ..decision import Candidate
+from ..problem import Gpu, Problem
+
+Launch = Callable[[int], None]
+"""Enqueues one GEMM on the CUDA stream with the given handle."""
+
+
+class LaunchError(RuntimeError):
+    """The driver refused to load or start a kernel."""
+
+
+class Launcher(Protocol):
+    """A candidate, loaded on one device for one problem."""
+
+    def bind(self, a: int, b: int, bias: int, out: int) -> Launch | None:
+        """Fix the operands' addresses. ``None`` if they are less aligned than the kernel needs."""
+
+
+class Family(Protocol):
+    name: str
+
+    def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+        """Why no kernel of this family can run the problem, if none can."""
+
+    def estimates(
+        self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
+    ) -> Iterator[tuple[Candidate, float]]:
+        """Every distinct candidate that can run, with a predicted time in microseconds."""
+
+    def source(self, kernel: str) -> Source:
+        """The source of the kernel of that name. ``ValueError`` if there is no such kernel."""
+
+    def load(self, candidate: Candidate, problem: Problem, binary: Binary, device: int) -> Launcher:
+        """Raises ``LaunchError`` if the driver refuses."""

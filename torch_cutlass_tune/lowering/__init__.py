@@ -1,0 +1,1 @@
+"""The only place that knows Inductor's private lowering API."""

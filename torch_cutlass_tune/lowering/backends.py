@@ -1,0 +1,21 @@
+"""What ``max_autotune_gemm_backends`` means while we are enabled."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.select_algorithm import ExternKernelCaller
+
+
+def is_listed(backend: str) -> bool:
+    return backend in (
+        name.strip() for name in config.max_autotune_gemm_backends.upper().split(",")
+    )
+
+
+def contenders(stock_choices: list[Any]) -> list[Any]:
+    """The stock choices that may win: ATen's are left out if they are only there in reserve."""
+    if is_listed("ATEN") or not is_listed("CUTLASS"):
+        return stock_choices
+    return [choice for choice in stock_choices if not isinstance(choice, ExternKernelCaller)]

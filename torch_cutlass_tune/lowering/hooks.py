@@ -1,0 +1,65 @@
+"""Where we enter Inductor. While ``cutlass_tune_enabled`` is off, every hook passes straight on."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch._inductor import utils
+from torch._inductor.choices import InductorChoices
+from torch._inductor.codecache import FxGraphCache
+
+from .. import fingerprint
+from ..config import entries
+from ..config.snapshot import is_enabled
+from . import backends, caches, ledger, seam
+
+
+@functools.cache
+def install() -> None:
+    entries.set_default(entries.FINGERPRINT, f"{fingerprint.sources()} {fingerprint.toolchain()}")
+    caches.watch_for_fresh_cache()
+    _hook_choices()
+    _hook_backend_list()
+    _hook_graph_cache()
+
+
+def _hook_choices() -> None:
+    # On the base class, not as `inductor_choices_class`: that slot is the user's, may be set after
+    # enable() or per compile, and is cached per thread.
+    stock = InductorChoices.get_template_configs
+
+    @functools.wraps(stock)
+    def get_template_configs(
+        self: Any, kernel_inputs: Any, templates: Any, op_name: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        ours = seam.enter(kernel_inputs, op_name) if is_enabled() else []
+        return [*stock(self, kernel_inputs, templates, op_name, *args, **kwargs), *ours]
+
+    InductorChoices.get_template_configs = get_template_configs
+
+
+def _hook_backend_list() -> None:
+    stock = utils._use_autotune_backend
+
+    @functools.wraps(stock)
+    def use_autotune_backend(backend: str) -> bool:
+        if is_enabled() and backends.is_listed("CUTLASS"):
+            if backend.upper() == "CUTLASS":
+                return False  # the word means us, so the in-tree backend stays asleep
+            if backend.upper() == "ATEN":
+                return True  # in reserve, for what we decline; see backends.contenders
+        return stock(backend)
+
+    utils._use_autotune_backend = use_autotune_backend
+
+
+def _hook_graph_cache() -> None:
+    stock = FxGraphCache._save_graph
+
+    @functools.wraps(stock)
+    def save_graph(key: str, compiled_graph: Any, *args: Any, **kwargs: Any) -> None:
+        if ledger.PROVISIONAL not in (getattr(compiled_graph, "source_code", None) or ""):
+            stock(key, compiled_graph, *args, **kwargs)
+
+    FxGraphCache._save_graph = staticmethod(save_graph)

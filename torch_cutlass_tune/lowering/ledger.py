@@ -1,0 +1,77 @@
+"""One graph's decisions: shared among its equal GEMMs, and written into its generated code."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor.virtualized import V
+
+from .. import journal
+from ..decision import Decision
+from ..profiler.bench import Arena
+from ..settings import Settings
+from ..tuner import Tuning
+from . import rivals
+from .nodes import RUNTIME, write_at_top
+from .site import Site
+
+PROVISIONAL = "# cutlass_tune: not cached, so that a later run can tune what this one could not"
+
+_ATTRIBUTE = "_cutlass_tune_ledger"
+
+
+class Ledger:
+    @classmethod
+    def current(cls) -> Ledger:
+        graph: Any = V.graph
+        if not hasattr(graph, _ATTRIBUTE):
+            setattr(graph, _ATTRIBUTE, cls(graph))
+        ledger: Ledger = getattr(graph, _ATTRIBUTE)
+        return ledger
+
+    def __init__(self, graph: Any) -> None:
+        self._tunings: dict[object, tuple[Tuning, Callable[[], object]]] = {}
+        self._gemms: list[Site | Decision] = []
+        self._recorded: set[str] = set()
+        schedule = graph._update_scheduler
+
+        # Only after scheduling is every winner known, and is there a module to write into.
+        def schedule_then_close() -> None:
+            schedule()
+            self._close(graph)
+
+        graph._update_scheduler = schedule_then_close
+
+    def tuning(
+        self, arena: Arena, settings: Settings, choices: list[Any]
+    ) -> tuple[Tuning, Callable[[], object]]:
+        """The problem's tuning, and the function that waits for its rivals to compile."""
+        key = (arena.problem, arena.gpu, settings, frozenset(arena.rivals))
+        if key not in self._tunings:
+            tuning = Tuning(arena, settings)
+            still_to_time = choices if tuning.decision is None else []
+            self._tunings[key] = tuning, rivals.start_compiling(still_to_time, arena.problem.op)
+        return self._tunings[key]
+
+    def add(self, site: Site) -> None:
+        self._gemms.append(site)
+
+    def add_skipped(self, decision: Decision) -> None:
+        self._gemms.append(decision)
+
+    def _close(self, graph: Any) -> None:
+        is_python = not (graph.cpp_wrapper or graph.fx_wrapper)
+        for gemm in self._gemms:
+            decision = gemm.outcome if isinstance(gemm, Site) else gemm
+            if decision is None:
+                continue
+            text = json.dumps(decision.to_dict())
+            if text not in self._recorded:
+                self._recorded.add(text)
+                journal.record(decision)
+            if is_python:
+                write_at_top(graph.wrapper_code, f"{RUNTIME}.restore({text!r})")
+        if any(tuning.provisional for tuning, _ in self._tunings.values()):
+            write_at_top(graph.wrapper_code, PROVISIONAL)

@@ -1,0 +1,73 @@
+"""Runs stock Inductor's choices under our timer."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
+from torch._inductor.select_algorithm import (
+    ExternKernelCaller,
+    TritonTemplateCaller,
+    create_inputs_key,
+    get_algorithm_selector_cache,
+)
+
+from ..profiler.bench import RivalRunner
+from ..profiler.operands import OperandSet
+from ..search.contest import Rival
+from .describe import view_of
+
+
+def refusal(choices: list[Any]) -> str | None:
+    for choice in choices:
+        if not isinstance(choice, ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller):
+            return f"our timer cannot run a rival of type {type(choice).__name__}"
+    return None
+
+
+def by_name(choices: list[Any]) -> dict[Rival, Any]:
+    """The choices under names that are the same in every process."""
+    named = {}
+    for choice in choices:
+        if isinstance(choice, ExternKernelCaller):
+            named[Rival("aten", f"aten {choice.name}")] = choice
+        else:
+            uncounted = re.sub(r"_\d+$", "", choice.name)
+            named[Rival("triton", f"{uncounted} {choice.description}")] = choice
+    return named
+
+
+def start_compiling(choices: list[Any], op: str) -> Callable[[], object]:
+    """Compile Triton's templates in Inductor's pool. Returns the function that waits for them."""
+    templates: list[Any] = [c for c in choices if isinstance(c, TritonTemplateCaller)]
+    if not templates:
+        return lambda: None
+    return get_algorithm_selector_cache().make_precompile_fn(
+        templates,
+        op,
+        create_inputs_key(templates[0].input_nodes),
+        precompilation_timeout_seconds=config.precompilation_timeout_seconds,
+    )
+
+
+def runner(choice: Any) -> RivalRunner:
+    views = tuple(view_of(node) for node in choice.input_nodes)
+
+    def bind(operands: OperandSet) -> Callable[[], object]:
+        if isinstance(choice, TritonTemplateCaller):
+            # A template takes each whole buffer once: strides and offsets are in its code.
+            buffers = {view.buffer: operands.buffers[view.buffer] for view in views}
+            return choice.bmreq.make_run_fn(*buffers.values(), out=operands.out)
+        tensors = [operands.tensor(view) for view in views]
+        if isinstance(choice, ExternKernelCaller):
+            out = {"out": operands.out} if choice.has_out_variant else {}
+            return functools.partial(choice.to_callable(), *tensors, **out)
+        if choice._compiled_module is None:
+            choice._compiled_module = choice._compile_for_benchmarking()
+        return lambda: choice._compiled_module.call([*choice.sym_input_values, *tensors])
+
+    return RivalRunner(views, bind)

@@ -1,0 +1,74 @@
+"""One GEMM of a graph, from its contest to the choice that is lowered."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..decision import Decision
+from ..profiler.bench import Arena
+from ..search.contest import Rival
+from ..tuner import Tuning
+from .nodes import CutlassChoice
+
+
+class Site:
+    """Sites with the same problem share a ``Tuning``, but each has its own nodes and choices."""
+
+    def __init__(
+        self,
+        entry: Any,
+        arena: Arena,
+        rivals: dict[Rival, Any],
+        tuning: Tuning,
+        wait_for_rivals: Callable[[], object],
+    ) -> None:
+        self.input_nodes = entry.input_nodes
+        self.layout = entry.layout
+        self.arena = arena
+        self.tuning = tuning
+        self.outcome: Decision | None = None
+        """What is lowered here. It stays ``None`` if the GEMM turns out to be unused."""
+        self._rivals = rivals
+        self._wait_for_rivals = wait_for_rivals
+
+    @functools.cached_property
+    def _decision(self) -> Decision:
+        self.outcome = self.tuning.finish(self._wait_for_rivals)
+        return self.outcome
+
+    @functools.cached_property
+    def _choices(self) -> dict[str, Any]:
+        choices = {rival.name: choice for rival, choice in self._rivals.items()}
+        if (candidate := self._decision.candidate) is not None:
+            choices[str(candidate)] = CutlassChoice(
+                self.arena.problem, candidate, self.input_nodes, self.layout
+            )
+        return choices
+
+    def winner(self) -> Any | None:
+        """Holds the contest if it is still due. ``None`` if it could not be held."""
+        name = self._decision.choice
+        return None if name is None else self._choices[name]
+
+    def final_times_ms(self) -> dict[Any, float]:
+        return {
+            self._choices[finalist.name]: finalist.time_us / 1000
+            for finalist in self._decision.finalists
+            if finalist.name in self._choices
+        }
+
+    def note_fusion(self, choice: Any) -> None:
+        """Inductor has fused neighbouring work into ``choice``, a Triton template."""
+        decision = self._decision
+        if choice is not self.winner():
+            self.outcome = replace(
+                decision,
+                winner="triton",
+                candidate=None,
+                choice=next(name for name, known in self._choices.items() if known is choice),
+                reason="Inductor measured Triton as faster with neighbouring work fused into it; "
+                f"the GEMM alone went to {decision.winner}: {decision.reason}",
+            )

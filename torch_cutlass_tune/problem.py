@@ -1,0 +1,108 @@
+"""Frozen records of what is tuned: a GEMM, and the GPU it runs on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+ELEMENT_BYTES = {"bfloat16": 2, "float16": 2}
+"""The dtypes that are tuned, by their names in torch."""
+
+ALIGNMENT_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Where the elements of a batch of matrices lie."""
+
+    strides: tuple[int, int, int]
+    """In elements, for batch, row and column. A broadcast dimension has stride 0."""
+    aligned: bool = True
+    """Whether the first element is on a 16-byte boundary."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``out = alpha * (a @ b) + beta * bias``, into a contiguous ``out``.
+
+    ``a`` is batch x m x k, ``b`` is batch x k x n, and ``bias`` is expanded to batch x m x n.
+    """
+
+    op: str
+    dtype: str
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Operand
+    b: Operand
+    bias: Operand | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    @classmethod
+    def linear(
+        cls, m: int, n: int, k: int, dtype: str = "bfloat16", *, bias: bool = False
+    ) -> Problem:
+        """The GEMM of ``torch.nn.Linear(k, n)`` on ``m`` rows."""
+        return cls(
+            "addmm" if bias else "mm",
+            dtype,
+            1,
+            m,
+            n,
+            k,
+            Operand((0, k, 1)),
+            Operand((0, 1, k)),
+            Operand((0, 0, 1)) if bias else None,
+        )
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Problem:
+        operands: dict[str, Any] = {
+            role: Operand(tuple(fields[role]["strides"]), fields[role]["aligned"])
+            for role in ("a", "b", "bias")
+            if fields[role] is not None
+        }
+        return cls(**{**fields, **operands})
+
+    @property
+    def batched(self) -> bool:
+        """Whether torch's tensors for this op have three dimensions."""
+        return self.op in ("bmm", "baddbmm")
+
+    @property
+    def reads_bias(self) -> bool:
+        """With ``beta=0`` torch ignores the bias, NaN included."""
+        return self.bias is not None and self.beta != 0
+
+    def views(self) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
+        """The shape and strides of each tensor as torch holds it, by role."""
+        batch, m, n, k = self.batch, self.m, self.n, self.k
+        views = {
+            "a": ((batch, m, k), self.a.strides),
+            "b": ((batch, k, n), self.b.strides),
+            "out": ((batch, m, n), (m * n, n, 1)),
+        }
+        if self.bias is not None:
+            views["bias"] = ((batch, m, n), self.bias.strides)
+        first = 0 if self.batched else 1
+        return {role: (shape[first:], strides[first:]) for role, (shape, strides) in views.items()}
+
+    def __str__(self) -> str:
+        batch = f"{self.batch}x" if self.batched else ""
+        return f"{self.op} {batch}{self.m}x{self.n}x{self.k} {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The facts about a GPU that decide which kernels run and how they rank."""
+
+    name: str
+    arch: str
+    sms: int
+    l2_bytes: int
+
+
+REFERENCE_GPUS = {"sm_90a": Gpu("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20)}
+"""The card assumed for an architecture when candidates are ranked without a GPU."""

@@ -1,0 +1,1 @@
+"""Measuring on the GPU: random operands, the timer and the output check."""

@@ -1,0 +1,104 @@
+"""The one timer for every contestant: many launches per CUDA graph, interleaved, medians."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import statistics
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+Inputs = TypeVar("Inputs")
+Key = TypeVar("Key", bound=Hashable)
+
+_MIN_LAUNCHES = 3
+_MAX_LAUNCHES = 256
+
+
+def launches_per_sample(sample_us: float, flops: float, bytes_moved: float, sets: int) -> int:
+    """How many launches fill about ``sample_us`` on Hopper, in whole turns through the sets."""
+    guess_us = max(flops / 6e8, bytes_moved / 3e6) + 3
+    launches = min(max(round(sample_us / guess_us), _MIN_LAUNCHES), _MAX_LAUNCHES)
+    return -(-launches // sets) * sets
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # always the same, since cuBLAS keeps a workspace for each
+
+
+class Timer(Generic[Inputs]):
+    """Times calls that rotate through ``sets`` of inputs, ``launches`` calls to a sample."""
+
+    def __init__(self, sets: Sequence[Inputs], launches: int, device: torch.device) -> None:
+        self._sets = sets
+        self._launches = launches
+        self._device = device
+        self._spacer = torch.zeros(1024, device=device)
+
+    @contextlib.contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        stream = _side_stream(self._device)
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(stream):
+                yield
+        finally:
+            stream.synchronize()
+
+    def capture(self, bind: Callable[[Inputs], Callable[[], object]], *, spaced: bool) -> Any:
+        """One sample as a graph. ``spaced`` puts a small ordinary kernel after each launch."""
+        with self._on_side_stream():
+            calls = [bind(inputs) for inputs in self._sets]  # Triton fixes its stream here
+            calls[0]()  # compiling, loading and most failures happen outside the capture
+            self._spacer.add_(1)
+            results: list[object] = [None] * len(calls)  # kept, so that outputs rotate too
+
+            graph = torch.cuda.CUDAGraph()
+            # Capture updates the generator's tensors in place, and the user's own graphs may
+            # have made those in inference mode.
+            with torch.inference_mode():
+                graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                for launch in range(self._launches):
+                    turn = launch % len(calls)
+                    results[turn] = calls[turn]()
+                    if spaced:
+                        self._spacer.add_(1)
+            finally:
+                graph.capture_end()
+        return graph, calls  # the calls own memory that the graph uses
+
+    def compare(self, samples: Mapping[Key, Any], rounds: int) -> dict[Key, float]:
+        """Median microseconds per launch.
+
+        The card throttles under load, so only times taken in turns compare. Every round replays
+        each graph once, in a new order, and is queued without a pause.
+        """
+        order = list(samples)
+        shuffle = random.Random(0).shuffle
+        events: dict[Key, list[tuple[Any, Any]]] = {key: [] for key in order}
+        with self._on_side_stream(), torch.inference_mode():
+            for graph, _ in samples.values():
+                graph.replay()  # the first replay also uploads the graph
+            start = _stamp()
+            for _ in range(rounds):
+                shuffle(order)
+                for key in order:
+                    samples[key][0].replay()
+                    end = _stamp()
+                    events[key].append((start, end))
+                    start = end
+        return {
+            key: statistics.median(a.elapsed_time(b) for a, b in pairs) * 1000 / self._launches
+            for key, pairs in events.items()
+        }
+
+
+def _stamp() -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event

@@ -1,0 +1,97 @@
+"""What Inductor's generated code imports. It stands alone, since a cached graph is not lowered."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+
+import torch
+
+from . import devices, journal
+from .build.pool import build
+from .build.source import BuildError
+from .config.snapshot import current_settings
+from .decision import Candidate, Decision
+from .kernels import FAMILIES
+from .kernels.family import Launch, Launcher, LaunchError
+from .problem import Problem
+
+_MAX_BOUND = 1024  # sets of addresses per GEMM; a model's layers and the allocator need few
+
+
+def spec_of(problem: Problem, candidate: Candidate) -> str:
+    return json.dumps({"problem": asdict(problem), "candidate": asdict(candidate)})
+
+
+def restore(decision: str) -> None:
+    """List a graph's decision in ``decisions()``, also when the graph came from a cache."""
+    journal.restore(Decision.from_dict(json.loads(decision)))
+
+
+class Gemm:
+    """One tuned GEMM, called as torch's op is: ``gemm([bias,] a, b, out=out)``."""
+
+    def __init__(self, spec: str) -> None:
+        fields = json.loads(spec)
+        self._problem = Problem.from_dict(fields["problem"])
+        self._candidate = Candidate(**fields["candidate"])
+        self._family = FAMILIES[self._candidate.family]
+        # Rebuilt if the cache has lost it, in parallel with the graph's other kernels.
+        self._binary = build(self._family.source(self._candidate.kernel), current_settings())
+        self._launchers: dict[int, Launcher] = {}
+        self._bound: dict[tuple[int, int, int, int], Launch | None] = {}
+
+    def __call__(self, *inputs: torch.Tensor, out: torch.Tensor) -> None:
+        # Making tensor maps costs several launches' worth of host time, so they are kept.
+        bias = inputs[0].data_ptr() if len(inputs) == 3 else 0
+        addresses = (inputs[-2].data_ptr(), inputs[-1].data_ptr(), bias, out.data_ptr())
+        try:
+            launch = self._bound[addresses]
+        except KeyError:
+            if len(self._bound) >= _MAX_BOUND:
+                self._bound.clear()
+            launch = self._bound[addresses] = self._bind(addresses, inputs, out)
+        if launch is None:
+            self._run_aten(inputs, out)
+        else:
+            launch(devices.current_stream(out.get_device()))
+
+    def _bind(
+        self,
+        addresses: tuple[int, int, int, int],
+        inputs: tuple[torch.Tensor, ...],
+        out: torch.Tensor,
+    ) -> Launch | None:
+        launch, fault = None, "its operands do not lie in memory as they did at compile time"
+        try:
+            if self._has_tuned_layout(inputs, out):
+                launch = self._launcher(out.get_device()).bind(*addresses)
+        except (BuildError, LaunchError) as error:
+            fault = str(error)
+        if launch is None:
+            journal.warn_once(f"{self._problem} runs on ATen, because {fault}")
+        return launch
+
+    def _launcher(self, device: int) -> Launcher:
+        if device not in self._launchers:
+            self._launchers[device] = self._family.load(
+                self._candidate, self._problem, self._binary.result(), device
+            )
+        return self._launchers[device]
+
+    def _has_tuned_layout(self, inputs: tuple[torch.Tensor, ...], out: torch.Tensor) -> bool:
+        views = self._problem.views()
+        for role, tensor in zip(("out", "b", "a", "bias"), (out, *inputs[::-1]), strict=False):
+            shape, strides = views[role]
+            actual = tensor.expand(shape) if role == "bias" else tensor
+            if actual.shape != shape or any(
+                size > 1 and found != wanted
+                for size, found, wanted in zip(shape, actual.stride(), strides, strict=True)
+            ):
+                return False
+        return True
+
+    def _run_aten(self, inputs: tuple[torch.Tensor, ...], out: torch.Tensor) -> None:
+        problem = self._problem
+        scalars = {"alpha": problem.alpha, "beta": problem.beta} if problem.bias else {}
+        getattr(torch, problem.op)(*inputs, **scalars, out=out)

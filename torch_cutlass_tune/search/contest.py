@@ -1,0 +1,86 @@
+"""The phases of one problem's contest: a screening pass, an output check and a final."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Literal, Protocol
+
+from ..decision import Backend, Candidate, Decision, Failure, Finalist, Measurement
+from ..problem import Problem
+from .verdict import verdict
+
+_FINALISTS: dict[Backend, int] = {"aten": 2, "cutlass": 4, "triton": 2}
+
+
+@dataclass(frozen=True)
+class Rival:
+    """One of stock Inductor's choices."""
+
+    backend: Literal["aten", "triton"]
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Contestant = Candidate | Rival
+
+
+class Bench(Protocol):
+    failures: list[Failure]
+
+    def screen(self, contestants: Sequence[Contestant]) -> dict[Contestant, float]:
+        """A rough time in microseconds for each contestant that runs."""
+
+    def is_correct(self, candidate: Candidate) -> bool: ...
+
+    def final(self, contestants: Sequence[Contestant]) -> dict[Contestant, tuple[float, float]]:
+        """Careful times for each contestant that runs: back to back, and spaced."""
+
+
+def hold_contest(
+    problem: Problem, candidates: Sequence[Candidate], rivals: Sequence[Rival], bench: Bench
+) -> Decision:
+    """Times exactly the given candidates, which come best-ranked first."""
+    contestants: list[Contestant] = [*rivals, *candidates]
+    screened = bench.screen(contestants)
+
+    entered: dict[Backend, list[Contestant]] = {backend: [] for backend in _FINALISTS}
+    for contestant in sorted(screened, key=screened.__getitem__):
+        backend = _backend(contestant)
+        if len(entered[backend]) < _FINALISTS[backend] and (
+            isinstance(contestant, Rival) or bench.is_correct(contestant)
+        ):
+            entered[backend].append(contestant)
+    # This order breaks near-ties, so it must not depend on any timing.
+    in_order = [c for group in entered.values() for c in sorted(group, key=contestants.index)]
+    times = bench.final(in_order)
+    finalists = {Finalist(_backend(c), str(c), *times[c]): c for c in in_order if c in times}
+
+    failures = tuple(bench.failures)
+    if not any(finalist.backend == "cutlass" for finalist in finalists):
+        ours = {str(candidate) for candidate in candidates}
+        causes = [f"{f.kind}: {f.detail}" for f in failures if f.name in ours]
+        reason = "no CUTLASS candidate worked: " + "; ".join(dict.fromkeys(causes))
+        return Decision.skipped(problem, reason, failures)
+
+    winner, reason = verdict(list(finalists))
+    chosen = finalists[winner]
+    return Decision(
+        problem,
+        winner.backend,
+        "tuned",
+        reason,
+        candidate=chosen if isinstance(chosen, Candidate) else None,
+        choice=winner.name,
+        measured=tuple(
+            Measurement(**asdict(c), time_us=screened[c]) for c in candidates if c in screened
+        ),
+        finalists=tuple(finalists),
+        failures=failures,
+    )
+
+
+def _backend(contestant: Contestant) -> Backend:
+    return contestant.backend if isinstance(contestant, Rival) else "cutlass"
