@@ -2,6 +2,8 @@ import pytest
 
 from tests.helpers import run_python
 from torch_cutlass_tune.build import toolchain
+from torch_cutlass_tune.build.nvrtc import compile_source
+from torch_cutlass_tune.build.source import Source
 
 
 def test_without_nvidias_packages_importing_enabling_and_ranking_work():
@@ -25,3 +27,16 @@ def test_without_nvidias_packages_importing_enabling_and_ranking_work():
 def test_missing_headers_name_their_package(monkeypatch):
     monkeypatch.setattr(toolchain.metadata, "distributions", lambda name: [])
     assert "nvidia-cutlass package is missing" in toolchain.find_toolchain.__wrapped__()
+
+
+@pytest.mark.nvrtc
+def test_headers_installed_apart_from_the_runtimes_are_found(tmp_path, monkeypatch):
+    """As after ``pip install --target``: no include directory may rely on its neighbours."""
+    found = toolchain.find_toolchain()
+    for entry in found.include_dirs[-1].iterdir():
+        if entry.name != "cccl":
+            (tmp_path / entry.name).symlink_to(entry)
+    monkeypatch.setattr(toolchain, "_runtime_headers", lambda _: (tmp_path, "elsewhere"))
+    text = '#include <cute/util/type_traits.hpp>\nextern "C" __global__ void tiny() {}'
+    source = Source("tiny", text, "sm_90a", tmp_path)
+    assert compile_source(source, toolchain.find_toolchain.__wrapped__()).cubin

@@ -120,6 +120,18 @@ def test_sizes_of_one(kernel, shape):
     check(kernel, *inputs_for(kernel, *shape))
 
 
+@pytest.mark.parametrize("kernel", [k for k in SPACE if k.cluster_size == 1], ids=lambda k: k.name)
+def test_fewer_rows_than_a_tile_after_nan_was_left_in_shared_memory(kernel):
+    bias = torch.zeros(520, dtype=DTYPES[kernel.element], device="cuda")
+    bias = bias if kernel.bias == "row" else None
+    a, b = inputs_for(kernel, 140 * kernel.tile_m, 520, 1100)
+    out = torch.empty(a.shape[0], 520, dtype=a.dtype, device="cuda")
+    inputs = (a.fill_(math.nan), b) if bias is None else (bias, a.fill_(math.nan), b)
+    for rows in (1, 13, kernel.tile_m - 1):
+        gemm_for(kernel, problem_of(a, b, bias))(*inputs, out=out)
+        check(kernel, *inputs_for(kernel, rows, 520, 300, batch=(2,)), bias)
+
+
 @BOTH
 @pytest.mark.parametrize("grid", [(1, 1), (2, 2), (3, 3), (33, 5)])
 def test_every_tile_order_writes_every_tile(kernel, grid):

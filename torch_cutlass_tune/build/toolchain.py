@@ -29,15 +29,18 @@ def find_toolchain() -> Toolchain | str:
     try:
         major, minor = _nvrtc_version()
         suffix = "-cu12" if major == 12 else ""
-        headers = [
-            _packaged_headers("nvidia-cutlass", "cute/config.hpp"),
-            _packaged_headers("nvidia-cuda-cccl", "cuda/std/cstdint"),
-            _runtime_headers(f"nvidia-cuda-runtime{suffix}"),
-        ]
+        cutlass, cutlass_version = _packaged_headers("nvidia-cutlass", "cute/config.hpp")
+        cccl, cccl_version = _packaged_headers("nvidia-cuda-cccl", "cuda/std/cstdint")
+        runtime, runtime_version = _runtime_headers(f"nvidia-cuda-runtime{suffix}")
     except BuildError as error:
         return str(error)
-    versions = [f"nvrtc {major}.{minor}", *(version for _, version in headers)]
-    return Toolchain((major, minor), tuple(path for path, _ in headers), ", ".join(versions))
+    # Under CUDA 13, CUTLASS includes <cccl/cuda/...>, while those headers include <cuda/...>.
+    cccl_dirs = (cccl,) if major == 12 else (cccl, cccl.parent)
+    return Toolchain(
+        (major, minor),
+        (cutlass, *cccl_dirs, runtime),
+        f"nvrtc {major}.{minor}, {cutlass_version}, {cccl_version}, {runtime_version}",
+    )
 
 
 def _nvrtc_version() -> tuple[int, int]:

@@ -1,12 +1,98 @@
-def estimate_us(kernel, swizzle, raster, problem, gpu):
-    c = kernel.clusters(problem, gpu.sms)
-    return (
-        -(-kernel.items(problem) // c)
-        * (
-            kernel.tile_m * kernel.tile_n / 32
-            + 2 * (kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m) * 0.3
-            + 40
-        )
-        * (problem.k / 64 + (1 if kernel.pingpong else 3))
-        / 1700
+"""Predicts a candidate's time well enough to rank it, without building it.
+
+A block advances one 64-deep step of K at the pace of its slowest resource. The whole GEMM also
+cannot outrun memory, or the card's power limit, under which idle SMs lend their share to busy
+ones. The constants are fitted to exhaustive sweeps; docs/how-it-works.md has the method.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...decision import Raster
+from ...problem import Gpu, Problem
+from .kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Times are in nanoseconds. A line is the 128 bytes of one row of a tile in one step."""
+
+    mma_cycle: float = 0.679
+    line_into_sm: float = 1.17
+    line_from_l2: float = 0.00468
+    line_beyond_edge: float = 0.426
+    load_latency: float = 539
+    stage_handover: float = 1.23
+    stored_element: float = 0.0401
+    launch: float = 2440
+    cluster_launch: float = 375
+    dram_byte: float = 0.0003
+    power_per_cycle: float = 0.536
+    power_per_line: float = 0.0317
+    power_per_dram_byte: float = 7.76e-06
+
+
+RATES = Rates()
+
+
+def estimate_us(
+    kernel: Kernel, swizzle: int, raster: Raster, problem: Problem, gpu: Gpu, rates: Rates = RATES
+) -> float:
+    clusters = kernel.clusters(problem, gpu.sms)
+    waves = -(-kernel.items(problem) // clusters)
+    steps = -(-problem.k // kernel.tile_k) * kernel.tile_k // 64
+
+    rows = kernel.rows_loaded(problem)
+    lines = rows / kernel.cluster_n + kernel.tile_n / kernel.cluster_m  # that one block requests
+    # A narrow wgmma waits for its operands from shared memory, not for the tensor cores.
+    cycles = kernel.tile_m / 64 * max(2 * kernel.tile_n, 64 + kernel.tile_n)
+    step = _slowest(
+        cycles * rates.mma_cycle + rates.stage_handover * 64 / kernel.tile_k,
+        (rows + kernel.tile_n) * rates.line_into_sm,
+        lines * clusters * kernel.cluster_size * rates.line_from_l2,
+        rates.load_latency * 64 / (kernel.tile_k * (kernel.stages - 1)),
+    )
+    # Blocks on a ragged edge are slower, and the busiest block meets one at least once.
+    edge_step = _slowest(step, lines + _lines_beyond_edge(kernel, problem) * rates.line_beyond_edge)
+    main_loops = steps * ((waves - 1) * step + edge_step)
+
+    epilogue = kernel.tile_m * kernel.tile_n * rates.stored_element
+    if kernel.pingpong:  # half as many threads store a tile, but all but the last are hidden
+        busiest = max(main_loops + 2 * epilogue, (waves + 1) * epilogue)
+    else:
+        busiest = main_loops + waves * epilogue
+
+    dram = _dram_bytes(kernel, swizzle, raster, problem, gpu)
+    steps_per_sm = kernel.items(problem) * kernel.cluster_size * steps / gpu.sms
+    power = steps_per_sm * (cycles * rates.power_per_cycle + lines * rates.power_per_line)
+    total = _slowest(busiest, dram * rates.dram_byte, power + dram * rates.power_per_dram_byte)
+    return (rates.launch + (kernel.cluster_size - 1) * rates.cluster_launch + total) / 1000
+
+
+def _slowest(*times: float) -> float:
+    """A soft maximum: resources that are nearly as slow still get in each other's way."""
+    return float(sum(time**6 for time in times) ** (1 / 6))
+
+
+def _lines_beyond_edge(kernel: Kernel, problem: Problem) -> float:
+    """The most lines that one block has to fill with zeros."""
+    rows = kernel.rows_loaded(problem)
+    below = min(-problem.m % (rows * kernel.cluster_m), rows / kernel.cluster_n)
+    beside = min(-problem.n % (kernel.tile_n * kernel.cluster_n), kernel.tile_n / kernel.cluster_m)
+    return max(below, beside)
+
+
+def _dram_bytes(kernel: Kernel, swizzle: int, raster: Raster, problem: Problem, gpu: Gpu) -> float:
+    """Each band sweeps one whole operand again, unless L2 has kept it since the last band."""
+    along_m, along_n = kernel.grid(problem)
+    a, b = 2 * problem.m * problem.k, 2 * problem.n * problem.k
+    swept, banded, along, across = (
+        (a, b, along_m, along_n) if raster == "along_m" else (b, a, along_n, along_m)
+    )
+    # Bands that run at the same time share one sweep.
+    sweeps = max(1.0, across / max(swizzle, kernel.clusters(problem, gpu.sms) / along))
+    missed = max(0.0, 1 - gpu.l2_bytes / 3 / swept)  # each half of L2 keeps its own copy
+    return problem.batch * (
+        banded + swept * (1 + missed * (sweeps - 1)) + 2 * problem.m * problem.n
     )

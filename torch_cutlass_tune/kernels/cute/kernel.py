@@ -109,6 +109,15 @@ class Kernel:
         stores = self.store_buffers * _STORE_BUFFER_BYTES
         return self.stages * self.stage_bytes + stores + _BARRIER_BYTES
 
+    def rows_loaded(self, problem: Problem) -> int:
+        """The rows of A's tile that TMA fills.
+
+        It is slow to fill rows beyond the matrix with zeros, so a short A gets a short box. The
+        rest of the tile then holds anything, and reaches only output rows that are never stored.
+        """
+        is_one_box = self.a_k_major and self.cluster_n == 1
+        return min(self.tile_m, problem.m) if is_one_box else self.tile_m
+
     def grid(self, problem: Problem) -> tuple[int, int]:
         """How many clusters' tiles cover one output matrix, along M and along N."""
         return (

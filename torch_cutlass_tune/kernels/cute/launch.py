@@ -15,7 +15,7 @@ from .kernel import THREADS, Kernel
 
 # struct Params in config.cuh: four tensor maps, then these scalars, padded to 64 bytes.
 _MAP_BYTES = driver.TENSOR_MAP_BYTES
-_SCALARS = struct.Struct("<Q3q2f8i")
+_SCALARS = struct.Struct("<Q3q2f9i")
 _PARAMS_BYTES = 640
 
 _BIAS_ALIGNMENT = {"none": 1, "row": 4, "matrix": 4, "strided": 2}
@@ -35,8 +35,9 @@ class CuteLauncher:
             cluster_size=kernel.cluster_size,
             shared_bytes=kernel.shared_bytes,
         )
+        rows = kernel.rows_loaded(problem)
         self._maps = [
-            _operand_map(a, kernel.tile_m, kernel.tile_k, sharers=kernel.cluster_n),
+            _operand_map(a, rows, kernel.tile_k, sharers=kernel.cluster_n),
             _operand_map(b, kernel.tile_n, kernel.tile_k, sharers=kernel.cluster_m),
             _output_map(problem, 64),
         ]
@@ -49,6 +50,7 @@ class CuteLauncher:
             *(problem.batch, problem.m, problem.n, problem.k),
             *(a.sizes[2] > 1, b.sizes[2] > 1),
             *(candidate.swizzle, candidate.raster == "along_n"),
+            2 * (rows + kernel.tile_n) * kernel.tile_k,
         )
 
     def bind(self, a: int, b: int, bias: int, out: int) -> Launch | None:

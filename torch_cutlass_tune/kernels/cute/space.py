@@ -18,40 +18,33 @@ _MAX_ACCUMULATORS = {"none": 208, "row": 192, "matrix": 128, "strided": 128}
 
 # schedule, tile M, tile N, tile K, stages
 _TILES = (
-    ("pingpong", 64, 32, 256, 4),
+    ("pingpong", 64, 16, 128, 8),
     ("pingpong", 64, 32, 128, 8),
     ("pingpong", 64, 48, 128, 7),
     ("pingpong", 64, 64, 128, 6),
-    ("pingpong", 64, 64, 64, 10),
     ("pingpong", 64, 96, 128, 5),
     ("pingpong", 64, 128, 64, 8),
-    ("pingpong", 64, 128, 128, 4),
+    ("pingpong", 64, 160, 64, 7),
     ("pingpong", 64, 192, 64, 6),
     ("pingpong", 64, 224, 64, 5),
     ("pingpong", 64, 256, 64, 5),
-    ("cooperative", 128, 32, 128, 5),
-    ("cooperative", 128, 48, 128, 4),
-    ("cooperative", 128, 64, 64, 8),
-    ("cooperative", 128, 96, 64, 7),
-    ("cooperative", 128, 128, 64, 6),
-    ("cooperative", 128, 192, 64, 5),
-    ("cooperative", 128, 192, 64, 4),
-    ("cooperative", 128, 224, 64, 4),
-    ("cooperative", 128, 256, 64, 4),
-    ("cooperative", 256, 128, 64, 4),
-    ("cooperative", 256, 160, 64, 4),
-    ("cooperative", 256, 192, 64, 3),
+    ("pingpong", 128, 80, 64, 7),
     ("pingpong", 128, 96, 64, 6),
+    ("pingpong", 128, 112, 64, 6),
     ("pingpong", 128, 128, 64, 6),
-    ("pingpong", 128, 128, 64, 5),
     ("pingpong", 128, 144, 64, 5),
     ("pingpong", 128, 160, 64, 5),
     ("pingpong", 128, 176, 64, 5),
     ("pingpong", 128, 192, 64, 4),
     ("pingpong", 128, 192, 64, 5),
     ("pingpong", 128, 208, 64, 4),
-    ("pingpong", 192, 128, 64, 4),
     ("pingpong", 192, 128, 64, 5),
+    ("cooperative", 128, 64, 64, 8),
+    ("cooperative", 128, 96, 64, 7),
+    ("cooperative", 128, 128, 64, 6),
+    ("cooperative", 128, 192, 64, 5),
+    ("cooperative", 128, 256, 64, 4),
+    ("cooperative", 256, 128, 64, 4),
 )
 
 
@@ -68,6 +61,9 @@ def kernels(problem: Problem) -> Iterator[Kernel]:
         if single.accumulators > _MAX_ACCUMULATORS[bias]:
             continue
         for cluster_m, cluster_n in _CLUSTERS:
+            # Multicasting a short A would give up its short box, which gains far more.
+            if cluster_n > 1 and single.rows_loaded(problem) < m:
+                continue
             # A cluster's second block must have something to compute.
             if problem.m > m * (cluster_m - 1) and problem.n > n * (cluster_n - 1):
                 yield replace(single, cluster_m=cluster_m, cluster_n=cluster_n)

@@ -32,6 +32,7 @@ struct Params {
   int batch, m, n, k;
   int a_batched, b_batched;  // 0 where every batch reads the same matrix
   int swizzle, raster_along_n;
+  int stage_bytes;  // what TMA delivers per stage: less than a stage holds where A is short
 };
 static_assert(sizeof(Params) == 640);
 

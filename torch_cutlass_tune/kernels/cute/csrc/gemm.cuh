@@ -35,7 +35,6 @@ CUTLASS_DEVICE void gemm(const Params& p) {
   if (warp < 4) {
     if constexpr (kRebalance) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (threadIdx.x == 0) {
-      if (PREFETCH) prefetch_first_stages<C>(p);
       wait_for_previous_kernel();
       produce<C>(p, smem);
     }

@@ -42,17 +42,6 @@ struct OperandTile {
     }
   }
 
-  // Starts fetching this block's slice into L2.
-  CUTLASS_DEVICE static void prefetch(const cute::TmaDescriptor& map, int mn, int k, int batch,
-                                      int rank) {
-    const int outer = (kKMajor ? mn : k) + (Sharers > 1 ? rank * kSliceLines : 0);
-    CUTLASS_PRAGMA_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const int inner = (kKMajor ? k : mn) + panel * kSpan;
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, inner, outer, batch);
-    }
-  }
-
   // The wgmma descriptor of a tile's first element. Its fields count in 16 bytes.
   CUTLASS_DEVICE static uint64_t descriptor(const char* tile) {
     constexpr uint64_t kLeadingOffset = kKMajor ? 1 : kPanelBytes / 16;

@@ -1,26 +1,10 @@
 // The producer: one thread that keeps the ring full through TMA.
 #pragma once
-#ifndef PREFETCH
-#define PREFETCH 0
-#endif
 
 #include "pipeline.cuh"
 #include "scheduler.cuh"
 
 namespace cutlass_tune {
-
-// Warms L2 with the first stages while the previous kernel drains. Unlike a load this is safe
-// before the dependent-launch wait: L2 is coherent, so a later write is still seen.
-template <class C>
-CUTLASS_DEVICE void prefetch_first_stages(const Params& p) {
-  const Scheduler<C> scheduler(p);
-  const Tile tile = scheduler.tile(scheduler.first());
-  const int end = min(p.k, PREFETCH * C::kTileK);
-  for (int k = 0; k < end; k += C::kTileK) {
-    TileA<C>::prefetch(p.a, tile.row, k, tile.batch * p.a_batched, scheduler.rank());
-    TileB<C>::prefetch(p.b, tile.col, k, tile.batch * p.b_batched, scheduler.rank());
-  }
-}
 
 template <class C>
 CUTLASS_DEVICE void produce(const Params& p, SharedStorage<C>& smem) {
@@ -33,7 +17,7 @@ CUTLASS_DEVICE void produce(const Params& p, SharedStorage<C>& smem) {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
-      smem.full[ring.stage].arrive_and_expect_tx(TileA<C>::kBytes + TileB<C>::kBytes);
+      smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
       auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
       const int k = block * C::kTileK;
       TileA<C>::load(p.a, full, smem.a[ring.stage], tile.row, k, tile.batch * p.a_batched,

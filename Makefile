@@ -1,0 +1,26 @@
+# demo, test and lint use $(PYTHON) if it already has their packages, so they work offline.
+# Otherwise they install everything into .venv, and leave $(PYTHON) as it is.
+PYTHON ?= python3
+ARGS ?=
+
+with_packages = python=$$(sh .ci/python-with "$(PYTHON)" $(1)) && "$$python"
+
+.PHONY: demo test lint memcheck
+
+demo:
+	@$(call with_packages,none) -m torch_cutlass_tune.bench.demo
+
+test:
+	@$(call with_packages,test) -m pytest $(ARGS)
+
+lint:
+	@$(call with_packages,lint) -m ruff check . \
+		&& "$$python" -m ruff format --check . \
+		&& "$$python" -m mypy
+
+# Without torch's caching allocator, each tensor is an allocation whose bounds memcheck knows.
+# API errors are left out: cuda-bindings probes the driver for functions that it may not have.
+memcheck:
+	@python=$$(sh .ci/python-with "$(PYTHON)" test) && PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+		"$$python" -m pytest tests/kernels/test_cute_gpu.py $(ARGS)
