@@ -10,6 +10,7 @@ import pytest
 from tests.helpers import ROOT, run_python
 
 pytest.importorskip("pip", reason="installing needs pip")
+pytest.importorskip("setuptools", "70.1", reason="building a wheel offline needs setuptools 70.1")
 pytestmark = pytest.mark.nvrtc
 
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
