@@ -4,14 +4,27 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+from packaging.version import Version
 
 from tests.helpers import ROOT, run_python
 
-pytest.importorskip("pip", reason="installing needs pip")
-pytest.importorskip("setuptools", "70.1", reason="building a wheel offline needs setuptools 70.1")
-pytestmark = pytest.mark.nvrtc
+
+def can_build_offline():
+    try:  # by metadata, since importing pip breaks a later import of setuptools
+        return bool(metadata.version("pip")) and Version(metadata.version("setuptools")) >= Version(
+            "70.1"
+        )
+    except metadata.PackageNotFoundError:
+        return False
+
+
+pytestmark = [
+    pytest.mark.nvrtc,
+    pytest.mark.skipif(not can_build_offline(), reason="needs pip and setuptools 70.1"),
+]
 
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
 
