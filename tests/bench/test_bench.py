@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests.helpers import H100
-from torch_cutlass_tune.bench import demo, report
+from torch_cutlass_tune import generator
+from torch_cutlass_tune.bench import demo, ranking, report
 from torch_cutlass_tune.bench.runner import ArmResult, CaseResult
 from torch_cutlass_tune.bench.workloads import OPS, load_cases
 
@@ -39,6 +40,16 @@ def test_without_the_default_arm_there_is_no_ratio():
     assert report.summary([alone]) == []
     assert alone.speedup("ours") is None
     assert "2.0" in report.rows(alone)[0]
+
+
+def test_the_loss_under_a_cap_is_against_the_best_of_all():
+    assert [ranking.loss_under_cap([15, 20, 10], cap) for cap in (1, 2, 3, 24)] == [0.5, 0.5, 0, 0]
+
+
+def test_the_random_layers_are_seeded_and_can_all_be_tuned():
+    layers = ranking.random_layers(30)
+    assert layers == ranking.random_layers(30)
+    assert {generator.refusal(layer, H100) for layer in layers} == {None}
 
 
 @pytest.mark.nvrtc
