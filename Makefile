@@ -19,8 +19,10 @@ lint:
 		&& "$$python" -m mypy
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds memcheck knows.
+# Only our kernels are instrumented, since the float64 references would take minutes.
 # API errors are left out: cuda-bindings probes the driver for functions that it may not have.
 memcheck:
 	@python=$$(sh .ci/python-with "$(PYTHON)" test) && PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+		compute-sanitizer --tool memcheck --kernel-name kns=cutlass_tune \
+		--report-api-errors no --error-exitcode 1 \
 		"$$python" -m pytest tests/kernels/test_cute_gpu.py $(ARGS)

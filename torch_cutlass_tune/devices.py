@@ -25,3 +25,9 @@ def current_stream(index: int) -> int:
 
 def is_capturing() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's allocator raises a type of its own; the driver and cuBLAS say it in words."""
+    signs = ("CUDA error: out of memory", "CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

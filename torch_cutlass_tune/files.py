@@ -16,8 +16,8 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def write_to_cache(path: Path, content: bytes) -> None:
-    """Replace ``path`` atomically. A directory that cannot be written costs only a warning."""
+def write_to_cache(cache_dir: Path, path: Path, content: bytes) -> None:
+    """Replace ``path`` atomically. A cache that cannot be written costs only a warning."""
     try:
         _make_private_directory(path.parent)
         handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
@@ -29,7 +29,7 @@ def write_to_cache(path: Path, content: bytes) -> None:
             Path(partial).unlink(missing_ok=True)
     except OSError as error:
         warn_once(
-            f"cannot write to {path.parent} ({error.strerror}), so the next process will repeat "
+            f"cannot write to {cache_dir} ({error.strerror}), so the next process will repeat "
             "this work; set cutlass_tune_cache_dir to a writable directory"
         )
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 import torch
 
 from . import devices, journal
-from .build.pool import build
+from .build.pool import build, wait_for
 from .build.source import BuildError
 from .config.snapshot import current_settings
 from .decision import Candidate, Decision
@@ -75,7 +75,7 @@ class Gemm:
     def _launcher(self, device: int) -> Launcher:
         if device not in self._launchers:
             self._launchers[device] = self._family.load(
-                self._candidate, self._problem, self._binary.result(), device
+                self._candidate, self._problem, wait_for(self._binary), device
             )
         return self._launchers[device]
 

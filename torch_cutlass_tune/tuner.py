@@ -29,6 +29,9 @@ def refusal(problem: Problem, gpu: Gpu, settings: Settings) -> str | None:
         return reason
     if settings.search.cap == 0:
         return "cutlass_max_profiling_configs is 0"
+    is_filtered = settings.search.allow_regex or settings.search.deny_regex
+    if is_filtered and not generator.rank(problem, gpu, settings.search):
+        return "the allowlist and denylist regexes leave no kernel for this problem"
     if isinstance(missing := find_toolchain(), str):
         journal.warn_once(f"GEMMs take the stock path, because {missing}")
         return missing
@@ -57,9 +60,6 @@ class Tuning:
         self._candidates = generator.shortlist(arena.problem, arena.gpu, settings.search)
         self.decision = self._stored()
         """The decision, once there is one."""
-        if not self._candidates:
-            reason = "the allowlist and denylist regexes leave no kernel for this problem"
-            self.decision = Decision.skipped(arena.problem, reason)
         if self.decision is None:
             self._binaries = {c.kernel: self._build(c) for c in self._candidates}
         journal.count(tuning_seconds=time.perf_counter() - start)
@@ -115,5 +115,7 @@ class Tuning:
             with arena.real_tensors():
                 bench = GpuBench(arena, self._binaries, advance)
                 return hold_contest(arena.problem, self._candidates, list(arena.rivals), bench)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
             return Decision.skipped(arena.problem, "there is not enough free GPU memory to time it")

@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 from unittest import mock
 
@@ -178,3 +179,18 @@ def test_any_other_in_tree_setting_gets_one_warning(caplog):
         current_settings()
     (warning,) = [r.getMessage() for r in caplog.records if r.name == "torch_cutlass_tune"]
     assert "cutlass.cutlass_instantiation_level" in warning
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_compile_subprocess_can_apply_the_config_that_it_is_sent(is_on):
+    with config.patch(cutlass_tune_enabled=is_on, cutlass_max_profiling_configs=7):
+        sent = pickle.dumps(inductor.save_config_portable())
+    output = run_python(
+        f"""
+        import pickle
+        from torch._inductor import config
+        with config.patch(pickle.loads({sent!r})):
+            print(getattr(config, "cutlass_max_profiling_configs", "stock"))
+        """
+    )
+    assert output.strip() == ("7" if is_on else "stock")

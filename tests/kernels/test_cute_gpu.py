@@ -35,8 +35,10 @@ def kernels_for(layout, element, bias):
     return list(space.kernels(Problem("addmm", dtype, 1, 4096, 4096, 4096, a, b, bias)))
 
 
-# Every tile and cluster in a linear layer's layout, and each tile in every other layout.
-SPACE = kernels_for("tn", "bf16", bias=False) + [
+# Every tile and cluster in a linear layer's layout, each tile with its bias, and each tile in
+# every other layout.
+SPACE = kernels_for("tn", "bf16", bias=False) + kernels_for("tn", "bf16", bias=True)[::3]
+SPACE += [
     kernel
     for i, layout in enumerate(LAYOUTS[1:])
     for kernel in kernels_for(layout, ("f16", "bf16")[i % 2], bias=i != 1)[i::3]

@@ -1,6 +1,7 @@
 """What Inductor's graph cache and our store may serve, with the CPU stand-in."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,9 +12,9 @@ from torch._inductor.utils import fresh_cache
 import torch_cutlass_tune as tune
 from tests.helpers import run_python
 from torch_cutlass_tune.config import entries
-from torch_cutlass_tune.profiler import bench
 
-from .test_compile import run_mm
+from .stand_in import Timer
+from .test_compile import new, run, run_mm
 
 
 def compile_again(stand_in, **changes):
@@ -80,15 +81,34 @@ def test_a_stored_kernel_name_that_we_would_not_have_tried_is_a_miss(stand_in, c
     assert compile_again(stand_in, fx_graph_cache=False) == (False, 3, True)
 
 
-def test_a_graph_that_fell_back_for_lack_of_memory_is_tuned_next_time(stand_in, monkeypatch):
-    def no_memory(*_):
-        raise torch.OutOfMemoryError
+@pytest.mark.parametrize(
+    ("error", "bundled"),
+    [
+        (torch.OutOfMemoryError(), False),
+        (torch.OutOfMemoryError(), True),
+        (torch.AcceleratorError("CUDA error: out of memory"), False),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), False),
+    ],
+    ids=["allocator", "bundled-cache", "driver", "cublas"],
+)
+def test_a_graph_that_fell_back_for_lack_of_memory_is_tuned_next_time(
+    stand_in, monkeypatch, error, bundled
+):
+    with torch._functorch.config.patch(bundled_autograd_cache=bundled):
+        with monkeypatch.context() as patch:
+            patch.setattr(Timer, "capture", Mock(side_effect=error))
+            assert compile_again(stand_in) == (False, 0, False)
+        assert "not enough free GPU memory" in tune.decisions()[-1].reason
+        assert compile_again(stand_in) == (False, 3, True)
+        assert compile_again(stand_in)[1:] == (0, True)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(bench, "make_sets", no_memory)
-        assert compile_again(stand_in) == (False, 0, False)
-    assert "memory" in tune.decisions()[-1].reason
-    assert compile_again(stand_in) == (False, 3, True)
+
+def test_a_cache_that_cannot_be_written_is_one_warning_for_all_gemms(stand_in, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    with inductor.patch(cutlass_tune_cache_dir=tmp_path / "file" / "cache"):
+        assert compile_again(stand_in) == (False, 3, True)
+        assert len(run(stand_in, torch.mm, new(8, 16), new(16, 24))) == 1
+    assert caplog.text.count("cannot write") == 1
 
 
 def test_a_cached_graph_runs_and_explains_itself_in_a_new_process(tmp_path):

@@ -1,7 +1,10 @@
 """Through torch.compile, with the CPU stand-in."""
 
+import gc
 import logging
 import threading
+import weakref
+from concurrent.futures import Future
 
 import pytest
 import torch
@@ -14,7 +17,12 @@ from torch._inductor.virtualized import V
 import torch_cutlass_tune as tune
 from tests.helpers import assert_matches
 from torch_cutlass_tune import devices, tuner
+from torch_cutlass_tune.build.source import BuildError
+from torch_cutlass_tune.kernels.family import LaunchError
 from torch_cutlass_tune.problem import Gpu
+from torch_cutlass_tune.profiler import bench
+
+from .stand_in import Timer
 
 MODE = "max-autotune-no-cudagraphs"
 
@@ -64,8 +72,9 @@ def test_aten_stays_when_it_is_faster(stand_in):
         (lambda c, a, b: torch.baddbmm(c, a, b.mT), [(3, 1, 72), (3, 40, 64), (3, 72, 64)]),
         (lambda x: x[:, 64:128] @ x[:, 128:].T, [(40, 192)]),
         (lambda x: x @ x, [(64, 64)]),
+        (lambda c, a, b: torch.addmm(c, a, b, beta=True), [(72,), (40, 64), (64, 72)]),
     ],
-    ids=["linear", "scaled", "full-bias", "scalar-bias", "bmm", "baddbmm", "slices", "a@a"],
+    ids=["linear", "scaled", "full-bias", "scalar-bias", "bmm", "baddbmm", "slices", "a@a", "flag"],
 )
 def test_ops_and_layouts(stand_in, function, shapes):
     assert len(run(stand_in, function, *map(new, shapes))) == 1
@@ -127,6 +136,38 @@ def test_a_wrong_kernel_loses_to_a_right_one(stand_in):
     assert [(f.name, f.kind) for f in decision.failures] == [(str(stand_in.first), "wrong_result")]
 
 
+@pytest.mark.parametrize("fault", ["build", "launch"])
+def test_a_failure_does_not_keep_the_operands_alive(stand_in, monkeypatch, fault):
+    failed = Future()
+    failed.set_exception(BuildError("killed"))
+    build, capture, make_sets, outputs = tuner.build, Timer.capture, bench.make_sets, []
+
+    def fail_in_a_cycle(*_, **__):
+        monkeypatch.setattr(Timer, "capture", capture)
+        kept = LaunchError("out of resource")
+        raise kept
+
+    def watched_sets(*args):
+        sets = make_sets(*args)
+        outputs.extend(weakref.ref(operands.out) for operands in sets)
+        return sets
+
+    monkeypatch.setattr(bench, "make_sets", watched_sets)
+    if fault == "build":
+        first = iter([failed])
+        monkeypatch.setattr(tuner, "build", lambda *args: next(first, None) or build(*args))
+    else:
+        monkeypatch.setattr(Timer, "capture", fail_in_a_cycle)
+    gc.disable()
+    try:
+        with inductor.patch(max_autotune_gemm_backends="CUTLASS"):
+            assert len(run_mm(stand_in)) == 1
+        assert {output() is None for output in outputs} == {True}
+    finally:
+        gc.enable()
+    assert [failure.kind for failure in tune.decisions()[0].failures] == [fault]
+
+
 def assert_skipped(reason):
     (decision,) = tune.decisions()
     assert (decision.winner, decision.source, decision.measured) == (None, "skipped", ())
@@ -148,6 +189,14 @@ def test_operands_that_are_not_covered(stand_in, backends, inputs, reason):
     with inductor.patch(max_autotune_gemm_backends=backends):
         torch.testing.assert_close(torch.compile(torch.mm, mode=MODE)(a, b), a @ b)
     assert_skipped(reason)
+
+
+def test_an_empty_addmm_whose_bias_is_not_laid_out(stand_in):
+    def function(c, a, b):
+        return torch.addmm((c * 2).T.reshape(72), a, b)
+
+    assert run(stand_in, function, new(8, 9), new(0, 64), new(64, 72)) == []
+    assert {decision.reason for decision in tune.decisions()} <= {"the GEMM is empty"}
 
 
 def test_a_misaligned_slice(stand_in):

@@ -1,6 +1,7 @@
 """Through torch.compile, on the GPU."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -236,6 +237,11 @@ def test_a_second_process_builds_nothing_and_times_nothing(tmp_path):
         return json.loads(output.splitlines()[-1])
 
     assert run("ours", "graphs") == ["tuned", 1, 1, 0]
-    assert run("ours", "graphs") == ["stored", 0, 0, 1]
-    assert run("ours", "no_graphs") == ["stored", 0, 0, 0]
-    assert run("no_binaries", "graphs") == ["stored", 1, 0, 1]
+    expected = {
+        ("ours", "graphs"): ["stored", 0, 0, 1],
+        ("ours", "no_graphs"): ["stored", 0, 0, 0],
+        ("no_binaries", "graphs"): ["stored", 1, 0, 1],
+    }
+    with ThreadPoolExecutor() as threads:
+        later = {caches: threads.submit(run, *caches) for caches in expected}
+    assert {caches: process.result() for caches, process in later.items()} == expected

@@ -1,6 +1,7 @@
 """Contests against Triton's templates, on fake CUDA tensors: lowered and scheduled, never run."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._inductor import config as inductor
 from torch._inductor.debug import DebugContext
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
+from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateCaller
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -112,3 +114,24 @@ def test_triton_fuses_only_if_that_beats_our_gemm_plus_the_pointwise_kernel(lowe
     code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9, fused=fused)
     assert_lowered_to(winner, code)
     assert ("fused into it" in tune.decisions()[0].reason) == (winner == "triton")
+
+
+def test_a_stored_decision_is_lowered_without_free_memory(lower, monkeypatch):
+    lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9)
+    tune.decisions(reset=True)
+    monkeypatch.setattr(Arena, "make_sets", Mock(side_effect=torch.OutOfMemoryError))
+    code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9)
+    assert_lowered_to("cutlass", code)
+    assert tune.stats().store_hits == 1
+
+
+def test_a_regex_that_leaves_no_kernel_leaves_stock_autotuning_on(lower, monkeypatch):
+    def triton_is_fastest(self, choices, *_, **__):
+        return {c: 1.0 if isinstance(c, TritonTemplateCaller) else 2.0 for c in choices}
+
+    monkeypatch.setattr(AlgorithmSelectorCache, "lookup", triton_is_fastest)
+    monkeypatch.setattr(AlgorithmSelectorCache, "make_precompile_fn", lambda *_, **__: lambda: {})
+    with inductor.patch({"cutlass.cutlass_op_denylist_regex": "cutlass_tune"}):
+        code = lower(torch.mm, cutlass=8, aten=10, triton=9)
+    assert CALLS["triton"] in code
+    assert "leave no kernel" in tune.decisions()[0].reason

@@ -66,6 +66,12 @@ def test_when_every_candidate_fails_each_cause_is_given():
     assert decision.reason.endswith("launch: refused; wrong_result: differs")
 
 
+def test_there_is_no_verdict_if_aten_could_not_be_timed():
+    bench = RecordedBench(lambda c: None if c == ATEN else 5.0)
+    decision = hold_contest(PROBLEM, CANDIDATES, [ATEN, TRITON], bench)
+    assert (decision.winner, decision.reason) == (None, "ATen could not be timed: launch: refused")
+
+
 def test_a_near_tie_goes_to_the_better_ranked_candidate():
     first, second = CANDIDATES[:2]
     bench = RecordedBench(lambda c: {first: 8.01, second: 8.0}.get(c, 10.0))

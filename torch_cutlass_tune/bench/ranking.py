@@ -32,10 +32,11 @@ _CAPS = (1, 4, 10, generator.DEFAULT_BUDGET)
 def random_layers(count: int, seed: int = 0) -> list[Problem]:
     """Log-uniform sizes: M from 8 to 16384, and N and K from 512 to 16384 in steps of 64."""
     uniform = random.Random(seed).uniform
-    return [
-        Problem.linear(round(2 ** uniform(3, 14)), *(64 * round(2 ** uniform(3, 8)) for _ in "nk"))
-        for _ in range(count)
-    ]
+
+    def size(lowest: int, highest: int) -> int:
+        return round(2 ** uniform(lowest, highest))
+
+    return [Problem.linear(size(3, 14), 64 * size(3, 8), 64 * size(3, 8)) for _ in range(count)]
 
 
 def loss_under_cap(ranked_times: Sequence[float], cap: int) -> float:

@@ -42,8 +42,9 @@ def save(path: Path, source: Source, binary: Binary) -> None:
         "sha256": hashlib.sha256(report.pop("cubin")).hexdigest(),
         "report": report,
     }
-    write_to_cache(path, binary.cubin)
-    write_to_cache(path.with_suffix(".json"), json.dumps(entry, indent=1).encode())
+    cache_dir = path.parent.parent
+    write_to_cache(cache_dir, path, binary.cubin)
+    write_to_cache(cache_dir, path.with_suffix(".json"), json.dumps(entry, indent=1).encode())
 
 
 @functools.cache

@@ -45,6 +45,13 @@ def build(source: Source, settings: Settings) -> Future[Binary]:
         return _builds[path]
 
 
+def wait_for(pending: Future[Binary]) -> Binary:
+    """As ``result()``, whose stored error would keep the caller's frames and tensors alive."""
+    if isinstance(error := pending.exception(), BuildError):
+        raise BuildError(str(error))
+    return pending.result()
+
+
 def _compile(source: Source, toolchain: Toolchain, path: Path) -> Binary:
     binary = compile_source(source, toolchain)
     journal.count(builds=1)

@@ -68,6 +68,10 @@ class _SwitchPatch(ContextDecorator):
             unassign(ENABLED)
 
 
+class _ImportingName(str):
+    """A setting's name that imports this package into whichever process unpickles it."""
+
+
 class _Checked(_Stock):
     """Inductor's config module, refusing a bad value of ours where it is written."""
 
@@ -83,6 +87,17 @@ class _Checked(_Stock):
         for name, value in patch.changes.items():
             _admit(name, value)
         return _SwitchPatch(patch) if ENABLED in patch.changes else patch
+
+    def save_config_portable(self, *, ignore_private_configs: bool = True, **kwargs: Any) -> Any:
+        saved = super().save_config_portable(
+            ignore_private_configs=ignore_private_configs, **kwargs
+        )
+        if not ignore_private_configs:  # a cache key
+            return saved
+        # This form is sent to a compile subprocess, which fails on a name that it does not know.
+        ours = {_ImportingName(name): saved[name] for name in SETTINGS if name in saved}
+        stock = {name: value for name, value in saved.items() if name not in SETTINGS}
+        return stock | ours if self.cutlass_tune_enabled else stock
 
     def _get_dict(self, *args: Any, **kwargs: Any) -> Any:
         # From 2.13 this snapshot is memoised per thread, and misses new entries, changed

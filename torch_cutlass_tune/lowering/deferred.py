@@ -7,6 +7,7 @@ Triton template. Waiting also lets all the GEMMs of a graph compile at the same 
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 from torch._inductor import config, ir
@@ -14,6 +15,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 from torch.utils._ordered_set import OrderedSet
 
+from .. import devices
 from . import rivals
 from .site import Site
 
@@ -70,15 +72,25 @@ class ContestBuffer(ir.MultiTemplateBuffer):
             # Nothing could be timed, so the default stays: ATen's, if there is one. No fused
             # kernel is tried against a time that is unknown.
             library = [c for c in self._stock if isinstance(c, ExternKernelCaller)]
-            return {(library or self._stock)[0]: float("inf")}
+            return {(library or self._stock)[0]: math.inf}
 
         # Inductor sets its own timer's fused kernel against this time plus the pointwise kernel's.
         # That timer reads high on small GEMMs and, taking a minimum, low on throttled ones. With
         # the lesser of the two measurements, a fusion has to pay by both.
         times = self._site.final_times_ms()
-        arena = self._site.arena
-        with arena.real_tensors():
-            (operands,) = arena.make_sets(1)
-            burst = benchmarker.benchmark_gpu(rivals.runner(winner).bind(operands))
-        times[winner] = min(times[winner], burst)
+        times[winner] = min(times[winner], self._by_inductors_timer(winner))
         return times
+
+    def _by_inductors_timer(self, choice: Any) -> float:
+        """Infinite if it cannot be measured now: a stored decision must still be usable."""
+        arena = self._site.arena
+        if devices.is_capturing():
+            return math.inf
+        try:
+            with arena.real_tensors():
+                (operands,) = arena.make_sets(1)
+                return benchmarker.benchmark_gpu(rivals.runner(choice).bind(operands))
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            return math.inf

@@ -58,6 +58,8 @@ def refusal(kernel_inputs: Any, op: str) -> str | None:
     if op not in OPS:
         return f"{op} is not covered (only {', '.join(OPS)} are)"
     nodes = nodes_by_role(kernel_inputs, op).values()
+    if not all(map(_has_layout, nodes)):
+        return "the GEMM is empty"  # Inductor lays out the inputs of any other
     if len({kernel_inputs.out_dtype(), *(node.get_dtype() for node in nodes)}) > 1:
         return "the inputs and the output differ in dtype"
     numbers = [x for n in nodes for x in (*n.get_size(), *n.get_stride(), n.get_layout().offset)]
@@ -90,7 +92,13 @@ def freeze_layouts(kernel_inputs: Any) -> None:
             ir.as_storage_and_layout(node, freeze=True)
 
 
+def _has_layout(node: Any) -> bool:
+    return node.maybe_get_stride() is not None
+
+
 def _operand(node: Any) -> Operand:
+    if not _has_layout(node):
+        return Operand((0, 0, 0))
     # Right-aligned and with 0 for a size of 1, this is also how a bias broadcasts.
     view = view_of(node)
     strides = [0 if size == 1 else s for size, s in zip(view.shape, view.strides, strict=True)]
@@ -99,7 +107,7 @@ def _operand(node: Any) -> Operand:
 
 
 def _simplified(value: Any) -> Any:
-    return V.graph.sizevars.simplify(sympy.sympify(value))
+    return V.graph.sizevars.simplify(sympy.sympify(int(value) if type(value) is bool else value))
 
 
 def _hint(value: Any) -> int:

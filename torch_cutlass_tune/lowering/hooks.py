@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import utils
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import FxGraphCache
@@ -22,6 +23,7 @@ def install() -> None:
     _hook_choices()
     _hook_backend_list()
     _hook_graph_cache()
+    _hook_autograd_cache()
 
 
 def _hook_choices() -> None:
@@ -59,7 +61,25 @@ def _hook_graph_cache() -> None:
 
     @functools.wraps(stock)
     def save_graph(key: str, compiled_graph: Any, *args: Any, **kwargs: Any) -> None:
-        if ledger.PROVISIONAL not in (getattr(compiled_graph, "source_code", None) or ""):
+        if not _is_provisional(compiled_graph):
             stock(key, compiled_graph, *args, **kwargs)
 
     FxGraphCache._save_graph = staticmethod(save_graph)
+
+
+def _hook_autograd_cache() -> None:
+    # With `bundled_autograd_cache` its entries hold the graphs themselves, not their keys.
+    cache: Any = AOTAutogradCache
+    stock = cache.save
+
+    @functools.wraps(stock)
+    def save(key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
+        graphs = (getattr(half, "result", None) for half in (entry.compiled_fw, entry.compiled_bw))
+        if not any(map(_is_provisional, graphs)):
+            stock(key, entry, *args, **kwargs)
+
+    cache.save = staticmethod(save)
+
+
+def _is_provisional(compiled_graph: Any) -> bool:
+    return ledger.PROVISIONAL in (getattr(compiled_graph, "source_code", None) or "")

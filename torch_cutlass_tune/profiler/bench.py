@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import devices, journal
+from ..build.pool import wait_for
 from ..build.source import Binary, BuildError
 from ..decision import Candidate, Failure
 from ..kernels import FAMILIES
@@ -125,7 +127,7 @@ class GpuBench:
             self._launchers[contestant] = FAMILIES[contestant.family].load(
                 contestant,
                 self._arena.problem,
-                self._binaries[contestant.kernel].result(),
+                wait_for(self._binaries[contestant.kernel]),
                 self._sets[0].out.get_device(),
             )
         return functools.partial(self._bind_ours, self._launchers[contestant])
@@ -143,9 +145,11 @@ class GpuBench:
         expected = Exception if isinstance(contestant, Rival) else (BuildError, LaunchError)
         try:
             yield
-        except torch.OutOfMemoryError:
-            raise  # a contest that a rival could not enter for that reason proves nothing
         except expected as error:
+            if devices.is_out_of_memory(error):
+                raise  # a contest that someone could not enter for that reason proves nothing
+            # Triton's launcher keeps its exception in a cycle, and with it our operands and graphs.
+            traceback.clear_frames(error.__traceback__)
             detail = str(error).strip().partition("\n")[0][:300] or type(error).__name__
             self.failures.append(
                 Failure(

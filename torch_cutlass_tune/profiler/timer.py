@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import random
 import statistics
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -28,6 +29,21 @@ def launches_per_sample(sample_us: float, flops: float, bytes_moved: float, sets
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # always the same, since cuBLAS keeps a workspace for each
+
+
+@contextlib.contextmanager
+def _capturing() -> Iterator[torch.cuda.CUDAGraph]:
+    with contextlib.ExitStack() as afterwards:
+        if gc.isenabled():  # collecting some other graph would invalidate this capture
+            gc.disable()
+            afterwards.callback(gc.enable)
+        graph = torch.cuda.CUDAGraph()
+        # Capture updates the generator's tensors in place, and the user's own graphs may have
+        # made those in inference mode.
+        with torch.inference_mode():
+            graph.capture_begin(capture_error_mode="thread_local")
+        afterwards.callback(graph.capture_end)
+        yield graph
 
 
 class Timer(Generic[Inputs]):
@@ -57,19 +73,12 @@ class Timer(Generic[Inputs]):
             self._spacer.add_(1)
             results: list[object] = [None] * len(calls)  # kept, so that outputs rotate too
 
-            graph = torch.cuda.CUDAGraph()
-            # Capture updates the generator's tensors in place, and the user's own graphs may
-            # have made those in inference mode.
-            with torch.inference_mode():
-                graph.capture_begin(capture_error_mode="thread_local")
-            try:
+            with _capturing() as graph:
                 for launch in range(self._launches):
                     turn = launch % len(calls)
                     results[turn] = calls[turn]()
                     if spaced:
                         self._spacer.add_(1)
-            finally:
-                graph.capture_end()
         return graph, calls  # the calls own memory that the graph uses
 
     def compare(self, samples: Mapping[Key, Any], rounds: int) -> dict[Key, float]:

@@ -12,6 +12,12 @@ from .verdict import verdict
 
 _FINALISTS: dict[Backend, int] = {"aten": 2, "cutlass": 4, "triton": 2}
 
+# Without these a final proves nothing: a win over a library that failed to run may be a loss.
+_NEEDED: dict[Backend, str] = {
+    "cutlass": "no CUTLASS candidate worked",
+    "aten": "ATen could not be timed",
+}
+
 
 @dataclass(frozen=True)
 class Rival:
@@ -59,11 +65,11 @@ def hold_contest(
     finalists = {Finalist(_backend(c), str(c), *times[c]): c for c in in_order if c in times}
 
     failures = tuple(bench.failures)
-    if not any(finalist.backend == "cutlass" for finalist in finalists):
-        ours = {str(candidate) for candidate in candidates}
-        causes = [f"{f.kind}: {f.detail}" for f in failures if f.name in ours]
-        reason = "no CUTLASS candidate worked: " + "; ".join(dict.fromkeys(causes))
-        return Decision.skipped(problem, reason, failures)
+    for backend, lack in _NEEDED.items():
+        names = {str(c) for c in contestants if _backend(c) == backend}
+        if names and not any(finalist.backend == backend for finalist in finalists):
+            causes = dict.fromkeys(f"{f.kind}: {f.detail}" for f in failures if f.name in names)
+            return Decision.skipped(problem, f"{lack}: {'; '.join(causes)}", failures)
 
     winner, reason = verdict(list(finalists))
     chosen = finalists[winner]

@@ -79,7 +79,7 @@ def save(cache_dir: Path, entry: Entry) -> None:
         "decision": entry.decision.to_dict(),
     }
     path = _path(cache_dir, entry.key, entry.conditions)
-    write_to_cache(path, json.dumps(fields, indent=1).encode())
+    write_to_cache(cache_dir, path, json.dumps(fields, indent=1).encode())
 
 
 def _path(cache_dir: Path, key: Key, conditions: Conditions) -> Path:
