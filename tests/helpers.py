@@ -6,12 +6,20 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
+from torch._inductor.exc import InductorError
 
 from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
 
 ROOT = Path(__file__).parent.parent
 H100 = REFERENCE_GPUS["sm_90a"]
+
+STOCK_FAILS_ON_A_SCALAR_BIAS = pytest.mark.xfail(
+    "2.12" <= torch.__version__ < "2.16",
+    reason="stock max-autotune fails on a 0-dimensional bias before we see it (2.13, 2.14)",
+    raises=InductorError,
+)
 
 
 def run_python(code, *, cwd=ROOT, **environment):

@@ -57,5 +57,6 @@ def test_the_demo_without_a_gpu_builds_kernels_and_times_nothing(monkeypatch, ca
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     demo.main()
     output = capsys.readouterr().out
-    assert output.count("0 bytes spilled") == 6
+    assert output.count("_bias_row\n") == 6
+    assert output.count(" 0 bytes spilled\n") == output.count("built in") >= 3
     assert "Nothing was timed: no CUDA GPU is available." in output

@@ -15,7 +15,7 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.virtualized import V
 
 import torch_cutlass_tune as tune
-from tests.helpers import assert_matches
+from tests.helpers import STOCK_FAILS_ON_A_SCALAR_BIAS, assert_matches
 from torch_cutlass_tune import devices, tuner
 from torch_cutlass_tune.build.source import BuildError
 from torch_cutlass_tune.kernels.family import LaunchError
@@ -67,7 +67,11 @@ def test_aten_stays_when_it_is_faster(stand_in):
         (F.linear, [(2, 20, 64), (72, 64), (72,)]),
         (lambda c, a, b: torch.addmm(c, a, b, alpha=0.5, beta=-2), [(40, 1), (40, 64), (64, 72)]),
         (lambda c, a, b: torch.addmm(c, a.T, b), [(40, 72), (64, 40), (64, 72)]),
-        (lambda c, a, b: torch.addmm(c, a, b), [(), (40, 64), (64, 72)]),
+        pytest.param(
+            lambda c, a, b: torch.addmm(c, a, b),
+            [(), (40, 64), (64, 72)],
+            marks=STOCK_FAILS_ON_A_SCALAR_BIAS,
+        ),
         (lambda a, b: torch.bmm(a, b.expand(3, 64, 72)), [(3, 40, 64), (1, 64, 72)]),
         (lambda c, a, b: torch.baddbmm(c, a, b.mT), [(3, 1, 72), (3, 40, 64), (3, 72, 64)]),
         (lambda x: x[:, 64:128] @ x[:, 128:].T, [(40, 192)]),

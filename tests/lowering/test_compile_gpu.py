@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
-from tests.helpers import assert_matches, our_kernels_in, our_kernels_profiled, run_python
+from tests.helpers import (
+    STOCK_FAILS_ON_A_SCALAR_BIAS,
+    assert_matches,
+    our_kernels_in,
+    our_kernels_profiled,
+    run_python,
+)
 from torch_cutlass_tune.kernels.cute import launch
 from torch_cutlass_tune.profiler import bench
 
@@ -57,7 +63,11 @@ def test_mm_in_every_layout(layout, dtype):
     assert all(f"_{layout}_" in name for name in chosen())
 
 
-@pytest.mark.parametrize("shape", [(520,), (1, 520), (333, 1), (333, 520), ()], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(520,), (1, 520), (333, 1), (333, 520), pytest.param((), marks=STOCK_FAILS_ON_A_SCALAR_BIAS)],
+    ids=str,
+)
 def test_addmm_with_every_bias(shape):
     def function(bias, a, b):
         return torch.addmm(bias, a, b, alpha=0.5, beta=-2)

@@ -34,21 +34,24 @@ def time_on(gpu: Gpu, device: torch.device) -> None:
 def rank_and_build(why_not_timed: str) -> None:
     settings = current_settings()
     gpu = REFERENCE_GPUS["sm_90a"]
+    builds = {}
     for n, k in ((MLP.n, MLP.k), (MLP.k, MLP.n)):
         problem = Problem.linear(MLP.m, n, k, bias=True)
         ranked = generator.rank(problem, gpu, settings.search)
         print(f"\n{problem}: {len(ranked)} candidates for an H100. The best-ranked kernels:")
         kernels = list({candidate.kernel: candidate for candidate in ranked}.values())
-        builds = {
-            candidate.kernel: build(FAMILIES[candidate.family].source(candidate.kernel), settings)
-            for candidate in kernels[:_KERNELS_SHOWN]
-        }
-        for name, pending in builds.items():
-            binary = pending.result()
-            print(
-                f"  {name}: built in {binary.build_seconds:.1f} s, "
-                f"{binary.spill_bytes} bytes spilled"
-            )
+        for candidate in kernels[:_KERNELS_SHOWN]:
+            print(f"  {candidate.kernel}")
+            source = FAMILIES[candidate.family].source(candidate.kernel)
+            builds[candidate.kernel] = build(source, settings)
+
+    print()
+    for name, pending in builds.items():
+        binary = pending.result()
+        print(
+            f"{name}: built in {binary.build_seconds:.1f} s, {binary.spill_bytes} bytes spilled"
+            f"{', wgmma serialised' if binary.serialised else ''}"
+        )
     print(f"\n{journal.stats().builds} kernels were built now; any others came from the cache.")
     print(f"Nothing was timed: {why_not_timed}.")
 

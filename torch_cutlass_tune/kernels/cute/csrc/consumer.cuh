@@ -51,7 +51,11 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
     Tile origin = scheduler.tile(item);
     origin.row += first_row + warp % 4 * 16;
     const BiasReader<C> bias(p, origin);
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+    typename C::Accumulator acc = {};  // or these assemblers serialise the MMAs
+#else
     typename C::Accumulator acc;
+#endif
 
     if constexpr (C::kPingPong) smem.turn[group].wait(turn_phase);
     int in_flight = 0;
