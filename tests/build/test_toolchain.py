@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.helpers import run_python
 from torch_cutlass_tune.build import toolchain
 from torch_cutlass_tune.build.nvrtc import compile_source
-from torch_cutlass_tune.build.source import Source
+from torch_cutlass_tune.build.source import BuildError, Source
 
 
 def test_without_nvidias_packages_importing_enabling_and_ranking_work():
@@ -21,6 +23,16 @@ def test_without_nvidias_packages_importing_enabling_and_ranking_work():
     assert "NVRTC cannot be loaded" in missing
     assert "[cu13]" in missing
     assert len(ranked) == 2
+
+
+@pytest.mark.nvrtc
+def test_a_compile_process_uses_the_nvrtc_that_was_found(tmp_path):
+    found = toolchain.find_toolchain()
+    text = "static_assert(__CUDACC_VER_MAJOR__ == {} && __CUDACC_VER_MINOR__ == {});"
+    source = Source("tiny", text.format(*found.nvrtc), "sm_90a", tmp_path)
+    assert compile_source(source, found).cubin
+    with pytest.raises(BuildError, match="gone"):
+        compile_source(source, replace(found, libraries=(tmp_path / "gone.so",)))
 
 
 @pytest.mark.nvrtc

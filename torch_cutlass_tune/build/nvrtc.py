@@ -26,6 +26,7 @@ def compile_source(source: Source, toolchain: Toolchain) -> Binary:
         options.append("--no-cache")  # its own cache would start the driver in every process
     request = {
         "path": [str(entry) for entry in sys.path],
+        "libraries": [str(path) for path in toolchain.libraries],
         "name": source.symbol,
         "text": source.text,
         "options": options,

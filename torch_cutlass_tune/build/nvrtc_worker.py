@@ -6,6 +6,7 @@ Run as a script, so that neither torch (seconds to import) nor the user's ``__ma
 from __future__ import annotations
 
 import base64
+import ctypes
 import json
 import sys
 from typing import Any
@@ -29,5 +30,7 @@ def compile_cubin(name: str, text: str, options: list[str]) -> dict[str, Any]:
 if __name__ == "__main__":
     request = json.load(sys.stdin)
     sys.path[:] = request["path"]
+    for library in request["libraries"]:
+        ctypes.CDLL(library)  # cuda-bindings takes the NVRTC that is already loaded
     # On a line of its own, since a site hook may have printed before it.
     print("\n" + json.dumps(compile_cubin(request["name"], request["text"], request["options"])))

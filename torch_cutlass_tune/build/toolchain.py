@@ -21,6 +21,8 @@ class Toolchain:
     include_dirs: tuple[Path, ...]
     version: str
     """Names everything outside this package that shapes a binary."""
+    libraries: tuple[Path, ...] = ()
+    """This NVRTC's files. Where two are installed, a process without torch may find the other."""
 
 
 @functools.cache
@@ -40,6 +42,7 @@ def find_toolchain() -> Toolchain | str:
         (major, minor),
         (cutlass, *cccl_dirs, runtime),
         f"nvrtc {major}.{minor}, {cutlass_version}, {cccl_version}, {runtime_version}",
+        _nvrtc_libraries(major, minor),
     )
 
 
@@ -53,6 +56,16 @@ def _nvrtc_version() -> tuple[int, int]:
     if major < 12:
         raise BuildError(f"NVRTC {major}.{minor} is older than 12.0: {_REMEDY}")
     return major, minor
+
+
+def _nvrtc_libraries(major: int, minor: int) -> tuple[Path, ...]:
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    loaded = load_nvidia_dynamic_lib("nvrtc").abs_path
+    if loaded is None:
+        return ()
+    # Some releases of NVRTC do not find the builtins that lie beside them.
+    return (*Path(loaded).parent.glob(f"libnvrtc-builtins.so.{major}.{minor}"), Path(loaded))
 
 
 def _packaged_headers(package: str, header: str) -> tuple[Path, str]:
