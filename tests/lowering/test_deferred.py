@@ -1,5 +1,7 @@
 """Contests against Triton's templates, on fake CUDA tensors: lowered and scheduled, never run."""
 
+import itertools
+import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -53,7 +55,7 @@ def lower(stand_in, monkeypatch):
     monkeypatch.setattr("torch._inductor.scheduler.has_triton", lambda *_, **__: True)
     monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "stand-in")
     monkeypatch.setattr(devices, "is_capturing", lambda: False)
-    monkeypatch.setattr(rivals, "start_compiling", lambda *_: lambda: None)
+    monkeypatch.setattr(TritonTemplateCaller, "precompile", lambda _: None)
     monkeypatch.setattr(rivals, "runner", lambda _: SimpleNamespace(bind=lambda _: None))
     monkeypatch.setattr(Arena, "make_sets", lambda *_: [None])
     monkeypatch.setattr(deferred.benchmarker, "benchmark_gpu", lambda _: 1.0)
@@ -114,6 +116,56 @@ def test_triton_fuses_only_if_that_beats_our_gemm_plus_the_pointwise_kernel(lowe
     code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9, fused=fused)
     assert_lowered_to(winner, code)
     assert ("fused into it" in tune.decisions()[0].reason) == (winner == "triton")
+
+
+def two_problems(a, b):
+    return torch.mm(torch.mm(a, b), b.T)
+
+
+def test_all_templates_of_a_graph_are_compiled_together_before_the_first_contest(
+    lower, monkeypatch
+):
+    compiled, contests = [], []
+    two_at_once = threading.Barrier(2, timeout=60)
+    tickets = itertools.count()
+    hold_contest = tuner.hold_contest
+
+    def precompile(template):
+        if next(tickets) < 2:
+            two_at_once.wait()
+        compiled.append(template.kernel_hash_key())
+
+    def counted_contest(problem, candidates, entered, bench):
+        contests.append((len(compiled), sum(rival.backend == "triton" for rival in entered)))
+        return hold_contest(problem, candidates, entered, bench)
+
+    monkeypatch.setattr(TritonTemplateCaller, "precompile", precompile)
+    monkeypatch.setattr(tuner, "hold_contest", counted_contest)
+    with inductor.patch(compile_threads=2):
+        lower(two_problems, cutlass=8, aten=10, triton=9)
+
+    templates = sum(count for _, count in contests)
+    assert [done for done, _ in contests] == [templates, templates]
+    assert len(compiled) == len(set(compiled)) == templates > 2
+
+
+def test_a_template_that_does_not_compile_leaves_the_contest_to_go_on(lower, monkeypatch):
+    precompile = Mock(side_effect=RuntimeError("out of shared memory"))
+    monkeypatch.setattr(TritonTemplateCaller, "precompile", precompile)
+    assert_lowered_to("cutlass", lower(torch.mm, cutlass=8, aten=10, triton=9))
+    assert precompile.call_count > 1
+
+
+def test_a_stored_decision_compiles_no_template(lower, monkeypatch):
+    precompile = Mock()
+    monkeypatch.setattr(TritonTemplateCaller, "precompile", precompile)
+    lower(torch.mm, cutlass=8, aten=10, triton=9)
+    for_one_problem = precompile.call_count
+    tune.decisions(reset=True)
+    precompile.reset_mock()
+    lower(two_problems, cutlass=8, aten=10, triton=9)
+    assert tune.stats().store_hits == 1
+    assert precompile.call_count == for_one_problem > 0
 
 
 def test_a_stored_decision_is_lowered_without_free_memory(lower, monkeypatch):

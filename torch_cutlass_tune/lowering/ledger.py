@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,9 @@ from ..decision import Decision
 from ..profiler.bench import Arena
 from ..settings import Settings
 from ..tuner import Tuning
-from . import rivals
 from .nodes import RUNTIME, write_at_top
 from .site import Site
+from .templates import TemplateQueue
 
 PROVISIONAL = "# cutlass_tune: not cached, so that a later run can tune what this one could not"
 
@@ -32,7 +33,8 @@ class Ledger:
         return ledger
 
     def __init__(self, graph: Any) -> None:
-        self._tunings: dict[object, tuple[Tuning, Callable[[], object]]] = {}
+        self._tunings: dict[object, Tuning] = {}
+        self._templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
         self._recorded: set[str] = set()
         schedule = graph._update_scheduler
@@ -47,13 +49,13 @@ class Ledger:
     def tuning(
         self, arena: Arena, settings: Settings, choices: list[Any]
     ) -> tuple[Tuning, Callable[[], object]]:
-        """The problem's tuning, and the function that waits for its rivals to compile."""
+        """The problem's tuning, and the function that compiles its rivals."""
         key = (arena.problem, arena.gpu, settings, frozenset(arena.rivals))
         if key not in self._tunings:
-            tuning = Tuning(arena, settings)
-            still_to_time = choices if tuning.decision is None else []
-            self._tunings[key] = tuning, rivals.start_compiling(still_to_time, arena.problem.op)
-        return self._tunings[key]
+            self._tunings[key] = Tuning(arena, settings)
+            if self._tunings[key].decision is None:
+                self._templates.add(choices)
+        return self._tunings[key], functools.partial(self._templates.compile, settings.build_jobs)
 
     def add(self, site: Site) -> None:
         self._gemms.append(site)
@@ -73,5 +75,5 @@ class Ledger:
                 journal.record(decision)
             if is_python:
                 write_at_top(graph.wrapper_code, f"{RUNTIME}.restore({text!r})")
-        if any(tuning.provisional for tuning, _ in self._tunings.values()):
+        if any(tuning.provisional for tuning in self._tunings.values()):
             write_at_top(graph.wrapper_code, PROVISIONAL)

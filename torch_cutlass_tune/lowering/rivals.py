@@ -7,14 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from torch._inductor import config
 from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
-from torch._inductor.select_algorithm import (
-    ExternKernelCaller,
-    TritonTemplateCaller,
-    create_inputs_key,
-    get_algorithm_selector_cache,
-)
+from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 
 from ..profiler.bench import RivalRunner
 from ..profiler.operands import OperandSet
@@ -39,19 +33,6 @@ def by_name(choices: list[Any]) -> dict[Rival, Any]:
             uncounted = re.sub(r"_\d+$", "", choice.name)
             named[Rival("triton", f"{uncounted} {choice.description}")] = choice
     return named
-
-
-def start_compiling(choices: list[Any], op: str) -> Callable[[], object]:
-    """Compile Triton's templates in Inductor's pool. Returns the function that waits for them."""
-    templates: list[Any] = [c for c in choices if isinstance(c, TritonTemplateCaller)]
-    if not templates:
-        return lambda: None
-    return get_algorithm_selector_cache().make_precompile_fn(
-        templates,
-        op,
-        create_inputs_key(templates[0].input_nodes),
-        precompilation_timeout_seconds=config.precompilation_timeout_seconds,
-    )
 
 
 def runner(choice: Any) -> RivalRunner:
