@@ -7,7 +7,7 @@ each template again, one after the other.
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from torch._inductor.select_algorithm import TritonTemplateCaller
@@ -32,7 +32,6 @@ class TemplateQueue:
         with restore_stdout_stderr():
             pool = ThreadPoolExecutor(jobs, thread_name_prefix="cutlass_tune_triton")
             try:
-                for future in [pool.submit(template.precompile) for template in templates]:
-                    future.exception()
+                wait([pool.submit(template.precompile) for template in templates])
             finally:
                 pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the queue
