@@ -8,6 +8,7 @@ setup(
     package_data={
         "torch_cutlass_tune": ["py.typed"],
         "torch_cutlass_tune.configs": ["*.csv"],
+        "torch_cutlass_tune.kernels.collective": ["csrc/*.cuh"],
         "torch_cutlass_tune.kernels.cute": ["csrc/*.cuh"],
     },
     include_package_data=False,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from .problem import Problem
@@ -13,6 +13,9 @@ SWIZZLES = (1, 2, 4, 8)
 
 Backend = Literal["cutlass", "aten", "triton"]
 
+FailureKind = Literal["build", "rejected", "launch", "wrong_result"]
+"""A failed ``build`` may succeed another time. A ``rejected`` kernel is not built again."""
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -22,13 +25,18 @@ class Candidate:
     kernel: str
     swizzle: int
     raster: Raster
+    split: int = field(default=1, kw_only=True)
+    """Above 1, how many blocks share the K of each tile. Only ``stream_k`` kernels can split."""
 
     def __post_init__(self) -> None:
         if self.swizzle not in SWIZZLES or self.raster not in RASTERS:
             raise ValueError(f"no such tile order: swizzle {self.swizzle!r}, {self.raster!r}")
+        if type(self.split) is not int or self.split < 1:
+            raise ValueError(f"no such split: {self.split!r}")
 
     def __str__(self) -> str:
-        return f"{self.kernel} swizzle {self.swizzle} {self.raster}"
+        split = f" split {self.split}" if self.split > 1 else ""
+        return f"{self.kernel} swizzle {self.swizzle} {self.raster}{split}"
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Finalist:
 @dataclass(frozen=True)
 class Failure:
     name: str
-    kind: Literal["build", "launch", "wrong_result"]
+    kind: FailureKind
     detail: str
 
 

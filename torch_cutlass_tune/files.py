@@ -10,6 +10,8 @@ from pathlib import Path
 
 from .journal import warn_once
 
+_REMEDY = "set cutlass_tune_cache_dir to a writable directory"
+
 
 def digest(value: object) -> str:
     """A stable name for anything that JSON can hold."""
@@ -19,7 +21,7 @@ def digest(value: object) -> str:
 def write_to_cache(cache_dir: Path, path: Path, content: bytes) -> None:
     """Replace ``path`` atomically. A cache that cannot be written costs only a warning."""
     try:
-        _make_private_directory(path.parent)
+        make_private_directory(path.parent)
         handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
         try:
             with os.fdopen(handle, "wb") as file:
@@ -30,12 +32,22 @@ def write_to_cache(cache_dir: Path, path: Path, content: bytes) -> None:
     except OSError as error:
         warn_once(
             f"cannot write to {cache_dir} ({error.strerror}), so the next process will repeat "
-            "this work; set cutlass_tune_cache_dir to a writable directory"
+            f"this work; {_REMEDY}"
         )
 
 
-def _make_private_directory(path: Path) -> None:
+def why_unwritable(cache_dir: Path) -> str | None:
+    """The trouble and its remedy, unless the directory can be written or made."""
+    nearest = next(path for path in (cache_dir, *cache_dir.parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest):
+            return None
+    except OSError as error:
+        return f"cannot write to {cache_dir} ({error.strerror}): {_REMEDY}"
+
+
+def make_private_directory(path: Path) -> None:
     # The cache holds code that gets loaded. mkdir(parents=True) would leave the parents open.
     if not path.is_dir():
-        _make_private_directory(path.parent)
+        make_private_directory(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)

@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from .build.toolchain import find_toolchain
+from . import generator
+from .build import pool
 from .files import digest
+from .problem import Gpu
+from .settings import Settings
 
 
 @functools.cache
@@ -16,6 +19,7 @@ def sources() -> str:
     return digest({path.relative_to(root).as_posix(): path.read_text("utf-8") for path in paths})
 
 
-def toolchain() -> str:
-    found = find_toolchain()
-    return "none" if isinstance(found, str) else found.version
+def toolchain(gpu: Gpu, settings: Settings) -> str:
+    """Only that of the families in the race, so that installing another compiler costs nothing."""
+    families = generator.families(gpu, settings.search)
+    return "; ".join(pool.version(family.compiler, gpu.arch, settings) for family in families)

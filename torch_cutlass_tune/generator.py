@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from .decision import Candidate
 from .kernels import FAMILIES
+from .kernels.family import Family
 from .problem import Gpu, Problem
 from .settings import Search
 
@@ -17,21 +19,42 @@ DEFAULT_BUDGET = 24
 # another kernel is a better bet than one more order of the same.
 _REPEAT_PENALTY = 1.02
 
+_ANY_GEMM = Problem.linear(64, 64, 64)
 
-def refusal(problem: Problem, gpu: Gpu) -> str | None:
-    """Why no family can run the problem, if none can."""
-    reasons = [family.refusal(problem, gpu) for family in FAMILIES.values()]
-    return None if None in reasons else "; ".join(map(str, reasons))
+
+def families(gpu: Gpu, search: Search) -> list[Family]:
+    """The families in the race."""
+    if search.families is None:
+        return [family for family in FAMILIES.values() if family.is_default(gpu)]
+    return [FAMILIES[name] for name in search.families]
+
+
+def refusal(problem: Problem, gpu: Gpu, search: Search) -> str | None:
+    """Why no family in the race can run the problem, if none can."""
+    reasons = [family.refusal(problem, gpu) for family in families(gpu, search)]
+    if None in reasons:
+        return None
+    reasons += [
+        f"add {family.name!r} to cutlass_tune_families to tune it"
+        for family in FAMILIES.values()
+        if family.refusal(problem, gpu) is None
+    ]
+    return "; ".join(map(str, dict.fromkeys(reasons)))
+
+
+def gpu_refusal(gpu: Gpu, search: Search) -> str | None:
+    """Why no family in the race can run anything on this GPU, if none can."""
+    return refusal(_ANY_GEMM, gpu, search)
 
 
 def rank(problem: Problem, gpu: Gpu, search: Search) -> list[Candidate]:
     """Every candidate that can run and is allowed, most promising first. The cap is not applied."""
     estimates = [
         (candidate, time_us)
-        for family in FAMILIES.values()
+        for family in families(gpu, search)
         if family.refusal(problem, gpu) is None
         for candidate, time_us in family.estimates(problem, gpu, search.swizzles)
-        if _allowed(candidate.kernel, search)
+        if is_allowed(candidate.kernel, search)
     ]
     repeats: Counter[str] = Counter()
     scores = {}
@@ -41,12 +64,28 @@ def rank(problem: Problem, gpu: Gpu, search: Search) -> list[Candidate]:
     return sorted(scores, key=scores.__getitem__)
 
 
-def shortlist(problem: Problem, gpu: Gpu, search: Search) -> list[Candidate]:
-    """The candidates that tuning times."""
-    return rank(problem, gpu, search)[: DEFAULT_BUDGET if search.cap is None else search.cap]
+def shortlist(
+    problem: Problem,
+    gpu: Gpu,
+    search: Search,
+    can_build: Callable[[Candidate], bool] = lambda _: True,
+) -> list[Candidate]:
+    """The candidates that tuning times: the best-ranked, from few kernels where builds are slow."""
+    cap = DEFAULT_BUDGET if search.cap is None else search.cap
+    chosen: list[Candidate] = []
+    kernels: defaultdict[str, set[str]] = defaultdict(set)
+    for candidate in rank(problem, gpu, search):
+        if len(chosen) == cap:
+            break
+        known, most = kernels[candidate.family], FAMILIES[candidate.family].max_builds
+        has_room = most is None or len(known) < most * max(1, cap / DEFAULT_BUDGET)
+        if candidate.kernel in known or (has_room and can_build(candidate)):
+            known.add(candidate.kernel)
+            chosen.append(candidate)
+    return chosen
 
 
-def _allowed(kernel: str, search: Search) -> bool:
+def is_allowed(kernel: str, search: Search) -> bool:
     if search.allow_regex and not re.search(search.allow_regex, kernel):
         return False
     return not (search.deny_regex and re.search(search.deny_regex, kernel))

@@ -57,6 +57,15 @@ class Problem:
             Operand((0, 0, 1)) if bias else None,
         )
 
+    def gradients(self) -> tuple[Problem, Problem]:
+        """For a ``linear`` problem, the GEMMs that give the gradients of its input and weight."""
+        m, n, k = self.m, self.n, self.k
+        by_rows = Operand((0, k, 1))
+        return (
+            Problem("mm", self.dtype, 1, m, k, n, Operand((0, n, 1)), by_rows),
+            Problem("mm", self.dtype, 1, n, k, m, Operand((0, 1, n)), by_rows),
+        )
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Problem:
         operands: dict[str, Any] = {
@@ -104,5 +113,14 @@ class Gpu:
     l2_bytes: int
 
 
-REFERENCE_GPUS = {"sm_90a": Gpu("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20)}
+REFERENCE_GPUS = {
+    gpu.arch: gpu
+    for gpu in (
+        Gpu("NVIDIA H100 80GB HBM3", "sm_90a", 132, 50 * 2**20),
+        Gpu("NVIDIA A100-SXM4-80GB", "sm_80", 108, 40 * 2**20),
+        Gpu("NVIDIA A10G", "sm_86", 80, 6 * 2**20),
+        Gpu("NVIDIA L40S", "sm_89", 142, 96 * 2**20),
+        Gpu("NVIDIA B200", "sm_100a", 148, 126 * 2**20),
+    )
+}
 """The card assumed for an architecture when candidates are ranked without a GPU."""

@@ -14,6 +14,8 @@ class Search:
     swizzles: tuple[int, ...] = (2,)
     allow_regex: str | None = None
     deny_regex: str | None = None
+    families: tuple[str, ...] | None = None
+    """``None`` leaves it to the GPU's architecture."""
 
 
 @dataclass(frozen=True)

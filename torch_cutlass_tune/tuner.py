@@ -1,4 +1,4 @@
-"""The way of one GEMM: the store, else generator, builds and contest, then the store again."""
+"""The way of one GEMM: the store, else builds and contest, then the store again."""
 
 from __future__ import annotations
 
@@ -9,39 +9,22 @@ from dataclasses import replace
 
 import torch
 
-from . import devices, fingerprint, generator, journal, store
+from . import devices, fingerprint, journal, store
 from .build.pool import build
 from .build.source import Binary
-from .build.toolchain import find_toolchain
 from .decision import Candidate, Decision
 from .files import digest
 from .kernels import FAMILIES
-from .problem import Gpu, Problem
 from .profiler.bench import Arena, GpuBench
 from .profiler.progress import progress_bar
 from .search.contest import hold_contest
 from .settings import Settings
 
 
-def refusal(problem: Problem, gpu: Gpu, settings: Settings) -> str | None:
-    """Why the problem cannot be tuned on this machine under these settings, if it cannot."""
-    if reason := generator.refusal(problem, gpu):
-        return reason
-    if settings.search.cap == 0:
-        return "cutlass_max_profiling_configs is 0"
-    is_filtered = settings.search.allow_regex or settings.search.deny_regex
-    if is_filtered and not generator.rank(problem, gpu, settings.search):
-        return "the allowlist and denylist regexes leave no kernel for this problem"
-    if isinstance(missing := find_toolchain(), str):
-        journal.warn_once(f"GEMMs take the stock path, because {missing}")
-        return missing
-    return None
-
-
 class Tuning:
-    """One problem that has no ``refusal``. Its builds start at once; ``finish`` times them."""
+    """One problem with its entrants. Their builds start at once; ``finish`` times them."""
 
-    def __init__(self, arena: Arena, settings: Settings) -> None:
+    def __init__(self, arena: Arena, candidates: list[Candidate], settings: Settings) -> None:
         self.provisional = False
         """Whether something that may pass, such as a lack of memory, shaped the decision."""
         self._arena = arena
@@ -49,7 +32,7 @@ class Tuning:
         self._key = store.Key(arena.problem, arena.gpu.name, arena.gpu.sms)
         self._conditions = store.Conditions(
             fingerprint.sources(),
-            fingerprint.toolchain(),
+            fingerprint.toolchain(arena.gpu, settings),
             str(torch.__version__),
             settings.search,
             digest(sorted(rival.name for rival in arena.rivals)),
@@ -57,7 +40,7 @@ class Tuning:
         self._binaries: dict[str, Future[Binary]] = {}
 
         start = time.perf_counter()
-        self._candidates = generator.shortlist(arena.problem, arena.gpu, settings.search)
+        self._candidates = candidates
         self.decision = self._stored()
         """The decision, once there is one."""
         if self.decision is None:

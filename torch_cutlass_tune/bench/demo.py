@@ -63,7 +63,7 @@ def main() -> None:
     try:
         if isinstance(gpu, str):
             rank_and_build(gpu)
-        elif refusal := generator.refusal(Problem.linear(MLP.m, MLP.n, MLP.k), gpu):
+        elif refusal := generator.gpu_refusal(gpu, current_settings().search):
             rank_and_build(refusal)
         else:
             time_on(gpu, device)

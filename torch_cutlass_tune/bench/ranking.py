@@ -60,8 +60,8 @@ def main() -> None:
     device = torch.device("cuda", 0)
     gpu = devices.gpu_of(device)
     problems = random_layers(_LAYERS)
-    if isinstance(gpu, str) or generator.refusal(problems[0], gpu):
-        sys.exit("Nothing was timed: this needs a Hopper GPU.")
+    if isinstance(gpu, str) or generator.gpu_refusal(gpu, current_settings().search):
+        sys.exit("Nothing was timed: this needs a GPU that a family in the race runs on.")
 
     sweeps = {problem: _time_all(problem, gpu, device) for problem in problems}
     sizes = [len(times) for times in sweeps.values()]

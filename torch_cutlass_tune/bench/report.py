@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import fingerprint
+from ..config.snapshot import current_settings
 from ..problem import Gpu
 from .runner import CaseResult
 
@@ -93,7 +94,7 @@ def as_json(results: Sequence[CaseResult], gpu: Gpu, backends: str | None) -> di
         "format": 1,
         "gpu": gpu.name,
         "torch": torch.__version__,
-        "toolchain": fingerprint.toolchain(),
+        "toolchain": fingerprint.toolchain(gpu, current_settings()),
         "backends": backends,
         "summary": summary(results),
         "cases": cases,

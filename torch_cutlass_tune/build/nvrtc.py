@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import json
-import re
 import subprocess
 import sys
 import time
@@ -52,14 +51,4 @@ def compile_source(source: Source, toolchain: Toolchain) -> Binary:
     log = reply["log"]
     if reply["cubin"] is None:
         raise BuildError(f"NVRTC rejected {source.symbol}: {log[:2000]}")
-    return Binary(
-        base64.b64decode(reply["cubin"]),
-        registers=_largest(r"Used (\d+) registers", log),
-        spill_bytes=_largest(r"(\d+) bytes spill stores", log),
-        serialised="wgmma.mma_async instructions are serialized" in log,
-        build_seconds=time.perf_counter() - start,
-    )
-
-
-def _largest(pattern: str, log: str) -> int:
-    return max(map(int, re.findall(pattern, log)), default=0)
+    return Binary.from_report(base64.b64decode(reply["cubin"]), log, time.perf_counter() - start)

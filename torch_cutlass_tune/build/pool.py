@@ -1,7 +1,7 @@
 """Builds kernels in parallel, each at most once.
 
-Two NVRTC threads in one process are no faster than one, so each thread here only waits on a
-compile process. Those end with their build: nothing is left running between compiles.
+Each build has a thread that only waits on a compile process, since two NVRTC threads in one
+process are no faster than one. They are daemons, so that an exit does not wait for nvcc.
 """
 
 from __future__ import annotations
@@ -9,59 +9,121 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 
 from .. import journal
 from ..settings import Settings
-from . import cache
-from .nvrtc import compile_source
-from .source import Binary, BuildError, Source
+from . import cache, machine, nvcc, nvrtc
+from .nvcc_toolchain import Nvcc, find_nvcc
+from .source import Binary, BuildError, Compiler, RejectedError, Source
 from .toolchain import Toolchain, find_toolchain
 
 _lock = threading.Lock()
 _builds: dict[Path, Future[Binary]] = {}
 
 
+def toolchain_for(compiler: Compiler, arch: str) -> Toolchain | Nvcc | str:
+    """The toolchain, or what is missing and how to get it."""
+    return find_nvcc(arch) if compiler == "nvcc" else find_toolchain()
+
+
+def version(compiler: Compiler, arch: str, settings: Settings) -> str:
+    """Changes whenever the binaries that can be had do."""
+    toolchain = toolchain_for(compiler, arch)
+    if isinstance(toolchain, str):
+        return f"no {compiler}, libraries {cache.libraries_digest(settings.cache_dir)}"
+    return toolchain.version
+
+
+def obstacle(source: Source, settings: Settings) -> BuildError | None:
+    """The error with which ``build`` would fail at once, if it would."""
+    toolchain = toolchain_for(source.compiler, source.arch)
+    if isinstance(toolchain, str):
+        return None if cache.built_elsewhere(settings.cache_dir, source) else BuildError(toolchain)
+    reason = cache.rejection(cache.binary_path(settings.cache_dir, source, toolchain))
+    return None if reason is None else RejectedError(reason)
+
+
 def build(source: Source, settings: Settings) -> Future[Binary]:
     """Start getting the binary, from the cache or the compiler. Fails with ``BuildError``."""
-    toolchain = find_toolchain()
-    ready: Future[Binary] = Future()
+    toolchain = toolchain_for(source.compiler, source.arch)
+    pending: Future[Binary] = Future()
     if isinstance(toolchain, str):
-        ready.set_exception(BuildError(toolchain))
-        return ready
+        prebuilt = cache.built_elsewhere(settings.cache_dir, source)
+        if prebuilt and (binary := cache.load(prebuilt)):
+            pending.set_result(binary)
+        else:
+            pending.set_exception(BuildError(toolchain))
+        return pending
 
     path = cache.binary_path(settings.cache_dir, source, toolchain)
     with _lock:
         known = _builds.get(path)
-        # A failure is tried again: the process may only have been short of memory.
-        if known is not None and not (known.done() and known.exception()):
+        if known is not None and not _may_pass(known):
             return known
+        _builds[path] = pending
         if (binary := cache.load(path)) is not None:
-            ready.set_result(binary)
-            _builds[path] = ready
+            pending.set_result(binary)
         else:
-            _builds[path] = _executor(settings.build_jobs).submit(_compile, source, toolchain, path)
-        return _builds[path]
+            job = _Job(source, toolchain, path, settings.cache_dir)
+            arguments = (pending, _turns(settings.build_jobs))
+            threading.Thread(None, job.run, "cutlass_tune_build", arguments, daemon=True).start()
+    return pending
 
 
 def wait_for(pending: Future[Binary]) -> Binary:
     """As ``result()``, whose stored error would keep the caller's frames and tensors alive."""
     if isinstance(error := pending.exception(), BuildError):
-        raise BuildError(str(error))
+        raise type(error)(str(error))
     return pending.result()
 
 
-def _compile(source: Source, toolchain: Toolchain, path: Path) -> Binary:
-    binary = compile_source(source, toolchain)
-    journal.count(builds=1)
-    cache.save(path, source, binary)
-    return binary
+def _may_pass(build: Future[Binary]) -> bool:
+    """Such a failure is tried again: the process may only have been short of memory."""
+    return build.done() and not isinstance(build.exception(), RejectedError | None)
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: Source
+    toolchain: Toolchain | Nvcc
+    path: Path
+    cache_dir: Path
+
+    def run(self, pending: Future[Binary], turn: threading.Semaphore) -> None:
+        try:
+            with turn, machine.one_of([self.path.with_suffix(".lock")]):
+                # Another process may have built it while this one waited.
+                binary = cache.load(self.path) or self._build()
+        except Exception as error:
+            pending.set_exception(error)
+        else:
+            pending.set_result(binary)
+
+    def _build(self) -> Binary:
+        if (reason := cache.rejection(self.path)) is not None:
+            raise RejectedError(reason)
+        try:
+            binary = self._compile()
+        except RejectedError as error:
+            cache.save_rejection(self.path, self.source, str(error))
+            raise
+        journal.count(builds=1)
+        cache.save(self.path, self.source, binary)
+        return binary
+
+    def _compile(self) -> Binary:
+        if isinstance(self.toolchain, Toolchain):
+            return nvrtc.compile_source(self.source, self.toolchain)
+        with machine.slot(self.cache_dir, nvcc.JOB_BYTES):
+            return nvcc.compile_source(self.source, self.toolchain)
 
 
 @functools.cache
-def _executor(jobs: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(jobs, thread_name_prefix="cutlass_tune_build")
+def _turns(jobs: int) -> threading.Semaphore:
+    return threading.Semaphore(jobs)
 
 
 def _forget_parent() -> None:
@@ -69,7 +131,7 @@ def _forget_parent() -> None:
     global _lock
     _lock = threading.Lock()
     _builds.clear()
-    _executor.cache_clear()
+    _turns.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+Compiler = Literal["nvrtc", "nvcc"]
 
 
 @dataclass(frozen=True)
@@ -12,18 +16,39 @@ class Source:
     text: str
     arch: str
     include_dir: Path
-    """The family's own headers. Their contents are part of the binary's key."""
+    """The family's own headers. Those that ``text`` reaches are part of the binary's key."""
+    compiler: Compiler = "nvrtc"
 
 
 @dataclass(frozen=True)
 class Binary:
-    cubin: bytes
+    code: bytes
+    """A cubin from NVRTC, or a shared library from nvcc."""
     registers: int
     spill_bytes: int
     serialised: bool
     """Whether the assembler had to serialise the wgmma instructions."""
     build_seconds: float
 
+    @classmethod
+    def from_report(cls, code: bytes, report: str, build_seconds: float) -> Binary:
+        """``report`` is what ``ptxas -v`` printed."""
+
+        def largest(pattern: str) -> int:
+            return max(map(int, re.findall(pattern, report)), default=0)
+
+        return cls(
+            code,
+            registers=largest(r"Used (\d+) registers"),
+            spill_bytes=largest(r"(\d+) bytes spill stores"),
+            serialised="wgmma.mma_async instructions are serialized" in report,
+            build_seconds=build_seconds,
+        )
+
 
 class BuildError(RuntimeError):
     """A kernel did not compile, or nothing is installed that could compile it."""
+
+
+class RejectedError(BuildError):
+    """This source gives no usable kernel with this toolchain, so another try would be wasted."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
+from .packages import cutlass_headers, directory_in
 from .source import BuildError
 
 _REMEDY = (
@@ -31,17 +31,14 @@ def find_toolchain() -> Toolchain | str:
     try:
         major, minor = _nvrtc_version()
         suffix = "-cu12" if major == 12 else ""
-        cutlass, cutlass_version = _packaged_headers("nvidia-cutlass", "cute/config.hpp")
-        cccl, cccl_version = _packaged_headers("nvidia-cuda-cccl", "cuda/std/cstdint")
+        cutlass_dirs, cutlass_version = cutlass_headers(major)
         runtime, runtime_version = _runtime_headers(f"nvidia-cuda-runtime{suffix}")
     except BuildError as error:
         return str(error)
-    # Under CUDA 13, CUTLASS includes <cccl/cuda/...>, while those headers include <cuda/...>.
-    cccl_dirs = (cccl,) if major == 12 else (cccl, cccl.parent)
     return Toolchain(
         (major, minor),
-        (cutlass, *cccl_dirs, runtime),
-        f"nvrtc {major}.{minor}, {cutlass_version}, {cccl_version}, {runtime_version}",
+        (*cutlass_dirs, runtime),
+        f"nvrtc {major}.{minor}, {cutlass_version}, {runtime_version}",
         _nvrtc_libraries(major, minor),
     )
 
@@ -68,21 +65,9 @@ def _nvrtc_libraries(major: int, minor: int) -> tuple[Path, ...]:
     return (*Path(loaded).parent.glob(f"libnvrtc-builtins.so.{major}.{minor}"), Path(loaded))
 
 
-def _packaged_headers(package: str, header: str) -> tuple[Path, str]:
-    """The include directory in which a pip package has ``header``, and the package's version."""
-    for distribution in metadata.distributions(name=package):
-        for line in (distribution.read_text("RECORD") or "").splitlines():
-            name = line.partition(",")[0]
-            if name.endswith(f"/{header}"):
-                directory = Path(str(distribution.locate_file(name.removesuffix(header))))
-                if (directory / header).is_file():
-                    return directory, f"{package} {distribution.version}"
-    raise BuildError(f"the {package} package is missing: reinstall this package, on Linux")
-
-
 def _runtime_headers(package: str) -> tuple[Path, str]:
     try:
-        return _packaged_headers(package, "cuda_bf16.h")
+        return directory_in(package, "cuda_bf16.h")
     except BuildError:
         # A torch from conda, from source or in NVIDIA's containers uses a toolkit's runtime.
         from cuda.pathfinder import find_nvidia_header_directory

@@ -2,7 +2,7 @@
 
 import typer
 
-from . import bench, candidates
+from . import bench, build, candidates, doctor
 
 app = typer.Typer(
     help="CUTLASS GEMM autotuning for torch.compile.",
@@ -12,4 +12,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(candidates.candidates)
+app.command()(build.build)
 app.command()(bench.bench)
+app.command()(doctor.doctor)

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from typing import NoReturn
+from dataclasses import replace
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from ..config.schema import CAP, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
 from ..config.snapshot import current_settings
-from ..settings import Settings
+from ..problem import REFERENCE_GPUS, Gpu
+from ..settings import Search, Settings
+
+Arch = Annotated[str, typer.Option(help=f"The GPU architecture: {', '.join(REFERENCE_GPUS)}.")]
+Dtype = Annotated[str, typer.Option(help="bf16 or fp16.")]
+Swizzles = Annotated[
+    str | None, typer.Option(metavar="1,2,4", help=f"In place of {SWIZZLE_VALUES}.")
+]
+Families = Annotated[
+    str | None, typer.Option(metavar="cute,collective", help=f"In place of {FAMILY_NAMES}.")
+]
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 def fail(message: str, status: int = 2) -> NoReturn:
@@ -27,6 +41,20 @@ def parse_shape(text: str) -> tuple[int, int, int]:
     return m, n, k
 
 
+def parse_arch(text: str) -> Gpu:
+    gpu = REFERENCE_GPUS.get(text) or REFERENCE_GPUS.get(f"{text}a")
+    if gpu is None:
+        fail(f"--arch must be {' or '.join(REFERENCE_GPUS)}; got {text!r}")
+    return gpu
+
+
+def parse_dtype(text: str) -> str:
+    dtype = _DTYPES.get(text, text)
+    if dtype not in _DTYPES.values():
+        fail(f"--dtype must be {' or '.join(_DTYPES)}; got {text!r}")
+    return dtype
+
+
 def choose(option: str, given: list[str] | None, valid: Collection[str]) -> list[str]:
     """The values of an option that may be repeated or comma-separated; all of them if absent."""
     names = [name.strip() for text in given or () for name in text.split(",")]
@@ -42,3 +70,21 @@ def settings() -> Settings:
         return current_settings()
     except ValueError as error:
         fail(str(error))
+
+
+def search(cap: int | None, swizzles: str | None, families: str | None) -> Search:
+    """The environment's search, with these options in place of its settings."""
+    changes: dict[str, Any] = {}
+    try:
+        if cap is not None:
+            changes["cap"] = SETTINGS[CAP].check(cap, f"--cap ({CAP})")
+        for option, name, text in (
+            ("swizzles", SWIZZLE_VALUES, swizzles),
+            ("families", FAMILY_NAMES, families),
+        ):
+            if text is not None:
+                values = SETTINGS[name].check(SETTINGS[name].read(text), f"--{option} ({name})")
+                changes[option] = values and tuple(sorted(set(values)))
+    except ValueError as error:
+        fail(str(error))
+    return replace(settings().search, **changes)

@@ -18,6 +18,7 @@ from .schema import ENABLED, SETTINGS
 
 cutlass_max_profiling_configs: int | None
 cutlass_swizzle_values: list[int]
+cutlass_tune_families: list[str] | None
 cutlass_tune_enabled: bool
 cutlass_tune_cache_dir: str | os.PathLike[str]
 

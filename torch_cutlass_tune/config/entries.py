@@ -14,7 +14,7 @@ from torch.utils._config_module import _UNSET_SENTINEL, ContextDecorator, _Confi
 from .schema import CACHE_DIR, ENABLED, SETTINGS
 
 FINGERPRINT = "_cutlass_tune_fingerprint"
-"""Holds the hash of our code and toolchain, so that it enters Inductor's cache keys."""
+"""Holds the hash of our code, so that it enters Inductor's cache keys."""
 
 inductor: Any = _module
 when_enabled: list[Callable[[], None]] = []

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..decision import SWIZZLES
+from ..kernels import FAMILIES
 
 ENABLED = "cutlass_tune_enabled"
 CACHE_DIR = "cutlass_tune_cache_dir"
 CAP = "cutlass_max_profiling_configs"
 SWIZZLE_VALUES = "cutlass_swizzle_values"
+FAMILY_NAMES = "cutlass_tune_families"
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,27 @@ def _is_swizzle_list(value: Any) -> bool:
     )
 
 
+def _is_family_list(value: Any) -> bool:
+    return value is None or (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and all(isinstance(item, str) and item in FAMILIES for item in value)
+    )
+
+
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and str(value).strip() != ""
 
 
 def _parse_list(text: str) -> list[Any]:
     return list(json.loads(text if text.startswith("[") else f"[{text}]"))
+
+
+def _parse_names(text: str) -> list[str] | None:
+    """Takes ``a,b`` as well as a list in JSON or Python."""
+    if text.lower() == "none":
+        return None
+    return [name.strip(" '\"") for name in text.strip("[]").split(",")]
 
 
 def _parse_switch(text: str) -> bool:
@@ -93,6 +110,13 @@ SETTINGS = {
             "a non-empty list of values from 1, 2, 4 and 8",
             _is_swizzle_list,
             _parse_list,
+        ),
+        Setting(
+            FAMILY_NAMES,
+            None,
+            f"None or a non-empty list of names from {' and '.join(map(repr, FAMILIES))}",
+            _is_family_list,
+            _parse_names,
         ),
         Setting(ENABLED, False, "True or False", lambda value: type(value) is bool, _parse_switch),
         Setting(CACHE_DIR, _user_cache_dir(), "the path of a directory", _is_path, str),

@@ -1,4 +1,4 @@
-"""The few calls into the CUDA driver that loading and launching a cubin take."""
+"""The few calls into the CUDA driver that loading and launching a kernel take."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from .family import LaunchError
+from .family import Launch, LaunchError
 
 TENSOR_MAP_BYTES = 128
 """Its size, and an alignment that suits every driver."""
@@ -55,65 +56,79 @@ def on_device(device: int) -> Iterator[None]:
 
 
 @functools.cache
-def _load(cubin: bytes, symbol: str, shared_bytes: int, device: int) -> Any:
-    # Never unloaded: a captured graph may launch the function at any later time.
+def load_cubin(cubin: bytes, symbol: str, device: int) -> int:
+    """The handle of a function. It is never unloaded: a captured graph may launch it any time."""
     with on_device(device):
         module = _call(cu.cuModuleLoadData, cubin)
-        function = _call(cu.cuModuleGetFunction, module, symbol.encode())
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call(cu.cuFuncSetAttribute, function, limit, shared_bytes)
-    return function
+        return int(_call(cu.cuModuleGetFunction, module, symbol.encode()))
+
+
+def new_params(size: int) -> ctypes.Array[ctypes.c_char]:
+    """Zeroed memory for a kernel's argument, aligned for the tensor maps in it."""
+    memory = ctypes.create_string_buffer(size + TENSOR_MAP_BYTES)
+    return (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % TENSOR_MAP_BYTES)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
 
 
 class Kernel:
-    """A loaded kernel with its launch geometry. It starts by programmatic dependent launch."""
+    """A loaded kernel of one argument, with its launch geometry.
 
-    def __init__(
-        self,
-        cubin: bytes,
-        symbol: str,
-        device: int,
-        *,
-        blocks: int,
-        threads: int,
-        cluster_size: int,
-        shared_bytes: int,
-    ) -> None:
-        self._function = _load(cubin, symbol, shared_bytes, device)
+    ``dependent`` asks for a programmatic dependent launch. That is a race unless the kernel itself
+    waits for the one before it.
+    """
+
+    def __init__(self, function: int, device: int, geometry: Geometry, *, dependent: bool) -> None:
+        self._function = cu.CUfunction(function)
         self._device = device
         self._config = functools.lru_cache(maxsize=64)(
-            functools.partial(_launch_config, blocks, threads, cluster_size, shared_bytes)
+            functools.partial(_launch_config, geometry, dependent)
         )
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with on_device(device):
+            _call(cu.cuFuncSetAttribute, self._function, limit, geometry.shared_bytes)
 
-    def launch(self, arguments: int, stream: int) -> None:
-        """``arguments`` is the address of an array of pointers to the kernel's arguments."""
-        config = self._config(stream)
-        if cu.cuLaunchKernelEx(config, self._function, arguments, 0)[0] != _SUCCESS:
-            # Only now pay for setting the context; any other cause fails again and is raised.
-            with on_device(self._device):
-                _call(cu.cuLaunchKernelEx, config, self._function, arguments, 0)
+    def bind(self, params: ctypes.Array[ctypes.c_char]) -> Launch:
+        # A pointer to the one argument is the array that the driver wants, and keeps it alive.
+        arguments = ctypes.pointer(params)
+
+        def launch(stream: int) -> None:
+            config, address = self._config(stream), ctypes.addressof(arguments)
+            if cu.cuLaunchKernelEx(config, self._function, address, 0)[0] != _SUCCESS:
+                # Only now pay for setting the context; any other cause fails again and is raised.
+                with on_device(self._device):
+                    _call(cu.cuLaunchKernelEx, config, self._function, address, 0)
+
+        return launch
 
 
-def _launch_config(
-    blocks: int, threads: int, cluster_size: int, shared_bytes: int, stream: int
-) -> Any:
-    dependent = cu.CUlaunchAttribute()
-    dependent.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    dependent.value.programmaticStreamSerializationAllowed = 1
-    attributes = [dependent]
-    if cluster_size > 1:
+def _launch_config(geometry: Geometry, dependent: bool, stream: int) -> Any:
+    attributes = []
+    if dependent:
+        overlap = cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(overlap)
+    if geometry.cluster != (1, 1, 1):
         cluster = cu.CUlaunchAttribute()
         cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         size = cluster.value.clusterDim
-        size.x, size.y, size.z = cluster_size, 1, 1
+        size.x, size.y, size.z = geometry.cluster
         attributes.append(cluster)
 
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes = shared_bytes
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
+    config.sharedMemBytes = geometry.shared_bytes
     config.hStream = cu.CUstream(stream)
-    config.attrs = attributes
+    if attributes:
+        config.attrs = attributes
     config.numAttrs = len(attributes)
     return config
 

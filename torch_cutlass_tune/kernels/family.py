@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from ..build.source import Binary, Source
+from ..build.source import Binary, Compiler, Source
 from ..decision import Candidate
 from ..problem import Gpu, Problem
 
@@ -26,9 +26,18 @@ class Launcher(Protocol):
 
 class Family(Protocol):
     name: str
+    compiler: Compiler
+    max_builds: int | None
+    """The most kernels that are worth building for one problem, if builds are slow."""
+
+    def is_default(self, gpu: Gpu) -> bool:
+        """Whether it is in the race on this GPU when ``cutlass_tune_families`` is ``None``."""
 
     def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         """Why no kernel of this family can run the problem, if none can."""
+
+    def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
+        """Every kernel for the dtype, layout and bias of a large problem, and its smaller kin."""
 
     def estimates(
         self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]

@@ -5,23 +5,25 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import utils
 from torch._inductor.choices import InductorChoices
-from torch._inductor.codecache import FxGraphCache
+from torch._inductor.codecache import FxGraphCache, FxGraphHashDetails
 
-from .. import fingerprint
+from .. import devices, fingerprint
 from ..config import entries
-from ..config.snapshot import is_enabled
+from ..config.snapshot import current_settings, is_enabled
 from . import backends, caches, ledger, seam
 
 
 @functools.cache
 def install() -> None:
-    entries.set_default(entries.FINGERPRINT, f"{fingerprint.sources()} {fingerprint.toolchain()}")
+    entries.set_default(entries.FINGERPRINT, fingerprint.sources())
     caches.watch_for_fresh_cache()
     _hook_choices()
     _hook_backend_list()
+    _hook_cache_key()
     _hook_graph_cache()
     _hook_autograd_cache()
 
@@ -54,6 +56,23 @@ def _hook_backend_list() -> None:
         return stock(backend)
 
     utils._use_autotune_backend = use_autotune_backend
+
+
+def _hook_cache_key() -> None:
+    # Which compilers matter depends on the GPU and on this compile's settings, so no entry of the
+    # config can hold them. Both of Inductor's graph caches hash every attribute of this object.
+    stock = FxGraphHashDetails.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, gm, example_inputs, *args, **kwargs)
+        if is_enabled():
+            used = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
+            gpus = [gpu for gpu in map(devices.gpu_of, used) if not isinstance(gpu, str)]
+            toolchains = {fingerprint.toolchain(gpu, current_settings()) for gpu in gpus}
+            self.cutlass_tune_toolchains = "\n".join(sorted(toolchains))
+
+    FxGraphHashDetails.__init__ = init
 
 
 def _hook_graph_cache() -> None:

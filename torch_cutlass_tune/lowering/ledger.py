@@ -10,7 +10,7 @@ from typing import Any
 from torch._inductor.virtualized import V
 
 from .. import journal
-from ..decision import Decision
+from ..decision import Candidate, Decision
 from ..profiler.bench import Arena
 from ..settings import Settings
 from ..tuner import Tuning
@@ -47,12 +47,12 @@ class Ledger:
         graph._update_scheduler = schedule_then_close
 
     def tuning(
-        self, arena: Arena, settings: Settings, choices: list[Any]
+        self, arena: Arena, candidates: list[Candidate], settings: Settings, choices: list[Any]
     ) -> tuple[Tuning, Callable[[], object]]:
         """The problem's tuning, and the function that compiles its rivals."""
         key = (arena.problem, arena.gpu, settings, frozenset(arena.rivals))
         if key not in self._tunings:
-            self._tunings[key] = Tuning(arena, settings)
+            self._tunings[key] = Tuning(arena, candidates, settings)
             if self._tunings[key].decision is None:
                 self._templates.add(choices)
         return self._tunings[key], functools.partial(self._templates.compile, settings.build_jobs)

@@ -12,8 +12,9 @@ from typing import Any
 from torch._inductor import config, ir
 from torch._inductor.select_algorithm import get_algorithm_selector_cache
 
-from .. import devices, tuner
-from ..decision import Decision
+from .. import devices
+from ..decision import Candidate, Decision
+from ..entrants import entrants
 from ..profiler.bench import Arena
 from . import backends, describe, rivals
 from .caches import compile_settings
@@ -32,16 +33,27 @@ class Entry(ir.ChoiceCaller):
         self.settings = compile_settings()
         self.problem = describe.problem_of(kernel_inputs, op)
         self.gpu = devices.gpu_of(layout.device)
+        self.candidates: list[Candidate] = []
+        self.refusal: str | None = None
+        found = self._entrants(kernel_inputs, op)
+        if isinstance(found, str):
+            self.refusal = found
+        else:
+            self.candidates = found
+
+    def _entrants(self, kernel_inputs: Any, op: str) -> list[Candidate] | str:
         if isinstance(self.gpu, str):
-            self.refusal: str | None = self.gpu
-            return
-        self.refusal = describe.refusal(kernel_inputs, op) or tuner.refusal(
+            return self.gpu
+        found = describe.refusal(kernel_inputs, op) or entrants(
             self.problem, self.gpu, self.settings
         )
-        if self.refusal is None:
-            describe.freeze_layouts(kernel_inputs)  # may pad the strides, so look again
-            self.problem = describe.problem_of(kernel_inputs, op)
-            self.refusal = tuner.refusal(self.problem, self.gpu, self.settings)
+        if isinstance(found, str):
+            return found
+        describe.freeze_layouts(kernel_inputs)  # may pad the strides, so look again
+        unfrozen, self.problem = self.problem, describe.problem_of(kernel_inputs, op)
+        return (
+            found if self.problem == unfrozen else entrants(self.problem, self.gpu, self.settings)
+        )
 
     def hash_key(self) -> str:
         return self.name
@@ -86,7 +98,8 @@ def _resolve(choices: list[Any]) -> list[Any]:
         {role: describe.view_of(node) for role, node in entry.nodes.items()},
         {rival: rivals.runner(choice) for rival, choice in named.items()},
     )
-    site = Site(entry, arena, named, *ledger.tuning(arena, entry.settings, contenders))
+    tuning = ledger.tuning(arena, entry.candidates, entry.settings, contenders)
+    site = Site(entry, arena, named, *tuning)
     ledger.add(site)
     if can_defer(contenders):
         return [DeferredChoice(site, stock)]

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import devices, journal
 from ..build.pool import wait_for
-from ..build.source import Binary, BuildError
-from ..decision import Candidate, Failure
+from ..build.source import Binary, BuildError, RejectedError
+from ..decision import Candidate, Failure, FailureKind
 from ..kernels import FAMILIES
 from ..kernels.family import Launcher, LaunchError
 from ..problem import ELEMENT_BYTES, Gpu, Problem
@@ -28,6 +28,7 @@ from .timer import Timer, launches_per_sample
 
 _SCREEN_SAMPLE_US, _SCREEN_ROUNDS = 1000, 3
 _FINAL_SAMPLE_US, _FINAL_ROUNDS = 3000, 11
+_FAILURE_KINDS: dict[type, FailureKind] = {BuildError: "build", RejectedError: "rejected"}
 
 Bind = Callable[[OperandSet], Callable[[], object]]
 
@@ -151,8 +152,5 @@ class GpuBench:
             # Triton's launcher keeps its exception in a cycle, and with it our operands and graphs.
             traceback.clear_frames(error.__traceback__)
             detail = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-            self.failures.append(
-                Failure(
-                    str(contestant), "build" if isinstance(error, BuildError) else "launch", detail
-                )
-            )
+            kind = _FAILURE_KINDS.get(type(error), "launch")
+            self.failures.append(Failure(str(contestant), kind, detail))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ..decision import Decision
 from ..files import digest, write_to_cache
 from ..problem import Problem
 from ..settings import Search
 
-FORMAT = 1
+FORMAT = 2
+_READABLE = (1, 2)  # format 1 lacks `families` and `split`, which then have their defaults
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,17 @@ def read(path: Path) -> Entry | None:
     """The entry in a file, unless the file is missing, damaged or of a later format."""
     try:
         fields = json.loads(path.read_bytes())
-        if fields["format"] != FORMAT:
+        if fields["format"] not in _READABLE:
             return None
         decision = Decision.from_dict(fields["decision"])
         conditions = fields["conditions"]
-        search = Search(
-            **{**conditions["search"], "swizzles": tuple(conditions["search"]["swizzles"])}
-        )
+        search: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in dict(conditions["search"]).items()
+        }
         return Entry(
             Key(decision.problem, fields["gpu"], fields["sms"]),
-            Conditions(**{**conditions, "search": search}),
+            Conditions(**{**conditions, "search": Search(**search)}),
             decision,
         )
     except (OSError, ValueError, KeyError, TypeError):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...build.source import Source
 from ...problem import Problem
+from ..tiling import LABEL, Tiling
 
 ARCH = "sm_90a"
 THREADS = 384
@@ -19,11 +20,9 @@ _MAX_STORE_BUFFERS = 4
 
 _ELEMENTS = {"bf16": ("__nv_bfloat16", "BF16"), "f16": ("__half", "F16")}
 _SCHEDULES = {"cooperative": "Cooperative", "pingpong": "PingPong"}
-# The atoms of other widths are in a second header, which is slow to parse.
-_BASIC_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
 
 _NAME = re.compile(
-    r"cutlass_tune_cute_sm90_(bf16|f16)_([tn][tn])_(\d{2,3})x(\d{2,3})x(\d{2,3})_([12])x([12])"
+    rf"cutlass_tune_cute_sm90_{LABEL}"
     r"_(cooperative|pingpong)_s(\d{1,2})_bias_(none|row|matrix|strided)",
     re.ASCII,
 )
@@ -43,26 +42,13 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void {name}(
 
 
 @dataclass(frozen=True)
-class Kernel:
-    element: str
-    layout: str
-    """``t`` (row-major) or ``n`` (column-major) for A, then for B. A linear layer is ``tn``."""
-    tile_m: int
-    tile_n: int
-    tile_k: int
-    cluster_m: int
-    cluster_n: int
-    schedule: str
+class Kernel(Tiling):
     stages: int
     bias: str
 
     @property
     def name(self) -> str:
-        return (
-            f"cutlass_tune_cute_sm90_{self.element}_{self.layout}"
-            f"_{self.tile_m}x{self.tile_n}x{self.tile_k}_{self.cluster_m}x{self.cluster_n}"
-            f"_{self.schedule}_s{self.stages}_bias_{self.bias}"
-        )
+        return f"cutlass_tune_cute_sm90_{self.label}_s{self.stages}_bias_{self.bias}"
 
     @classmethod
     def parse(cls, name: str) -> Kernel:
@@ -72,31 +58,6 @@ class Kernel:
         element, layout, *sizes, schedule, stages, bias = match.groups()
         m, n, k, cluster_m, cluster_n = map(int, sizes)
         return cls(element, layout, m, n, k, cluster_m, cluster_n, schedule, int(stages), bias)
-
-    @property
-    def a_k_major(self) -> bool:
-        return self.layout[0] == "t"
-
-    @property
-    def b_k_major(self) -> bool:
-        return self.layout[1] == "n"
-
-    @property
-    def pingpong(self) -> bool:
-        return self.schedule == "pingpong"
-
-    @property
-    def cluster_size(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    @property
-    def accumulators(self) -> int:
-        """Registers per consumer thread that hold the output tile."""
-        return self.tile_m * self.tile_n // (128 if self.pingpong else 256)
-
-    @property
-    def stage_bytes(self) -> int:
-        return 2 * (self.tile_m + self.tile_n) * self.tile_k
 
     @property
     def store_buffers(self) -> int:
@@ -118,22 +79,6 @@ class Kernel:
         is_one_box = self.a_k_major and self.cluster_n == 1
         return min(self.tile_m, problem.m) if is_one_box else self.tile_m
 
-    def grid(self, problem: Problem) -> tuple[int, int]:
-        """How many clusters' tiles cover one output matrix, along M and along N."""
-        return (
-            -(-problem.m // (self.tile_m * self.cluster_m)),
-            -(-problem.n // (self.tile_n * self.cluster_n)),
-        )
-
-    def items(self, problem: Problem) -> int:
-        """The number of clusters' tiles in the whole problem."""
-        along_m, along_n = self.grid(problem)
-        return problem.batch * along_m * along_n
-
-    def clusters(self, problem: Problem, sms: int) -> int:
-        """How many clusters are launched."""
-        return max(1, min(self.items(problem), sms // self.cluster_size))
-
     def source(self) -> Source:
         element, atom_type = _ELEMENTS[self.element]
         arguments = [
@@ -147,7 +92,7 @@ class Kernel:
         ]
         extended = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
         text = _SOURCE.format(
-            prelude="" if self.tile_n in _BASIC_WIDTHS else extended,
+            prelude=extended if self.needs_extended_atoms else "",
             arguments=", ".join(map(str, arguments)),
             shared_bytes=self.shared_bytes,
             threads=THREADS,

@@ -8,9 +8,8 @@ import struct
 from ...build.source import Binary
 from ...decision import Candidate
 from ...problem import ALIGNMENT_BYTES, Problem
-from .. import driver
+from .. import driver, operands
 from ..family import Launch
-from . import operands
 from .kernel import THREADS, Kernel
 
 # struct Params in config.cuh: four tensor maps, then these scalars, padded to 64 bytes.
@@ -26,14 +25,14 @@ class CuteLauncher:
         kernel = Kernel.parse(candidate.kernel)
         a, b = operands.views(problem)
         self._device = device
+        blocks = kernel.clusters(problem, driver.sm_count(device)) * kernel.cluster_size
         self._kernel = driver.Kernel(
-            binary.cubin,
-            kernel.name,
+            driver.load_cubin(binary.code, kernel.name, device),
             device,
-            blocks=kernel.clusters(problem, driver.sm_count(device)) * kernel.cluster_size,
-            threads=THREADS,
-            cluster_size=kernel.cluster_size,
-            shared_bytes=kernel.shared_bytes,
+            driver.Geometry(
+                (blocks, 1, 1), (kernel.cluster_size, 1, 1), THREADS, kernel.shared_bytes
+            ),
+            dependent=True,
         )
         rows = kernel.rows_loaded(problem)
         self._maps = [
@@ -45,7 +44,7 @@ class CuteLauncher:
             self._maps.append(_output_map(problem, 16 if kernel.tile_n % 32 else 32))
         self._bias_alignment = _BIAS_ALIGNMENT[kernel.bias]
         self._scalars = (
-            *(operands.bias_strides(problem, problem.bias) if problem.bias else (0, 0, 0)),
+            *operands.bias_strides(problem),
             *(problem.alpha, problem.beta),
             *(problem.batch, problem.m, problem.n, problem.k),
             *(a.sizes[2] > 1, b.sizes[2] > 1),
@@ -56,22 +55,16 @@ class CuteLauncher:
     def bind(self, a: int, b: int, bias: int, out: int) -> Launch | None:
         if (a | b | out) % ALIGNMENT_BYTES or bias % self._bias_alignment:
             return None
-        memory = ctypes.create_string_buffer(_PARAMS_BYTES + _MAP_BYTES)
-        padding = -ctypes.addressof(memory) % _MAP_BYTES
-        params = (ctypes.c_char * _PARAMS_BYTES).from_buffer(memory, padding)
+        params = driver.new_params(_PARAMS_BYTES)
         with driver.on_device(self._device):
             for i, (shape, address) in enumerate(zip(self._maps, (a, b, out, out), strict=False)):
                 shape.encode(ctypes.addressof(params) + i * _MAP_BYTES, address)
         _SCALARS.pack_into(params, 4 * _MAP_BYTES, bias, *self._scalars)
-
-        # A pointer to the one argument is the array that the driver wants, and keeps it alive.
-        arguments = ctypes.pointer(params)
-        launch = self._kernel.launch
-        return lambda stream: launch(ctypes.addressof(arguments), stream)
+        return self._kernel.bind(params)
 
 
 def _operand_map(
-    view: operands.TmaView, extent: int, tile_k: int, sharers: int
+    view: operands.OperandView, extent: int, tile_k: int, sharers: int
 ) -> driver.TensorMapShape:
     """The box is one block's slice of one panel of OperandTile in operand.cuh."""
     span = 64 if view.k_major or extent % 64 == 0 else 32

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from ...decision import RASTERS, Raster
 from ...problem import Gpu, Problem
-from . import operands
+from .. import operands
 from .kernel import Kernel
 
-_ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 
 # Beyond these, the epilogue for that kind of bias spills registers.
@@ -48,11 +47,21 @@ _TILES = (
 )
 
 
+def bias_kind(problem: Problem) -> str:
+    """The cheapest reader in bias.cuh that can address the problem's bias."""
+    if problem.bias is None or not problem.reads_bias:
+        return "none"
+    batch, row, col = operands.bias_strides(problem)
+    if not problem.bias.aligned or col != 1 or batch % 2 or row % 2:
+        return "strided"
+    return "matrix" if row else "row"
+
+
 def kernels(problem: Problem) -> Iterator[Kernel]:
     a, b = operands.views(problem)
-    element = _ELEMENTS[problem.dtype]
-    layout = ("t" if a.k_major else "n") + ("n" if b.k_major else "t")
-    bias = operands.bias_kind(problem)
+    element = operands.ELEMENTS[problem.dtype]
+    layout = operands.layout(a, b)
+    bias = bias_kind(problem)
     for schedule, m, n, k, stages in _TILES:
         single = Kernel(element, layout, m, n, k, 1, 1, schedule, stages, bias)
         # An N-major B is loaded in panels of at least 32 columns.
@@ -64,9 +73,9 @@ def kernels(problem: Problem) -> Iterator[Kernel]:
             # Multicasting a short A would give up its short box, which gains far more.
             if cluster_n > 1 and single.rows_loaded(problem) < m:
                 continue
-            # A cluster's second block must have something to compute.
-            if problem.m > m * (cluster_m - 1) and problem.n > n * (cluster_n - 1):
-                yield replace(single, cluster_m=cluster_m, cluster_n=cluster_n)
+            kernel = replace(single, cluster_m=cluster_m, cluster_n=cluster_n)
+            if kernel.cluster_is_busy(problem):
+                yield kernel
 
 
 def tile_orders(
@@ -74,9 +83,7 @@ def tile_orders(
 ) -> Iterator[tuple[int, Raster]]:
     """The pairs of swizzle and raster order that differ in which tiles run together."""
     along_m, along_n = kernel.grid(problem)
-    order_matters = min(along_m, along_n) > 1 and along_m * along_n > kernel.clusters(
-        problem, gpu.sms
-    )
+    order_matters = kernel.order_matters(problem, gpu.sms)
     seen = set()
     for swizzle in sorted(swizzles):
         for raster in RASTERS:

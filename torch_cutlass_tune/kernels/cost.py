@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...decision import Raster
-from ...problem import Gpu, Problem
-from .kernel import Kernel
+from ..decision import Raster
+from ..problem import Gpu, Problem
+from .tiling import Tiling
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,15 @@ RATES = Rates()
 
 
 def estimate_us(
-    kernel: Kernel, swizzle: int, raster: Raster, problem: Problem, gpu: Gpu, rates: Rates = RATES
+    kernel: Tiling,
+    stages: int,
+    swizzle: int,
+    raster: Raster,
+    problem: Problem,
+    gpu: Gpu,
+    rates: Rates = RATES,
 ) -> float:
+    """For a persistent TMA kernel on Hopper."""
     clusters = kernel.clusters(problem, gpu.sms)
     waves = -(-kernel.items(problem) // clusters)
     steps = -(-problem.k // kernel.tile_k) * kernel.tile_k // 64
@@ -51,7 +58,7 @@ def estimate_us(
         cycles * rates.mma_cycle + rates.stage_handover * 64 / kernel.tile_k,
         (rows + kernel.tile_n) * rates.line_into_sm,
         lines * clusters * kernel.cluster_size * rates.line_from_l2,
-        rates.load_latency * 64 / (kernel.tile_k * (kernel.stages - 1)),
+        rates.load_latency * 64 / (kernel.tile_k * (stages - 1)),
     )
     # Blocks on a ragged edge are slower, and the busiest block meets one at least once.
     edge_step = _slowest(step, lines + _lines_beyond_edge(kernel, problem) * rates.line_beyond_edge)
@@ -70,12 +77,25 @@ def estimate_us(
     return (rates.launch + (kernel.cluster_size - 1) * rates.cluster_launch + total) / 1000
 
 
+def rough_estimate_us(
+    kernel: Tiling, fmas_per_cycle: int, swizzle: int, raster: Raster, problem: Problem, gpu: Gpu
+) -> float:
+    """For other kernels. Its rates are from data sheets, and only put tiles in a sensible order."""
+    blocks_per_sm = -(-kernel.items(problem) // kernel.clusters(problem, gpu.sms))
+    lines = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
+    outputs = kernel.tile_m * kernel.tile_n
+    step_cycles = _slowest(64 * outputs / fmas_per_cycle, 4 * lines)  # L2 gives 32 bytes a cycle
+    cycles = blocks_per_sm * (-(-problem.k // 64) * step_cycles + outputs / 16)
+    dram = _dram_bytes(kernel, swizzle, raster, problem, gpu)
+    return (RATES.launch + _slowest(cycles * RATES.mma_cycle, dram * RATES.dram_byte)) / 1000
+
+
 def _slowest(*times: float) -> float:
     """A soft maximum: resources that are nearly as slow still get in each other's way."""
     return float(sum(time**6 for time in times) ** (1 / 6))
 
 
-def _lines_beyond_edge(kernel: Kernel, problem: Problem) -> float:
+def _lines_beyond_edge(kernel: Tiling, problem: Problem) -> float:
     """The most lines that one block has to fill with zeros."""
     rows = kernel.rows_loaded(problem)
     below = min(-problem.m % (rows * kernel.cluster_m), rows / kernel.cluster_n)
@@ -83,7 +103,7 @@ def _lines_beyond_edge(kernel: Kernel, problem: Problem) -> float:
     return max(below, beside)
 
 
-def _dram_bytes(kernel: Kernel, swizzle: int, raster: Raster, problem: Problem, gpu: Gpu) -> float:
+def _dram_bytes(kernel: Tiling, swizzle: int, raster: Raster, problem: Problem, gpu: Gpu) -> float:
     """Each band sweeps one whole operand again, unless L2 has kept it since the last band."""
     along_m, along_n = kernel.grid(problem)
     a, b = 2 * problem.m * problem.k, 2 * problem.n * problem.k

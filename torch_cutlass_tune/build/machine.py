@@ -1,0 +1,93 @@
+"""Shares the machine among builds, also those of other processes that use the same cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import platform
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import filelock
+
+from ..files import make_private_directory
+
+_POLL_S = 0.1
+_ROOT = Path("/")
+# The limit and the use of memory, under cgroups 2 and 1.
+_CGROUP_FILES = (
+    ("", "memory.max", "memory.current"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory(root: Path = _ROOT) -> int:
+    """The bytes that new processes can take, within any container's or batch job's limit."""
+    free = [1024 * _number(root / "proc/meminfo", r"MemAvailable: +(\d+)")]
+    groups = re.findall(r"^\d+:(?:memory)?:/(.*)$", _text(root / "proc/self/cgroup"), re.M)
+    for mount, limit_file, use_file in _CGROUP_FILES:
+        for group in {above for g in groups for above in (Path(g), *Path(g).parents)}:
+            directory = root / "sys/fs/cgroup" / mount / group
+            if limit := _number(directory / limit_file):
+                cached = _number(directory / "memory.stat", r"inactive_file (\d+)")
+                free.append(limit - _number(directory / use_file) + cached)
+    return min(free)
+
+
+@functools.cache
+def parallel_jobs(job_bytes: int) -> int:
+    """How many such jobs fit at once. Measured once, before our own jobs take their share."""
+    return max(1, min(cores(), free_memory() // job_bytes))
+
+
+def slot(cache_dir: Path, job_bytes: int) -> contextlib.AbstractContextManager[None]:
+    """Waits for room for one more job."""
+    names = (f"{platform.node()}-{i}.lock" for i in range(parallel_jobs(job_bytes)))
+    return one_of([cache_dir / "locks" / name for name in names])
+
+
+@contextlib.contextmanager
+def one_of(paths: Sequence[Path]) -> Iterator[None]:
+    """Holds the first of these lock files that is free. A holder that dies gives up its lock."""
+    with contextlib.ExitStack() as held:
+        try:
+            make_private_directory(paths[0].parent)
+            while not any(_try_lock(path, held) for path in paths):
+                time.sleep(_POLL_S)
+        except (OSError, NotImplementedError):
+            # A read-only cache, or a file system without locks: this process's builds take turns.
+            held.enter_context(_thread_locks(tuple(paths)))
+        yield
+
+
+def _try_lock(path: Path, held: contextlib.ExitStack) -> bool:
+    try:
+        held.enter_context(filelock.FileLock(path, timeout=0, mode=0o600))
+    except filelock.Timeout:
+        return False
+    return True
+
+
+@functools.cache
+def _thread_locks(paths: tuple[Path, ...]) -> threading.Semaphore:
+    return threading.Semaphore(len(paths))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _number(path: Path, pattern: str = r"(\d+)") -> int:
+    found = re.search(pattern, _text(path))
+    return int(found[1]) if found else 0

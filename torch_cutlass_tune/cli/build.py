@@ -1,0 +1,109 @@
+"""``cutlass-tune build``."""
+
+from concurrent.futures import as_completed
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from .. import generator, journal
+from ..build import pool
+from ..build.source import Binary, RejectedError, Source
+from ..files import why_unwritable
+from ..kernels import FAMILIES
+from ..problem import Gpu, Problem
+from ..settings import Settings
+from . import arguments
+from .arguments import fail
+
+_LARGE = (8192, 8192, 8192)
+
+
+def build(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape",
+            metavar="MxNxK",
+            help="A linear layer: M rows, K in, N out. May be repeated. "
+            "Without it, the kernels for every aligned layer are built.",
+        ),
+    ] = None,
+    arch: arguments.Arch = "sm_90a",
+    dtype: arguments.Dtype = "bf16",
+    bias: Annotated[bool, typer.Option("--bias", help="The layers have a bias.")] = False,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="Also the two GEMMs of their gradients.")
+    ] = False,
+    families: arguments.Families = None,
+    cap: Annotated[int | None, typer.Option(help="In place of the setting.")] = None,
+    swizzles: arguments.Swizzles = None,
+) -> None:
+    """Fill the cache with the kernels that tuning would build. Needs no GPU."""
+    gpu, dtype = arguments.parse_arch(arch), arguments.parse_dtype(dtype)
+    sizes = [arguments.parse_shape(shape) for shape in shapes or ()]
+    settings = replace(arguments.settings(), search=arguments.search(cap, swizzles, families))
+    if fault := why_unwritable(settings.cache_dir):
+        fail(fault, status=1)
+
+    layers = [Problem.linear(*size, dtype, bias=bias) for size in sizes or [_LARGE]]
+    problems = [p for layer in layers for p in (layer, *(layer.gradients() if backward else ()))]
+    names = [name for p in problems for name in _kernels(p, gpu, settings, every=not sizes)]
+    if not names:
+        fail("there is nothing to build", status=1)
+    sources = {FAMILIES[family].source(kernel): None for family, kernel in names}
+    for source in sources:
+        if (obstacle := pool.obstacle(source, settings)) and not isinstance(
+            obstacle, RejectedError
+        ):
+            fail(f"nothing was built: {obstacle}", status=1)
+    _build_all(list(sources), settings)
+
+
+def _kernels(
+    problem: Problem, gpu: Gpu, settings: Settings, *, every: bool
+) -> list[tuple[str, str]]:
+    """Pairs of family and kernel."""
+    search = settings.search
+    if refusal := generator.refusal(problem, gpu, search):
+        typer.echo(f"cutlass-tune: {problem} takes the stock path: {refusal}", err=True)
+    if every:
+        return [
+            (family.name, kernel)
+            for family in generator.families(gpu, search)
+            if family.refusal(problem, gpu) is None
+            for kernel in family.kernels(problem, gpu)
+            if generator.is_allowed(kernel, search)
+        ]
+    shortlist = generator.shortlist(
+        problem,
+        gpu,
+        search,
+        lambda c: (
+            not isinstance(
+                pool.obstacle(FAMILIES[c.family].source(c.kernel), settings), RejectedError
+            )
+        ),
+    )
+    return [(candidate.family, candidate.kernel) for candidate in shortlist]
+
+
+def _build_all(sources: list[Source], settings: Settings) -> None:
+    built_before = journal.stats().builds
+    pending = {pool.build(source, settings): source for source in sources}
+    errors = []
+    for place, done in enumerate(as_completed(pending), 1):
+        if error := done.exception():
+            errors.append(error)
+        outcome = str(error).partition("\n")[0] if error else _summary(done.result())
+        typer.echo(f"[{place}/{len(pending)}] {pending[done].symbol}: {outcome}")
+
+    usable, built = len(pending) - len(errors), journal.stats().builds - built_before
+    typer.echo(f"{usable} kernels are in {settings.cache_dir}, of which {built} were built now.")
+    # Tuning does without a rejected kernel, but would try any other again.
+    if not usable or not all(isinstance(error, RejectedError) for error in errors):
+        fail(f"{len(errors)} kernels could not be built", status=1)
+
+
+def _summary(binary: Binary) -> str:
+    return f"{binary.registers} registers, {binary.build_seconds:.1f} s to build"

@@ -1,0 +1,113 @@
+"""``cutlass-tune doctor``."""
+
+from collections.abc import Iterator
+
+import torch
+import typer
+
+from .. import devices, generator
+from ..build import machine, nvcc, pool
+from ..build.nvcc_toolchain import driver_release, find_nvcc
+from ..build.packages import cutlass_headers
+from ..build.source import BuildError
+from ..build.toolchain import find_toolchain
+from ..files import why_unwritable
+from ..kernels import FAMILIES
+from ..problem import REFERENCE_GPUS, Gpu
+from ..settings import Search, Settings
+from . import arguments
+
+Finding = tuple[bool, str]
+"""Whether the thing is in order, and what it is or else the remedy."""
+
+
+def doctor() -> None:
+    """Show what tuning needs on this machine, and the remedy for each thing that is missing."""
+    settings = arguments.settings()
+    gpu = devices.gpu_of(torch.device("cuda", 0))
+    findings = {
+        "GPU": _gpu(gpu),
+        "driver": _driver(),
+        "torch": _torch(),
+        "headers": _headers(),
+        "NVRTC": _nvrtc(),
+        "nvcc": _nvcc(gpu),
+        "cache": _cache(settings),
+    }
+    for name, (is_fine, text) in findings.items():
+        typer.echo(f"{name:<9}{'ok' if is_fine else 'MISSING':<9}{text}")
+    typer.echo("\n".join(["", *_verdicts(gpu, settings)]))
+
+
+def _gpu(gpu: Gpu | str) -> Finding:
+    if isinstance(gpu, str):
+        return False, (
+            f"{gpu}: see the driver and torch below, CUDA_VISIBLE_DEVICES, and whether a container "
+            "was given the GPU"
+        )
+    text = f"{gpu.name}, {gpu.arch}, {gpu.sms} SMs"
+    if generator.gpu_refusal(gpu, Search()):
+        return False, f"{text}: use a GPU of {', '.join(REFERENCE_GPUS)}"
+    return True, text
+
+
+def _driver() -> Finding:
+    release = driver_release()
+    if release is None:
+        return False, "libcuda.so.1 cannot be loaded: install NVIDIA's driver"
+    text = f"for CUDA {release[0]}.{release[1]}"
+    needed = int((torch.version.cuda or "12").partition(".")[0])
+    if release[0] < needed:
+        return False, f"{text}: upgrade it to CUDA {needed}, or install a torch that fits it"
+    return True, text
+
+
+def _torch() -> Finding:
+    if torch.version.cuda is None:
+        return False, f"{torch.__version__} has no CUDA: install a CUDA build of torch"
+    return True, f"{torch.__version__}, for CUDA {torch.version.cuda}"
+
+
+def _headers() -> Finding:
+    try:
+        return True, cutlass_headers(13)[1]
+    except BuildError as error:
+        return False, str(error)
+
+
+def _nvrtc() -> Finding:
+    found = find_toolchain()
+    return (False, found) if isinstance(found, str) else (True, "{}.{}".format(*found.nvrtc))
+
+
+def _nvcc(gpu: Gpu | str) -> Finding:
+    found = find_nvcc(None if isinstance(gpu, str) else gpu.arch)
+    if isinstance(found, str):
+        return False, found
+    jobs = machine.parallel_jobs(nvcc.JOB_BYTES)
+    major, minor = found.release
+    return True, f"{major}.{minor} at {found.path}, with {found.host_compiler}, {jobs} jobs at once"
+
+
+def _cache(settings: Settings) -> Finding:
+    directory = settings.cache_dir
+    if fault := why_unwritable(directory):
+        return False, fault
+    kernels = sum(path.suffix in (".cubin", ".so") for path in directory.glob("binaries/*"))
+    decisions = len(list(directory.glob("decisions/*/*.json")))
+    return True, f"{directory}, with {kernels} kernels and {decisions} decisions"
+
+
+def _verdicts(gpu: Gpu | str, settings: Settings) -> Iterator[str]:
+    if isinstance(gpu, str):
+        yield "Nothing can be tuned without a GPU. `cutlass-tune build` needs none."
+        return
+    racing = generator.families(gpu, settings.search)
+    for family in FAMILIES.values():
+        if generator.gpu_refusal(gpu, Search(families=(family.name,))):
+            state = "does not run on this GPU"
+        elif isinstance(pool.toolchain_for(family.compiler, gpu.arch), str):
+            state = f"cannot be built without {family.compiler}"
+        else:
+            state = "is in use" if family in racing else "can be added to cutlass_tune_families"
+        yield f"The {family.name} family {state}."

@@ -1,0 +1,47 @@
+"""Which of a problem's candidates this machine can build, or why there are none."""
+
+from __future__ import annotations
+
+from . import generator, journal
+from .build import pool
+from .build.source import RejectedError
+from .decision import Candidate
+from .kernels import FAMILIES
+from .problem import Gpu, Problem
+from .settings import Settings
+
+
+def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> list[Candidate] | str:
+    """The candidates to time, or why the problem cannot be tuned here under these settings."""
+    search = settings.search
+    if reason := generator.gpu_refusal(gpu, search):
+        journal.warn_once(f"GEMMs take the stock path, because {reason}")
+        return reason
+    if reason := generator.refusal(problem, gpu, search):
+        return reason
+    if search.cap == 0:
+        return "cutlass_max_profiling_configs is 0"
+
+    missing: dict[str, str] = {}
+    rejections: list[str] = []
+
+    def can_build(candidate: Candidate) -> bool:
+        obstacle = pool.obstacle(FAMILIES[candidate.family].source(candidate.kernel), settings)
+        if isinstance(obstacle, RejectedError):
+            rejections.append(str(obstacle).partition("\n")[0])
+        elif obstacle is not None:
+            missing[candidate.family] = str(obstacle)
+        return obstacle is None
+
+    candidates = generator.shortlist(problem, gpu, search, can_build)
+    if not candidates and missing.keys() == {f.name for f in generator.families(gpu, search)}:
+        reason = "; ".join(missing.values())
+        journal.warn_once(f"GEMMs take the stock path, because {reason}")
+        return reason
+    for family, reason in missing.items():
+        journal.warn_once(f"no {family} kernels can be built, because {reason}")
+    if candidates:
+        return candidates
+    if missing or rejections:
+        return "; ".join(missing.values()) or f"every kernel was rejected; first, {rejections[0]}"
+    return "the allowlist and denylist regexes leave no kernel for this problem"

@@ -1,0 +1,67 @@
+"""The ``collective`` family: CUTLASS's own GEMM templates, built by nvcc in about a minute each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+from ...build.source import Binary, Compiler, Source
+from ...decision import Candidate
+from ...problem import Gpu, Problem
+from .. import operands
+from ..family import Launcher
+from . import builder_space, tensor_op_space
+from .builder import HOPPER, BuilderKernel
+from .tensor_op import TensorOpKernel
+
+_MAX_GRID_DEPTH = 65535
+
+
+class CollectiveFamily:
+    name = "collective"
+    compiler: Compiler = "nvcc"
+    max_builds: int | None = 8
+
+    def is_default(self, gpu: Gpu) -> bool:
+        return gpu.arch != HOPPER
+
+    def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
+        if gpu.arch not in tensor_op_space.SHARED_KIB:
+            archs = ", ".join(tensor_op_space.SHARED_KIB)
+            return f"{gpu.name} is {gpu.arch}, and the collective kernels need one of {archs}"
+        if reason := operands.refusal(problem) or operands.stride_refusal(problem, 1):
+            return reason
+        is_persistent = gpu.arch == HOPPER and builder_space.covers(problem, gpu)
+        if problem.batch > _MAX_GRID_DEPTH and not is_persistent:
+            return f"the batch is above {_MAX_GRID_DEPTH}"
+        return None
+
+    def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
+        return (kernel.name for kernel in _space(problem, gpu).kernels(problem, gpu))
+
+    def estimates(
+        self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
+    ) -> Iterator[tuple[Candidate, float]]:
+        space = _space(problem, gpu)
+        for kernel in space.kernels(problem, gpu):
+            for swizzle, raster, split, time_us in space.estimates(kernel, problem, gpu, swizzles):
+                yield Candidate(self.name, kernel.name, swizzle, raster, split=split), time_us
+
+    def source(self, kernel: str) -> Source:
+        return parse(kernel).source()
+
+    def load(self, candidate: Candidate, problem: Problem, binary: Binary, device: int) -> Launcher:
+        from .launch import CollectiveLauncher  # needs cuda-bindings, which ranking does not
+
+        return CollectiveLauncher(parse(candidate.kernel), candidate, problem, binary, device)
+
+
+def parse(name: str) -> BuilderKernel | TensorOpKernel:
+    kernel = BuilderKernel.parse(name) or TensorOpKernel.parse(name)
+    if kernel is None:
+        raise ValueError(f"{name!r} is not the name of a collective kernel")
+    return kernel
+
+
+def _space(problem: Problem, gpu: Gpu) -> ModuleType:
+    return builder_space if builder_space.covers(problem, gpu) else tensor_op_space

@@ -1,0 +1,161 @@
+"""Which CollectiveBuilder kernels, tile orders and splits are worth trying on a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ...decision import RASTERS, Raster
+from ...problem import Gpu, Problem
+from .. import cost, operands
+from .builder import BLACKWELL, HOPPER, BuilderKernel
+
+_ALONE, _TALL, _WIDE = (1, 1), (2, 1), (1, 2)
+
+# Schedule, tile M, N and K, and clusters. Each costs a minute to build, so there are few.
+# Stream-K has no clusters, with which it is reported to hang (CUTLASS issue 1801).
+_TILES = {
+    HOPPER: (
+        ("pingpong", 64, 32, 128, (_ALONE,)),
+        ("pingpong", 64, 48, 128, (_ALONE,)),
+        ("pingpong", 64, 64, 128, (_ALONE, _TALL)),
+        ("pingpong", 64, 96, 128, (_ALONE, _TALL)),
+        ("pingpong", 64, 128, 64, (_ALONE, _TALL)),
+        ("pingpong", 64, 192, 64, (_TALL,)),
+        ("pingpong", 64, 256, 64, (_TALL,)),
+        ("pingpong", 128, 96, 64, (_TALL,)),
+        ("pingpong", 128, 128, 64, (_ALONE, _TALL, _WIDE)),
+        ("pingpong", 128, 160, 64, (_TALL,)),
+        ("pingpong", 128, 192, 64, (_TALL, _WIDE)),
+        ("pingpong", 128, 208, 64, (_TALL,)),
+        ("cooperative", 128, 128, 64, (_ALONE,)),
+        ("cooperative", 128, 192, 64, (_TALL,)),
+        ("cooperative", 128, 256, 64, (_ALONE, _TALL)),
+        ("cooperative", 256, 128, 64, (_WIDE,)),
+        ("cooperative", 256, 192, 64, (_WIDE,)),
+        ("stream_k", 128, 128, 64, (_ALONE,)),
+        ("stream_k", 128, 256, 64, (_ALONE,)),
+    ),
+    BLACKWELL: (
+        ("1sm", 64, 128, 64, (_ALONE,)),
+        ("1sm", 128, 128, 64, (_ALONE,)),
+        ("1sm", 128, 256, 64, (_ALONE,)),
+        ("2sm", 128, 128, 64, (_TALL,)),
+        ("2sm", 128, 256, 64, (_TALL,)),
+    ),
+}
+_SWAPPED_TILES = {
+    HOPPER: (
+        ("pingpong", 64, 16, 128, (_ALONE,)),
+        ("pingpong", 64, 32, 128, (_ALONE,)),
+        ("pingpong", 64, 64, 128, (_ALONE,)),
+        ("cooperative", 128, 16, 128, (_ALONE,)),
+        ("cooperative", 128, 32, 128, (_ALONE,)),
+        ("stream_k", 128, 32, 128, (_ALONE,)),
+    ),
+    BLACKWELL: (("1sm", 64, 32, 128, (_ALONE,)), ("1sm", 128, 64, 128, (_ALONE,))),
+}
+
+# Beyond these, Hopper's epilogue for that kind of bias spills registers.
+_MAX_ACCUMULATORS = {"none": 208, "row": 192, "column": 192, "matrix": 192, "any": 128}
+
+_SPLITS = (2, 3, 4, 6, 8, 16)
+_MIN_STEPS = 8  # tiles of K, below which CUTLASS does not share a tile among blocks
+_STAGE_ROOM = 210 * 1024  # about what the epilogue leaves of shared memory
+
+# Clearing the counters, the lost overlap with the kernel before, and handing on a partial tile.
+_STREAM_K_US = 4.0
+_HANDOVER_US_PER_ELEMENT = 1e-4
+
+
+def bias_kind(problem: Problem) -> str:
+    """The cheapest epilogue in builder_epilogue.cuh for the problem's bias and output."""
+    if problem.n % operands.TMA_MULTIPLE:
+        return "any"
+    if problem.bias is None or not problem.reads_bias:
+        return "none"
+    batch, row, col = operands.bias_strides(problem)
+    if (row, col) in ((0, 1), (1, 0)):
+        return "row" if col else "column"
+    steps = operands.is_stride(row) and (batch == 0 or operands.is_stride(batch))
+    return "matrix" if problem.bias.aligned and col == 1 and row >= problem.n and steps else "any"
+
+
+def covers(problem: Problem, gpu: Gpu) -> bool:
+    if gpu.arch not in _TILES or operands.stride_refusal(problem):
+        return False
+    return gpu.arch == HOPPER or bias_kind(problem) != "any"
+
+
+def kernels(problem: Problem, gpu: Gpu) -> Iterator[BuilderKernel]:
+    """For this dtype, layout and bias, whatever the sizes."""
+    element, layout = operands.ELEMENTS[problem.dtype], operands.layout(*operands.views(problem))
+    bias = bias_kind(problem)
+    for swapped, tiles in ((False, _TILES), (True, _SWAPPED_TILES)):
+        for schedule, m, n, k, clusters in tiles[gpu.arch]:
+            for cluster_m, cluster_n in clusters:
+                tiling = (element, layout, m, n, k, cluster_m, cluster_n, schedule)
+                kernel = BuilderKernel(*tiling, swapped, bias, gpu.arch)
+                if _is_sound(kernel):
+                    yield kernel
+
+
+def _is_sound(kernel: BuilderKernel) -> bool:
+    if not kernel.k_majors[1] and kernel.tile_n % 32:
+        return False  # it would be loaded in slivers
+    if kernel.arch != HOPPER:
+        return True
+    if kernel.bias == "any" and (not kernel.pingpong or kernel.swapped):
+        return False  # single elements are stored slowly, so the stores must be hidden
+    if kernel.bias == "matrix" and kernel.pingpong and kernel.cluster_size > 1:
+        return False  # reported to hang (CUTLASS issue 2152)
+    return kernel.accumulators <= _MAX_ACCUMULATORS[kernel.bias]
+
+
+def estimates(
+    kernel: BuilderKernel, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
+) -> Iterator[tuple[int, Raster, int, float]]:
+    """Swizzle, raster order, split and microseconds, for each way to run it that differs."""
+    computed = kernel.as_computed(problem)
+    if not kernel.cluster_is_busy(computed) or (kernel.swapped and problem.m > 2 * kernel.tile_n):
+        return
+    seen = set()
+    for asked in sorted(swizzles):
+        swizzle = kernel.swizzle(asked, computed, gpu.sms)
+        for raster in RASTERS:
+            order = (swizzle, raster) if kernel.order_matters(computed, gpu.sms) else None
+            if order not in seen:
+                seen.add(order)
+                for split in _splits(kernel, computed, gpu):
+                    yield asked, raster, split, _time(kernel, swizzle, raster, split, computed, gpu)
+
+
+def _splits(kernel: BuilderKernel, problem: Problem, gpu: Gpu) -> Iterator[int]:
+    """For a stream-K kernel, 1 shares all the work evenly among the SMs."""
+    steps, tiles = -(-problem.k // kernel.tile_k), kernel.items(problem)
+    if not kernel.stream_k or (steps > _MIN_STEPS and tiles % gpu.sms):
+        yield 1
+    if kernel.stream_k:
+        # Blocks wait for each other, so all of them must fit on the GPU at once.
+        yield from (s for s in _SPLITS if tiles * s <= gpu.sms and steps >= s * _MIN_STEPS)
+
+
+def _time(
+    kernel: BuilderKernel, swizzle: int, raster: Raster, split: int, problem: Problem, gpu: Gpu
+) -> float:
+    if kernel.arch != HOPPER:
+        return cost.rough_estimate_us(kernel, 4096, swizzle, raster, problem, gpu)
+    stages = _STAGE_ROOM // kernel.stage_bytes
+    if not kernel.stream_k:
+        return cost.estimate_us(kernel, stages, swizzle, raster, problem, gpu)
+
+    # The blocks that share a tile are as a batch of shallower GEMMs, summed one after the other.
+    tiles, steps = kernel.items(problem), -(-problem.k // kernel.tile_k)
+    sharers = split if split > 1 else max(1, min(gpu.sms // tiles, steps // _MIN_STEPS))
+    shallow = replace(problem, batch=problem.batch * sharers, k=-(-problem.k // sharers))
+    time_us = cost.estimate_us(kernel, stages, swizzle, raster, shallow, gpu)
+    if split == 1 and tiles > gpu.sms:
+        time_us *= (1 + tiles / (tiles + -tiles % gpu.sms)) / 2  # half of the idle wave's worth
+    handovers = sharers - (split > 1)
+    handover_us = kernel.tile_m * kernel.tile_n * _HANDOVER_US_PER_ELEMENT
+    return time_us + _STREAM_K_US + handovers * handover_us

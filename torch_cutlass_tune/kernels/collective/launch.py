@@ -1,0 +1,122 @@
+"""Turns a candidate and a problem into calls of the kernel's library."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from ...build.source import Binary
+from ...decision import Candidate
+from ...problem import ELEMENT_BYTES, Problem
+from .. import driver, operands
+from ..family import Launch, LaunchError
+from . import library
+from .builder import BuilderKernel
+from .library import Call
+from .tensor_op import TensorOpKernel
+
+Strides = tuple[int, int, int]
+
+_WORKSPACES_KEPT = 8  # torch's allocator hands the same few blocks out again
+
+
+class CollectiveLauncher:
+    def __init__(
+        self,
+        kernel: BuilderKernel | TensorOpKernel,
+        candidate: Candidate,
+        problem: Problem,
+        binary: Binary,
+        device: int,
+    ) -> None:
+        self._kernel = kernel
+        self._device = device
+        self._library = library.load(binary.code)
+        self._alignments = [ELEMENT_BYTES[problem.dtype] * a for a in kernel.alignments]
+        self._call = call_for(kernel, candidate, problem, driver.sm_count(device))
+        self._planned: tuple[library.Plan, driver.Kernel] | None = None
+
+    def bind(self, a: int, b: int, bias: int, out: int) -> Launch | None:
+        if any(x % size for x, size in zip((a, b, bias, out), self._alignments, strict=True)):
+            return None
+        call = Call.from_buffer_copy(self._call)
+        call.a, call.b = (b, a) if self._kernel.swapped else (a, b)
+        call.bias, call.out = bias, out
+        with driver.on_device(self._device):
+            # Planning makes tensor maps, for which it needs real addresses.
+            plan, kernel = self._planned = self._planned or self._plan(call)
+            if plan.workspace_bytes == 0:
+                return kernel.bind(self._library.params(call, plan))
+        return self._with_workspace(call, plan, kernel)
+
+    def _plan(self, call: Call) -> tuple[library.Plan, driver.Kernel]:
+        plan = self._library.plan(call)
+        geometry = driver.Geometry(
+            tuple(plan.grid), tuple(plan.cluster), plan.threads, plan.shared_bytes
+        )
+        function, dependent = self._library.function(), self._kernel.dependent_launch
+        return plan, driver.Kernel(function, self._device, geometry, dependent=dependent)
+
+    def _with_workspace(self, bound: Call, plan: library.Plan, kernel: driver.Kernel) -> Launch:
+        """Each launch has its own workspace, and clears it in the stream or graph that it joins."""
+        exports, index = self._library, self._device
+        device = torch.device("cuda", index)
+
+        @functools.lru_cache(_WORKSPACES_KEPT)
+        def at(workspace: int) -> tuple[Call, Launch]:
+            call = Call.from_buffer_copy(bound)
+            call.workspace = workspace
+            return call, kernel.bind(exports.params(call, plan))
+
+        def launch(stream: int) -> None:
+            workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
+            with driver.on_device(index):
+                call, start = at(workspace.data_ptr())
+                exports.clear_workspace(call, stream)
+                start(stream)
+
+        return launch
+
+
+def call_for(
+    kernel: BuilderKernel | TensorOpKernel, candidate: Candidate, problem: Problem, sms: int
+) -> Call:
+    """All of a call but its addresses."""
+    view_a, view_b = operands.views(problem, kernel.stride_multiple)
+    if operands.layout(view_a, view_b) != kernel.layout:
+        # CUTLASS would only print that it has no tensor map, and the kernel would then crash.
+        raise LaunchError(f"{kernel.name} does not read the layout of {problem}")
+    a, b = _strides(view_a), _transposed(_strides(view_b))
+    bias, out = operands.bias_strides(problem), (problem.m * problem.n, problem.n, 1)
+    if kernel.swapped:
+        a, b, bias, out = map(_transposed, (b, a, bias, out))
+    computed = kernel.as_computed(problem)
+    return Call(
+        a_strides=a,
+        b_strides=b,
+        bias_strides=bias,
+        out_strides=out,
+        alpha=problem.alpha,
+        beta=problem.beta if problem.reads_bias else 0,
+        batch=computed.batch,
+        m=computed.m,
+        n=computed.n,
+        k=computed.k,
+        swizzle=kernel.swizzle(candidate.swizzle, computed, sms),
+        along_n=candidate.raster == "along_n",
+        split=candidate.split,
+        sms=sms,
+    )
+
+
+def _strides(view: operands.OperandView) -> Strides:
+    """For batch, M or N, and K."""
+    line, batch = view.strides
+    batch = batch if view.sizes[2] > 1 else 0
+    return (batch, line, 1) if view.k_major else (batch, 1, line)
+
+
+def _transposed(strides: Strides) -> Strides:
+    batch, row, col = strides
+    return batch, col, row

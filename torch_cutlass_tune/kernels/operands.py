@@ -1,0 +1,113 @@
+"""How kernels read a problem's operands, and which operands they cannot read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..problem import ELEMENT_BYTES, Problem
+
+ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
+"""How kernel names spell the dtypes."""
+
+TMA_MULTIPLE = 8
+"""TMA wants strides in multiples of 16 bytes."""
+
+_MAX_STRIDE = 2**39  # and below 2^40 bytes
+_MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and may overshoot by a cluster of tiles
+_MAX_FLOAT = 3.4e38
+
+
+@dataclass(frozen=True)
+class OperandView:
+    """An operand as lines of contiguous elements, innermost dimension first."""
+
+    k_major: bool
+    sizes: tuple[int, int, int]
+    strides: tuple[int, int]
+
+
+def views(problem: Problem, multiple: int = TMA_MULTIPLE) -> tuple[OperandView, OperandView]:
+    """The views of A and B, for a problem that has no ``stride_refusal``."""
+    a, b = _views(problem, multiple)
+    if isinstance(a, str) or isinstance(b, str):
+        raise ValueError(f"cannot run {problem}: {stride_refusal(problem, multiple)}")
+    return a, b
+
+
+def layout(a: OperandView, b: OperandView) -> str:
+    """``t`` (row-major) or ``n`` (column-major) for A, then for B. A linear layer is ``tn``."""
+    return ("t" if a.k_major else "n") + ("n" if b.k_major else "t")
+
+
+def _views(problem: Problem, multiple: int) -> tuple[OperandView | str, OperandView | str]:
+    batch, row, col = problem.b.strides
+    return (
+        _view(problem, problem.m, problem.a.strides, multiple),
+        _view(problem, problem.n, (batch, col, row), multiple),
+    )
+
+
+def _view(
+    problem: Problem, extent: int, strides: tuple[int, int, int], multiple: int
+) -> OperandView | str:
+    """The view of an extent x K operand, or what is wrong with it."""
+    batch_stride, mn_stride, k_stride = strides
+    batches = problem.batch if batch_stride else 1
+    if batches > 1 and not is_stride(batch_stride, multiple):
+        return f"is not aligned: its batch stride {batch_stride} is not a multiple of 8 elements"
+
+    fault = "is contiguous in neither dimension"
+    for k_major, inner, inner_stride, lines, line_stride in (
+        (True, problem.k, k_stride, extent, mn_stride),
+        (False, extent, mn_stride, problem.k, k_stride),
+    ):
+        if inner_stride != 1 and inner != 1:
+            continue
+        # The stride of a dimension of size 1 is never used, but TMA still validates it.
+        if lines == 1:
+            line_stride = -(-inner // TMA_MULTIPLE) * TMA_MULTIPLE
+        if line_stride < inner:
+            fault = "has overlapping rows or columns"
+        elif not is_stride(line_stride, multiple):
+            fault = f"is not aligned: its stride {line_stride} is not a multiple of 8 elements"
+        else:
+            outer_stride = batch_stride if batches > 1 else line_stride * lines
+            return OperandView(k_major, (inner, lines, batches), (line_stride, outer_stride))
+    return fault
+
+
+def is_stride(stride: int, multiple: int = TMA_MULTIPLE) -> bool:
+    return 0 < stride < _MAX_STRIDE and stride % multiple == 0
+
+
+def refusal(problem: Problem) -> str | None:
+    """Why no kernel can run the problem, wherever its operands lie."""
+    if problem.dtype not in ELEMENT_BYTES:
+        return f"dtype {problem.dtype} is not covered (only {' and '.join(ELEMENT_BYTES)} are)"
+    sizes = (problem.batch, problem.m, problem.n, problem.k)
+    if min(sizes) < 1:
+        return "the GEMM is empty"
+    if max(sizes) > _MAX_SIZE:
+        return f"a size is above {_MAX_SIZE}"
+    if problem.alpha == 0:
+        return "alpha is 0, so there is no product to compute"
+    if not (abs(problem.alpha) < _MAX_FLOAT and abs(problem.beta) < _MAX_FLOAT):
+        return "alpha or beta is not a finite float32"
+    return None
+
+
+def stride_refusal(problem: Problem, multiple: int = TMA_MULTIPLE) -> str | None:
+    """Why A or B cannot be read by TMA or, with a ``multiple`` of 1, element by element."""
+    faults = _views(problem, multiple)
+    for role, operand, fault in zip("AB", (problem.a, problem.b), faults, strict=True):
+        if multiple > 1 and not operand.aligned:
+            return f"{role} is not aligned: it does not start on a 16-byte boundary"
+        if isinstance(fault, str):
+            return f"{role} {fault}"
+    return None
+
+
+def bias_strides(problem: Problem) -> tuple[int, int, int]:
+    """With 0 for every dimension that is never stepped along."""
+    batch, row, col = problem.bias.strides if problem.bias else (0, 0, 0)
+    return batch if problem.batch > 1 else 0, row if problem.m > 1 else 0, col

@@ -1,0 +1,92 @@
+"""What all kernels have in common: a dtype, a layout, and tiles that cover the output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..problem import Problem
+
+
+@dataclass(frozen=True)
+class Tiling:
+    element: str
+    layout: str
+    """As ``operands.layout`` gives it."""
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    cluster_m: int
+    cluster_n: int
+    schedule: str
+
+    @property
+    def label(self) -> str:
+        """These fields, as a kernel's name spells them."""
+        return (
+            f"{self.element}_{self.layout}_{self.tile_m}x{self.tile_n}x{self.tile_k}"
+            f"_{self.cluster_m}x{self.cluster_n}_{self.schedule}"
+        )
+
+    @property
+    def a_k_major(self) -> bool:
+        return self.layout[0] == "t"
+
+    @property
+    def b_k_major(self) -> bool:
+        return self.layout[1] == "n"
+
+    @property
+    def pingpong(self) -> bool:
+        return self.schedule == "pingpong"
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def accumulators(self) -> int:
+        """On Hopper, the registers per consumer thread that hold the output tile."""
+        return self.tile_m * self.tile_n // (128 if self.pingpong else 256)
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (self.tile_m + self.tile_n) * self.tile_k
+
+    @property
+    def needs_extended_atoms(self) -> bool:
+        """The wgmma atoms of other widths are in a second header, which is slow to parse."""
+        return self.tile_n not in (8, 16, 32, 64, 96, 128, 192, 256)
+
+    def rows_loaded(self, problem: Problem) -> int:
+        """The rows of A's tile that are filled."""
+        return self.tile_m
+
+    def cluster_is_busy(self, problem: Problem) -> bool:
+        """Whether the last block of a cluster has anything to compute."""
+        rows, columns = self.tile_m * (self.cluster_m - 1), self.tile_n * (self.cluster_n - 1)
+        return problem.m > rows and problem.n > columns
+
+    def grid(self, problem: Problem) -> tuple[int, int]:
+        """How many clusters' tiles cover one output matrix, along M and along N."""
+        return (
+            -(-problem.m // (self.tile_m * self.cluster_m)),
+            -(-problem.n // (self.tile_n * self.cluster_n)),
+        )
+
+    def items(self, problem: Problem) -> int:
+        """The number of clusters' tiles in the whole problem."""
+        along_m, along_n = self.grid(problem)
+        return problem.batch * along_m * along_n
+
+    def clusters(self, problem: Problem, sms: int) -> int:
+        """How many clusters run at once, with one block to an SM."""
+        return max(1, min(self.items(problem), sms // self.cluster_size))
+
+    def order_matters(self, problem: Problem, sms: int) -> bool:
+        """Whether the order of the tiles changes which of them run together."""
+        along_m, along_n = self.grid(problem)
+        return min(along_m, along_n) > 1 and along_m * along_n > self.clusters(problem, sms)
+
+
+LABEL = r"(bf16|f16)_([tn][tn])_(\d{2,3})x(\d{1,3})x(\d{2,3})_([12])x([12])"
+"""Matches ``Tiling.label`` up to the schedule."""
