@@ -5,8 +5,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torch_cutlass_tune
+from tests.build.fake_nvcc import FakeNvcc
 from torch_cutlass_tune import config, devices, journal
+from torch_cutlass_tune.build.nvcc_toolchain import find_nvcc
 from torch_cutlass_tune.build.toolchain import find_toolchain
+
+SHARED = ("binaries", "locks")
 
 settings.register_profile(
     "seeded",
@@ -19,7 +23,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run tests that take many minutes")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("takes many minutes: run with --slow")
     if item.get_closest_marker("gpu"):
         gpu = devices.gpu_of(torch.device("cuda", 0))
         if isinstance(gpu, str) or gpu.arch != "sm_90a":
@@ -29,6 +39,8 @@ def pytest_runtest_setup(item):
         if isinstance(missing, str):
             # CI is there to build kernels, so a skip would hide a broken install.
             (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
+    if item.get_closest_marker("nvcc") and isinstance(missing := find_nvcc(), str):
+        pytest.skip(missing)
 
 
 @pytest.fixture(scope="session")
@@ -36,7 +48,8 @@ def shared_cache(request, tmp_path_factory):
     """Binaries are named by content, so tests and runs can share them."""
     cache = getattr(request.config, "cache", None)
     directory = cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
-    (directory / "binaries").mkdir(exist_ok=True)
+    for name in SHARED:
+        (directory / name).mkdir(exist_ok=True)
     return directory
 
 
@@ -45,7 +58,8 @@ def cache_dir(tmp_path, shared_cache, monkeypatch):
     """Each test starts with no decisions, no cached graphs and an empty journal."""
     directory = tmp_path / "cache"
     directory.mkdir()
-    (directory / "binaries").symlink_to(shared_cache / "binaries")
+    for name in SHARED:
+        (directory / name).symlink_to(shared_cache / name)
     monkeypatch.setenv("TORCHINDUCTOR_CUTLASS_TUNE_CACHE_DIR", str(directory))  # for children
     journal.decisions(reset=True)
     journal.stats(reset=True)
@@ -64,3 +78,13 @@ def enabled():
     torch_cutlass_tune.enable()
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def fake_nvcc(tmp_path, monkeypatch):
+    """With a cache of its own, so that no other test meets what it builds."""
+    private = tmp_path / "private"
+    monkeypatch.setenv("TORCHINDUCTOR_CUTLASS_TUNE_CACHE_DIR", str(private))
+    with config.patch(cutlass_tune_cache_dir=str(private)):
+        yield FakeNvcc(tmp_path, monkeypatch)
+    find_nvcc.cache_clear()

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from tests.helpers import H100
 from torch_cutlass_tune.decision import RASTERS, SWIZZLES
 from torch_cutlass_tune.generator import DEFAULT_BUDGET, rank, refusal, shortlist
+from torch_cutlass_tune.kernels import FAMILIES
 from torch_cutlass_tune.kernels.cute.kernel import Kernel
-from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
 from torch_cutlass_tune.settings import Search
 
 LARGE = Problem.linear(8192, 8192, 8192)
@@ -68,9 +69,12 @@ operands = st.builds(
 sizes = st.sampled_from([0, 1, 7, 8, 8, 64, 1000, 4096])
 
 
+@pytest.mark.parametrize("gpu", REFERENCE_GPUS.values(), ids=REFERENCE_GPUS)
+@pytest.mark.parametrize("family", FAMILIES)
 @given(st.builds(Problem, st.just("baddbmm"), st.just("float16"), *[sizes] * 4, *[operands] * 3))
-def test_a_problem_has_either_candidates_or_a_reason(problem):
-    assert bool(rank(problem, H100, Search())) != bool(refusal(problem, H100))
+def test_a_problem_has_either_candidates_or_a_reason(gpu, family, problem):
+    search = Search(families=(family,))
+    assert bool(rank(problem, gpu, search)) != bool(refusal(problem, gpu, search))
 
 
 @pytest.mark.parametrize(
@@ -87,4 +91,40 @@ def test_a_problem_has_either_candidates_or_a_reason(problem):
     ],
 )
 def test_each_refusal_names_its_cause(changes, reason):
-    assert reason in refusal(replace(LARGE, **changes), H100)
+    assert reason in refusal(replace(LARGE, **changes), H100, Search())
+
+
+BOTH = ("collective", "cute")
+
+
+def families_in(candidates):
+    return {candidate.family for candidate in candidates}
+
+
+@pytest.mark.parametrize("gpu", REFERENCE_GPUS.values(), ids=REFERENCE_GPUS)
+def test_the_default_family_is_cute_on_hopper_and_collective_elsewhere(gpu):
+    assert families_in(rank(LARGE, gpu, Search())) == {"cute" if gpu == H100 else "collective"}
+
+
+def test_with_both_families_both_are_timed():
+    assert families_in(shortlist(LARGE, H100, Search(families=BOTH))) == set(BOTH)
+
+
+def test_a_refusal_names_the_family_that_would_do():
+    misaligned = Problem.linear(512, 512, 1023)
+    assert "add 'collective' to cutlass_tune_families" in refusal(misaligned, H100, Search())
+    assert families_in(rank(misaligned, H100, Search(families=BOTH))) == {"collective"}
+    assert "cutlass_tune_families" not in refusal(replace(LARGE, k=0), H100, Search())
+
+
+@pytest.mark.parametrize(("cap", "builds"), [(3, 3), (20, 8), (None, 8), (48, 16)])
+def test_few_slow_kernels_are_built_unless_the_cap_is_raised(cap, builds):
+    candidates = shortlist(LARGE, H100, Search(cap, families=("collective",)))
+    assert len({candidate.kernel for candidate in candidates}) <= builds
+    assert len(candidates) >= min(cap or DEFAULT_BUDGET, 2 * builds)
+
+
+def test_a_kernel_that_cannot_be_built_gives_up_its_place():
+    first, *rest = rank(LARGE, H100, Search())
+    chosen = shortlist(LARGE, H100, Search(5), lambda candidate: candidate.kernel != first.kernel)
+    assert chosen == [candidate for candidate in rest if candidate.kernel != first.kernel][:5]

@@ -59,6 +59,8 @@ def test_an_installed_copy_ranks_builds_and_has_its_workloads(requirement_of, tm
         shutil.copy(ROOT / name, tree)
     run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", site, requirement_of(tree))
     shutil.rmtree(tree)
+    for header in (ROOT / "torch_cutlass_tune").rglob("*.cuh"):
+        assert (site / header.relative_to(ROOT)).is_file()
 
     environment = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),

@@ -9,6 +9,7 @@ from torch_cutlass_tune import generator
 from torch_cutlass_tune.bench import demo, ranking, report
 from torch_cutlass_tune.bench.runner import ArmResult, CaseResult
 from torch_cutlass_tune.bench.workloads import OPS, load_cases
+from torch_cutlass_tune.settings import Search
 
 CASES = load_cases()
 
@@ -49,7 +50,7 @@ def test_the_loss_under_a_cap_is_against_the_best_of_all():
 def test_the_random_layers_are_seeded_and_can_all_be_tuned():
     layers = ranking.random_layers(30)
     assert layers == ranking.random_layers(30)
-    assert {generator.refusal(layer, H100) for layer in layers} == {None}
+    assert {generator.refusal(layer, H100, Search()) for layer in layers} == {None}
 
 
 @pytest.mark.nvrtc

@@ -60,7 +60,7 @@ def test_a_file_cut_short_is_built_again(source, settings, suffix):
     whole = pool.build(source, settings).result()
     (path,) = settings.cache_dir.glob(f"binaries/*.{suffix}")
     os.truncate(path, 50)
-    assert build_as_a_new_process(source, settings).cubin == whole.cubin
+    assert build_as_a_new_process(source, settings).code == whole.code
     assert tune.stats().builds == 2
 
 
@@ -72,7 +72,7 @@ def test_the_cache_is_private(source, settings):
 
 def test_a_cache_that_cannot_be_written_is_one_warning(source, settings, caplog):
     settings.cache_dir.parent.write_text("a file, where a directory is needed")
-    assert pool.build(source, settings).result().cubin
+    assert pool.build(source, settings).result().code
     assert caplog.text.count("set cutlass_tune_cache_dir") == 1
 
 
@@ -92,6 +92,6 @@ def test_compile_processes_need_no_main_guard_and_no_torch(tmp_path):
         here = pathlib.Path({str(tmp_path)!r})
         sys.path.insert(0, str(here))
         tiny = source.Source("tiny", 'extern "C" __global__ void tiny() {{}}', "sm_90a", here)
-        print(pool.build(tiny, replace(current_settings(), cache_dir=here)).result().cubin[1:4])
+        print(pool.build(tiny, replace(current_settings(), cache_dir=here)).result().code[1:4])
     """)
     assert output.splitlines() == ["main ran", "b'ELF'"]

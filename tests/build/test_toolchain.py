@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.helpers import run_python
-from torch_cutlass_tune.build import toolchain
+from torch_cutlass_tune.build import packages, toolchain
 from torch_cutlass_tune.build.nvrtc import compile_source
 from torch_cutlass_tune.build.source import BuildError, Source
 
@@ -30,14 +30,14 @@ def test_a_compile_process_uses_the_nvrtc_that_was_found(tmp_path):
     found = toolchain.find_toolchain()
     text = "static_assert(__CUDACC_VER_MAJOR__ == {} && __CUDACC_VER_MINOR__ == {});"
     source = Source("tiny", text.format(*found.nvrtc), "sm_90a", tmp_path)
-    assert compile_source(source, found).cubin
+    assert compile_source(source, found).code
     with pytest.raises(BuildError, match="gone"):
         compile_source(source, replace(found, libraries=(tmp_path / "gone.so",)))
 
 
 @pytest.mark.nvrtc
 def test_missing_headers_name_their_package(monkeypatch):
-    monkeypatch.setattr(toolchain.metadata, "distributions", lambda name: [])
+    monkeypatch.setattr(packages.metadata, "distributions", lambda name: [])
     assert "nvidia-cutlass package is missing" in toolchain.find_toolchain.__wrapped__()
 
 
@@ -51,4 +51,4 @@ def test_headers_installed_apart_from_the_runtimes_are_found(tmp_path, monkeypat
     monkeypatch.setattr(toolchain, "_runtime_headers", lambda _: (tmp_path, "elsewhere"))
     text = '#include <cute/util/type_traits.hpp>\nextern "C" __global__ void tiny() {}'
     source = Source("tiny", text, "sm_90a", tmp_path)
-    assert compile_source(source, toolchain.find_toolchain.__wrapped__()).cubin
+    assert compile_source(source, toolchain.find_toolchain.__wrapped__()).code

@@ -11,8 +11,11 @@ import torch_cutlass_tune as tune
 from tests.helpers import run_python
 from torch_cutlass_tune import config
 from torch_cutlass_tune.config import entries
+from torch_cutlass_tune.config.schema import SETTINGS
 from torch_cutlass_tune.config.snapshot import current_settings
+from torch_cutlass_tune.settings import Search
 
+FAMILIES = "cutlass_tune_families"
 CAP, SWIZZLES = "cutlass_max_profiling_configs", "cutlass_swizzle_values"
 
 
@@ -44,6 +47,7 @@ def test_both_modules_hold_one_value(writer, reader):
 BAD = [
     *((CAP, value, "None or an integer of 0 or more") for value in (-1, "8", 2.5, True)),
     *((SWIZZLES, value, "1, 2, 4 and 8") for value in ([3], [], "2", 2, [2, "4"], [True], None)),
+    *((FAMILIES, v, "'cute' and 'collective'") for v in ([], "cute", ["cutlass"], [["cute"]])),
     ("cutlass_tune_enabled", "yes", "True or False"),
     *(("cutlass_tune_cache_dir", value, "path") for value in ("", 3)),
 ]
@@ -70,6 +74,16 @@ def test_a_list_edited_into_a_bad_one_is_refused_at_compile_time():
     config.cutlass_swizzle_values.append(3)
     with pytest.raises(ValueError, match=SWIZZLES):
         current_settings()
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["cute,collective", " collective, cute ", '["cute", "collective"]', "['collective','cute']"],
+)
+def test_families_are_read_however_a_list_is_written(text, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CUTLASS_TUNE_FAMILIES", text)
+    with config.patch(FAMILIES, SETTINGS[FAMILIES].initial()):
+        assert current_settings().search.families == ("collective", "cute")
 
 
 def test_a_misspelt_setting_is_refused():
@@ -158,7 +172,7 @@ def test_in_tree_settings_apply_while_ours_are_at_their_defaults(group):
         f"{group}.cutlass_op_denylist_regex": "_2x1_",
     }
     with inductor.patch(theirs):
-        assert tuple(vars(current_settings().search).values()) == (3, (4,), "pingpong", "_2x1_")
+        assert current_settings().search == Search(3, (4,), "pingpong", "_2x1_")
         with inductor.patch({CAP: 5, SWIZZLES: [8]}):
             assert (current_settings().search.cap, current_settings().search.swizzles) == (5, (8,))
 

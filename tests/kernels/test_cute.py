@@ -4,7 +4,8 @@ import pytest
 
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.kernels.cute import operands, space
+from torch_cutlass_tune.kernels import operands
+from torch_cutlass_tune.kernels.cute import space
 from torch_cutlass_tune.kernels.cute.kernel import Kernel
 from torch_cutlass_tune.problem import Operand, Problem
 
@@ -59,7 +60,7 @@ def test_the_kernels_that_need_most_registers_build_cleanly(bias):
     pending = {kernel: build(kernel.source(), current_settings()) for kernel in hungriest}
     for kernel, future in pending.items():
         binary = future.result()
-        assert binary.cubin.startswith(b"\x7fELF")
-        assert kernel.name.encode() in binary.cubin
+        assert binary.code.startswith(b"\x7fELF")
+        assert kernel.name.encode() in binary.code
         # With fewer than 168 at launch, the consumers' request for more would wait forever.
         assert (binary.registers, binary.spill_bytes, binary.serialised) == (168, 0, False)

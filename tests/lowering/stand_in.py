@@ -6,13 +6,16 @@ Only compiling, launching and the clock are replaced.
 
 import ctypes
 from concurrent.futures import Future
+from pathlib import Path
 
 import torch
 
 from tests.helpers import H100
 from torch_cutlass_tune import devices, runtime, tuner
+from torch_cutlass_tune.build import pool
+from torch_cutlass_tune.build.nvcc_toolchain import Nvcc
 from torch_cutlass_tune.build.toolchain import Toolchain
-from torch_cutlass_tune.kernels.cute import CuteFamily
+from torch_cutlass_tune.kernels import FAMILIES
 from torch_cutlass_tune.profiler import bench
 from torch_cutlass_tune.profiler.operands import View
 
@@ -28,10 +31,14 @@ class StandIn:
         monkeypatch.setattr("torch._inductor.graph.should_assume_input_aligned", lambda _: True)
         monkeypatch.setattr(devices, "gpu_of", lambda device: H100)
         monkeypatch.setattr(devices, "current_stream", lambda index: 0)
-        monkeypatch.setattr(tuner, "find_toolchain", lambda: Toolchain((13, 0), (), "stand-in"))
+        monkeypatch.setattr(pool, "find_toolchain", lambda: Toolchain((13, 0), (), "stand-in"))
+        monkeypatch.setattr(
+            pool, "find_nvcc", lambda arch: Nvcc(Path(), (13, 0), "", (), "stand-in")
+        )
         monkeypatch.setattr(tuner, "build", lambda source, settings: built)
         monkeypatch.setattr(runtime, "build", lambda source, settings: built)
-        monkeypatch.setattr(CuteFamily, "load", lambda _, c, p, *rest: Launcher(self, c, p))
+        for family in FAMILIES.values():
+            monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: Launcher(self, c, p))
         monkeypatch.setattr(bench, "Timer", lambda sets, *rest: Timer(self, sets))
         monkeypatch.setattr(bench, "sets_to_rotate", lambda *_: 2)
 

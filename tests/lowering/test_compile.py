@@ -17,6 +17,7 @@ from torch._inductor.virtualized import V
 import torch_cutlass_tune as tune
 from tests.helpers import STOCK_FAILS_ON_A_SCALAR_BIAS, assert_matches
 from torch_cutlass_tune import devices, tuner
+from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.source import BuildError
 from torch_cutlass_tune.kernels.family import LaunchError
 from torch_cutlass_tune.problem import Gpu
@@ -235,13 +236,13 @@ def test_dynamic_shapes(stand_in):
 
 
 def test_another_gpu(stand_in, monkeypatch):
-    monkeypatch.setattr(devices, "gpu_of", lambda _: Gpu("NVIDIA A100", "sm_80", 108, 40 * 2**20))
+    monkeypatch.setattr(devices, "gpu_of", lambda _: Gpu("Tesla T4", "sm_75", 40, 4 * 2**20))
     assert run_mm(stand_in) == []
-    assert_skipped("NVIDIA A100 is sm_80")
+    assert_skipped("Tesla T4 is sm_75")
 
 
 def test_no_compiler(stand_in, monkeypatch, caplog):
-    monkeypatch.setattr(tuner, "find_toolchain", lambda: "NVRTC cannot be loaded")
+    monkeypatch.setattr(pool, "find_toolchain", lambda: "NVRTC cannot be loaded")
     assert run_mm(stand_in) == []
     assert_skipped("NVRTC")
     assert "NVRTC cannot be loaded" in caplog.text

@@ -1,12 +1,14 @@
 """Through torch.compile, on the GPU."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import config as inductor
+from typer.testing import CliRunner
 
 import torch_cutlass_tune as tune
 from tests.helpers import (
@@ -16,6 +18,7 @@ from tests.helpers import (
     our_kernels_profiled,
     run_python,
 )
+from torch_cutlass_tune.cli import app
 from torch_cutlass_tune.kernels.cute import launch
 from torch_cutlass_tune.profiler import bench
 
@@ -29,6 +32,21 @@ def _only_ours():
     """Whoever is fastest on a given day, these tests run our kernel."""
     with inductor.patch(max_autotune_gemm_backends="CUTLASS", cutlass_max_profiling_configs=2):
         yield
+
+
+@pytest.fixture(params=["cute", pytest.param("collective", marks=pytest.mark.nvcc)])
+def family(request):
+    """One collective kernel per GEMM, since each takes a minute to build."""
+    cap = 2 if request.param == "cute" else 1
+    with inductor.patch(cutlass_tune_families=[request.param], cutlass_max_profiling_configs=cap):
+        yield request.param
+    assert {m.family for d in tune.decisions() for m in d.measured} <= {request.param}
+
+
+EACH_FAMILY = pytest.mark.usefixtures("family")
+COLLECTIVE = pytest.mark.parametrize(
+    "family", [pytest.param("collective", marks=pytest.mark.nvcc)], indirect=True
+)
 
 
 def new(*shape, dtype=torch.bfloat16):
@@ -52,6 +70,7 @@ def check_ours(function, *inputs, roundings=1):
     assert not any(d.failures for d in decisions)
 
 
+@EACH_FAMILY
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("layout", ["tn", "tt", "nn", "nt"])
 def test_mm_in_every_layout(layout, dtype):
@@ -63,6 +82,7 @@ def test_mm_in_every_layout(layout, dtype):
     assert all(f"_{layout}_" in name for name in chosen())
 
 
+@EACH_FAMILY
 @pytest.mark.parametrize(
     "shape",
     [(520,), (1, 520), (333, 1), (333, 520), pytest.param((), marks=STOCK_FAILS_ON_A_SCALAR_BIAS)],
@@ -75,6 +95,7 @@ def test_addmm_with_every_bias(shape):
     check_ours(function, new(shape), new(333, 200), new(200, 520))
 
 
+@EACH_FAMILY
 def test_bmm_and_baddbmm():
     def function(bias, a, b):
         shared = b[:1].expand_as(b)
@@ -83,6 +104,7 @@ def test_bmm_and_baddbmm():
     check_ours(function, new(3, 1, 264), new(3, 130, 72), new(3, 72, 264))
 
 
+@EACH_FAMILY
 def test_views_of_shared_buffers():
     def function(x):
         q, k = x[:512, :512], x[512:, 512:]
@@ -91,6 +113,7 @@ def test_views_of_shared_buffers():
     check_ours(function, new(1024, 1024))
 
 
+@EACH_FAMILY
 @pytest.mark.parametrize("mode", ["max-autotune", NO_GRAPHS])
 def test_forward_and_backward(mode):
     model = torch.nn.Sequential(
@@ -170,6 +193,7 @@ def test_a_kernel_with_wrong_results_is_never_used(monkeypatch):
     assert [f.kind for f in decision.failures] == ["wrong_result"] * 2
 
 
+@EACH_FAMILY
 def test_tuning_leaves_the_random_state_alone():
     inputs = new(256, 256), new(256, 256)
     before = torch.cuda.get_rng_state(), torch.get_rng_state()
@@ -178,6 +202,7 @@ def test_tuning_leaves_the_random_state_alone():
     assert torch.equal(torch.get_rng_state(), before[1])
 
 
+@EACH_FAMILY
 def test_inference_mode_and_autocast():
     layer, x = torch.nn.Linear(264, 520).cuda(), new(300, 264, dtype=torch.float32)
     compiled = torch.compile(layer, mode=NO_GRAPHS)
@@ -214,12 +239,82 @@ def test_what_is_not_covered_runs_on_aten_and_says_why(inputs, reason):
     assert reason in decision.reason
 
 
+@EACH_FAMILY
 def test_an_aligned_input_at_compile_time_and_a_misaligned_one_later():
     buffer, b = new(256 * 64 + 8), new(64, 256)
     compiled = torch.compile(torch.mm, mode=NO_GRAPHS)
     for a in (buffer[:-8].view(256, 64), buffer[1:-7].view(256, 64)):
         assert_matches(compiled(a, b), a.double() @ b.double())
         assert our_kernels_in(lambda a=a: compiled(a, b)) == chosen() != set()
+
+
+@COLLECTIVE
+@pytest.mark.parametrize(
+    ("inputs", "kind"),
+    [
+        (lambda: (new(64, 1023), new(64, 1023).T), "align1x1x8"),
+        (lambda: (new(64, 1022), new(66, 1022).T), "align2x2x2"),
+        (lambda: (new(64, 64), new(1001, 64).T), "pingpong_bias_any"),
+        (lambda: (new(64 * 64 + 1)[1:].view(64, 64), new(64, 64)), "align1x8x8"),
+    ],
+    ids=["K=1023", "K=1022", "N=1001", "offset"],
+)
+def test_what_tma_cannot_take_gets_a_kernel_of_lower_alignment(family, inputs, kind):
+    with inductor.patch(shape_padding=False):
+        check_ours(torch.mm, *inputs())
+    assert [kind in name for name in chosen()] == [True]
+
+
+@COLLECTIVE
+@pytest.mark.parametrize("split", [False, True], ids=["stream_k", "split_k"])
+def test_stream_k_under_graph_replay(family, split, monkeypatch):
+    def rigged(finalists):
+        return next(f for f in finalists if ("split" in f.name) == split), "rigged"
+
+    monkeypatch.setattr("torch_cutlass_tune.search.contest.verdict", rigged)
+    compiled = torch.compile(lambda x, w: F.linear(x, w), mode="max-autotune")
+    only_stream_k = {"cutlass.cutlass_op_allowlist_regex": "128x128x64_1x1_stream_k"}
+    with inductor.patch(only_stream_k, cutlass_max_profiling_configs=4):
+        for _ in range(4):  # warms up, records, then replays
+            x, w = new(256, 2048), new(2048, 2048)
+            assert_matches(first := compiled(x, w).clone(), x.double() @ w.double().T)
+    assert all(torch.equal(compiled(x, w), first) for _ in range(1000))
+    assert our_kernels_profiled(lambda: compiled(x, w)) == chosen() != set()
+    assert [d.candidate.split > 1 for d in tune.decisions()] == [split]
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.nvcc
+def test_both_families_meet_in_one_contest():
+    both = {
+        "cutlass_tune_families": ["cute", "collective"],
+        "cutlass.cutlass_op_allowlist_regex": "_128x128x64_1x1_pingpong",
+    }
+    with inductor.patch(both):
+        check_ours(F.linear, new(512, 256), new(512, 256))
+    assert {m.family for m in tune.decisions()[0].measured} == {"cute", "collective"}
+
+
+@pytest.mark.nvcc
+def test_libraries_that_were_built_ahead_run_without_nvcc():
+    shape, flags = "16x4096x4096", "--families collective --cap 1"
+    assert CliRunner().invoke(app, f"build --shape {shape} {flags}").exit_code == 0
+    output = run_python(
+        """
+        import torch, torch_cutlass_tune as tune
+        from tests.helpers import assert_matches, our_kernels_in
+        tune.enable()
+        x, w = (torch.randn(m, 4096, dtype=torch.bfloat16, device="cuda") for m in (16, 4096))
+        compiled = torch.compile(lambda x, w: x @ w.T, mode="max-autotune-no-cudagraphs")
+        assert_matches(compiled(x, w), x.double() @ w.double().T)
+        print(*our_kernels_in(lambda: compiled(x, w)), tune.stats().builds)
+        """,
+        CUDACXX="no-such-nvcc",
+        TORCHINDUCTOR_CUTLASS_TUNE_FAMILIES="collective",
+        TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS="CUTLASS",
+        TORCHINDUCTOR_CUTLASS_MAX_PROFILING_CONFIGS="1",
+    )
+    assert re.fullmatch(r"cutlass_tune_collective_\w+ 0", output.splitlines()[-1])
 
 
 def test_a_second_process_builds_nothing_and_times_nothing(tmp_path):

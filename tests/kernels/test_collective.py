@@ -1,0 +1,169 @@
+import ctypes
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import H100
+from tests.kernels.harness import build_all
+from torch_cutlass_tune.decision import SWIZZLES, Candidate
+from torch_cutlass_tune.generator import rank
+from torch_cutlass_tune.kernels import FAMILIES
+from torch_cutlass_tune.kernels.collective import builder, parse, tensor_op_space
+from torch_cutlass_tune.kernels.family import LaunchError
+from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
+from torch_cutlass_tune.settings import Search
+
+LINEAR = Problem.linear(4096, 4096, 4096)
+BIASES = [None, *map(Operand, [(0, 0, 1), (0, 1, 0), (0, 4096, 1), (0, 0, 0)])]
+
+
+def candidates(problem, gpu=H100, swizzles=(2,)):
+    return rank(problem, gpu, Search(swizzles=swizzles, families=("collective",)))
+
+
+def best(problem, gpu=H100):
+    return parse(candidates(problem, gpu)[0].kernel)
+
+
+@pytest.mark.parametrize("gpu", REFERENCE_GPUS.values(), ids=REFERENCE_GPUS)
+def test_a_name_spells_out_its_kernel(gpu):
+    for layer in (LINEAR, *LINEAR.gradients(), Problem.linear(512, 1001, 1023, "float16")):
+        for bias in BIASES:
+            names = list(FAMILIES["collective"].kernels(replace(layer, bias=bias), gpu))
+            assert len(set(names)) == len(names) > 0
+            for name in names:
+                assert (parse(name).name, parse(name).source().arch) == (name, gpu.arch)
+
+
+@pytest.mark.parametrize("tail", ["\n", "(); evil", "x"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_other_text_is_not_a_name(arch, tail):
+    with pytest.raises(ValueError, match="not the name of a collective kernel"):
+        parse(best(LINEAR, REFERENCE_GPUS[arch]).name + tail)
+
+
+def test_the_ranking_follows_the_shape():
+    assert best(LINEAR).tile_m * best(LINEAR).tile_n >= 128 * 128
+    assert best(Problem.linear(16, 4096, 4096)).swapped
+    assert best(Problem.linear(16384, 4096, 256)).pingpong
+    assert best(Problem.linear(128, 256, 2**17)).stream_k
+
+
+def test_only_kernels_that_wait_for_their_predecessor_get_a_dependent_launch():
+    problems = (LINEAR, Problem.linear(512, 512, 1023))
+    names = [
+        name
+        for gpu in REFERENCE_GPUS.values()
+        for problem in problems
+        for name in FAMILIES["collective"].kernels(problem, gpu)
+    ]
+    for kernel in map(parse, names):
+        assert kernel.dependent_launch == ("CUTLASS_ENABLE_GDC_FOR_SM90" in kernel.source().text)
+    dependent = {parse(name).schedule for name in names if parse(name).dependent_launch}
+    assert dependent == {"pingpong", "cooperative"}
+
+
+def test_kernels_that_are_reported_to_hang_are_not_offered():
+    for candidate in candidates(replace(LINEAR, bias=Operand((0, 4096, 1)))):
+        kernel = parse(candidate.kernel)
+        assert kernel.cluster_size == 1 or kernel.schedule == "cooperative"
+
+
+sizes = st.integers(1, 1200).map(lambda size: 8 * size)
+
+
+@given(sizes, sizes, sizes)
+def test_all_blocks_of_a_split_fit_on_the_gpu_at_once(m, n, k):
+    problem = Problem.linear(m // 8, n, k)
+    for candidate in candidates(problem, swizzles=SWIZZLES):
+        kernel = parse(candidate.kernel)
+        computed = kernel.as_computed(problem)
+        swizzle = kernel.swizzle(candidate.swizzle, computed, H100.sms)
+        assert swizzle <= candidate.swizzle
+        if candidate.split > 1:
+            assert kernel.stream_k
+            assert all(side % swizzle == 0 for side in kernel.grid(computed))  # so, no padding
+            assert kernel.items(computed) * candidate.split <= H100.sms
+
+
+def test_the_swizzle_is_lowered_where_its_padding_would_cost_a_wave():
+    kernel = parse("cutlass_tune_collective_sm90_bf16_tn_128x128x64_1x1_pingpong_bias_none")
+    assert kernel.swizzle(8, Problem.linear(8192, 8192, 64), 132) == 8
+    assert kernel.swizzle(8, Problem.linear(6 * 128, 8192, 64), 132) == 2
+    assert kernel.swizzle(8, Problem.linear(3 * 128, 44 * 128, 64), 132) == 1
+
+
+@pytest.mark.parametrize(
+    ("problem", "alignments"),
+    [
+        (Problem.linear(512, 512, 1023), (1, 1, 1, 8)),
+        (Problem.linear(512, 514, 1020, bias=True), (4, 4, 2, 2)),
+        (replace(LINEAR, a=Operand((0, 4098, 1))), (2, 8, 1, 8)),
+        (replace(LINEAR, b=Operand((0, 1, 4096), aligned=False)), (8, 1, 1, 8)),
+        (replace(LINEAR, batch=2, a=Operand((2**24 + 4, 4096, 1))), (4, 8, 1, 8)),
+        (Problem.linear(512, 50257, 768), (8, 8, 1, 1)),
+    ],
+)
+def test_each_operand_gets_the_widest_access_that_it_allows(problem, alignments):
+    assert {parse(c.kernel).alignments for c in candidates(problem)} == {alignments}
+
+
+@pytest.mark.nvrtc
+def test_our_tables_agree_with_cutlass_librarys():
+    from cutlass_library import library
+
+    for arch, kib in tensor_op_space.SHARED_KIB.items():
+        assert library.SharedMemPerCC[int(arch.strip("sma_"))] == kib
+    for kernel, epilogue in builder.SCHEDULES.values():
+        assert f"cutlass::gemm::{kernel}" in library.KernelScheduleTag.values()
+        assert f"cutlass::epilogue::{epilogue}" in library.EpilogueScheduleTag.values()
+
+
+@pytest.mark.nvrtc
+def test_a_kernel_is_not_launched_on_another_layout():
+    from torch_cutlass_tune.kernels.collective.launch import call_for
+
+    with pytest.raises(LaunchError, match="does not read the layout"):
+        call_for(best(LINEAR), candidates(LINEAR)[0], LINEAR.gradients()[0], H100.sms)
+
+
+def assert_built_cleanly(kernels, cache_dir):
+    binaries = build_all(kernels, cache_dir)
+    for kernel, binary in zip(kernels, binaries, strict=True):
+        assert kernel.name.encode() in binary.code
+        assert (binary.spill_bytes, binary.serialised) == (0, False)
+        assert binary.registers > 0
+        assert len(binary.code) < 2**21
+    return binaries
+
+
+@pytest.mark.nvcc
+def test_a_hopper_and_an_ampere_kernel_build_into_small_libraries(shared_cache):
+    from torch_cutlass_tune.kernels.collective import launch, library
+
+    problem, a100 = Problem.linear(4000, 4096, 4096, bias=True), REFERENCE_GPUS["sm_80"]
+    hopper = parse("cutlass_tune_collective_sm90_bf16_tn_128x192x64_2x1_pingpong_bias_row")
+    ampere = best(problem, a100)
+    binaries = assert_built_cleanly([hopper, ampere], shared_cache)
+
+    # They load without torch's libraries or a driver, and both sides lay out the structs alike.
+    _, exports = (library.load(binary.code) for binary in binaries)
+    call = launch.call_for(ampere, Candidate("collective", ampere.name, 4, "along_m"), problem, 108)
+    plan = exports.plan(call)
+    along_m, along_n = ampere.grid(problem)
+    assert (tuple(plan.grid), tuple(plan.cluster)) == ((4 * along_m, along_n // 4, 1), (1, 1, 1))
+    assert (plan.shared_bytes, plan.workspace_bytes) == (ampere.stages * ampere.stage_bytes, 0)
+    call.out = 0x1234567800
+    assert bytes(ctypes.c_void_p(call.out)) in exports.params(call, plan).raw
+
+
+@pytest.mark.nvcc
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100a"])
+def test_the_kernels_of_other_architectures_build(arch, shared_cache):
+    family, gpu = FAMILIES["collective"], REFERENCE_GPUS[arch]
+    kernels = [parse(name) for name in family.kernels(replace(LINEAR, bias=BIASES[1]), gpu)]
+    kernels += [best(problem, gpu) for problem in (*LINEAR.gradients(), Problem.linear(9, 9, 9))]
+    assert_built_cleanly(kernels, shared_cache)
