@@ -25,4 +25,4 @@ memcheck:
 	@python=$$(sh .ci/python-with "$(PYTHON)" test) && PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 		compute-sanitizer --tool memcheck --kernel-name kns=cutlass_tune \
 		--report-api-errors no --error-exitcode 1 \
-		"$$python" -m pytest tests/kernels/test_cute_gpu.py $(ARGS)
+		"$$python" -m pytest -m gpu tests/kernels $(ARGS)
