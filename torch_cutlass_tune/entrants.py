@@ -42,6 +42,10 @@ def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> list[Candidate] 
         journal.warn_once(f"no {family} kernels can be built, because {reason}")
     if candidates:
         return candidates
-    if missing or rejections:
-        return "; ".join(missing.values()) or f"every kernel was rejected; first, {rejections[0]}"
+    if missing:
+        return "; ".join(missing.values())
+    if rejections:
+        reason = f"every kernel was rejected; first, {rejections[0]}"
+        journal.warn_once(f"GEMMs take the stock path, because {reason}")
+        return reason
     return "the allowlist and denylist regexes leave no kernel for this problem"

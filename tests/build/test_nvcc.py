@@ -1,8 +1,10 @@
+import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -56,6 +58,8 @@ def test_a_rejection_is_remembered_until_the_source_or_the_toolchain_changes(rea
         fails("kernel.cu(1): error: out of memory"),
         fails("kernel.cu:1:1: fatal error: error writing to x.ii: No space left on device"),
         fails("<command-line>: fatal error: cuda_runtime.h: No such file or directory"),
+        fails("ld: cannot find -lcudart_static", "collect2: error: ld returned 1 exit status"),
+        fails("host_config.h:143:2: error: #error -- unsupported GNU version!"),
     ],
 )
 def test_a_fault_of_the_machine_is_not_remembered(action, fake_nvcc):
@@ -122,18 +126,41 @@ def test_processes_that_start_cold_together_build_a_kernel_once(fake_nvcc, tmp_p
     assert fake_nvcc.events() == ["start", "end"]
 
 
-def test_an_exit_stops_nvcc_and_leaves_nothing_behind(fake_nvcc, tmp_path):
+@pytest.mark.parametrize("end", ["sys.exit()", "os._exit(0)"], ids=["exit", "as if killed"])
+def test_the_end_of_the_process_stops_nvcc_and_leaves_nothing_behind(end, fake_nvcc, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     run_python(
         f"""{BUILD}
-    build(source_that("time.sleep(3000)"), current_settings())
+    import os, sys
+    for name in "abc":
+        build(source_that("time.sleep(3000)", name), current_settings())
     wait_until(pathlib.Path({str(fake_nvcc.log)!r}).read_text)
+    {end}
         """,
         TMPDIR=str(scratch),
+        TORCHINDUCTOR_COMPILE_THREADS="1",
     )
-    command = Path("/proc", fake_nvcc.log.read_text().split()[1], "cmdline")
-    deadline = time.monotonic() + 10
-    while command.exists() and command.read_text():
+    _, pid = fake_nvcc.log.read_text().split()
+
+    def is_running():
+        with contextlib.suppress(OSError):
+            return Path("/proc", pid, "cmdline").read_text()
+
+    deadline = time.monotonic() + 30
+    while is_running() or list(scratch.glob("cutlass_tune_*")):
         assert time.monotonic() < deadline
-    assert not list(scratch.glob("cutlass_tune_*"))
-    assert pool.obstacle(source_that("time.sleep(3000)"), current_settings()) is None
+        time.sleep(0.02)
+    assert pool.obstacle(source_that("time.sleep(3000)", "a"), current_settings()) is None
+
+
+def test_a_library_that_is_damaged_or_unreadable_is_not_available(fake_nvcc, monkeypatch, caplog):
+    source, settings = source_that(), current_settings()
+    build_as_a_new_process(source)
+    fake_nvcc.use(None)
+    with monkeypatch.context() as another_user:
+        another_user.setattr("os.listdir", Mock(side_effect=PermissionError))
+        assert isinstance(pool.obstacle(source, settings), BuildError)
+    assert "cannot be read" in caplog.text
+    assert pool.obstacle(source, settings) is None
+    next(settings.cache_dir.glob("binaries/*.so")).write_text("a lib")
+    assert isinstance(pool.obstacle(source, settings), BuildError)

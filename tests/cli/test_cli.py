@@ -56,6 +56,7 @@ def test_a_shape_without_candidates_is_explained():
         ("candidates --shape 64x64x64 --families cutlass", "'cute' and 'collective'"),
         ("build --shape 64", "--shape must be MxNxK"),
         ("build --families cute,", "cutlass_tune_families"),
+        ("build --cap 1", "need --shape"),
         ("build --arch sm_120", "sm_80"),
         ("bench --class huge", "--class must be among decode, large"),
         ("bench --arm mine", "--arm must be among default, max-autotune, ours"),

@@ -48,3 +48,10 @@ def test_each_thing_that_is_missing_has_a_remedy(report_on, fake_nvcc, monkeypat
 def test_no_gpu_and_an_old_one(report_on):
     assert "without a GPU" in report_on("no CUDA GPU is available")[1]
     assert "use a GPU of sm_90a" in report_on(Gpu("Tesla T4", "sm_75", 40, 2**22))[0]["GPU"]
+
+
+def test_an_nvcc_that_runs_but_cannot_build(report_on, fake_nvcc):
+    script = fake_nvcc.install("13.0.1")
+    failure = "sys.exit('host_config.h:1:2: error: #error -- unsupported GNU version!')"
+    script.write_text(script.read_text().replace('note("start")', failure))
+    assert "name an older one in NVCC_CCBIN" in report_on(H100)[0]["nvcc"]

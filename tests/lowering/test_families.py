@@ -107,3 +107,11 @@ def test_a_rejected_kernel_is_dropped_and_the_decision_is_still_kept(stand_in, m
     assert [(f.kind, f.detail) for f in tune.decisions()[0].failures] == [("rejected", "it spills")]
     assert compile_again(stand_in) == (True, 0, True)
     assert compile_again(stand_in, fx_graph_cache=False) == (False, 0, True)
+
+
+@pytest.mark.usefixtures("on_ampere")
+def test_if_every_kernel_was_rejected_a_warning_says_why(stand_in, monkeypatch, caplog):
+    monkeypatch.setattr(pool, "obstacle", lambda *_: RejectedError("it spills"))
+    assert run_two_gemms(stand_in) == []
+    (warning,) = warnings(caplog)
+    assert "every kernel was rejected; first, it spills" in warning

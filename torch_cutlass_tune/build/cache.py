@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import os
 import re
 from dataclasses import asdict
 from pathlib import Path
 
 from ..files import digest, write_to_cache
+from ..journal import warn_once
 from . import nvcc, nvrtc
 from .nvcc_toolchain import Nvcc, fits_driver
 from .source import Binary, Source
@@ -26,17 +28,26 @@ def binary_path(cache_dir: Path, source: Source, toolchain: Toolchain | Nvcc) ->
     return cache_dir / "binaries" / name
 
 
-def built_elsewhere(cache_dir: Path, source: Source) -> Path | None:
+def built_elsewhere(cache_dir: Path, source: Source) -> Binary | None:
     """A library of this source from any nvcc that fits the driver, for a machine without one."""
-    for path in sorted((cache_dir / "binaries").glob(f"{_library_key(source)}-*.so"), reverse=True):
-        release = re.search(r"-cuda(\d+)-", path.name)
-        if release and fits_driver(int(release[1])):
-            return path
+    pattern = re.compile(rf"{_library_key(source)}-cuda(\d+)-")
+    for name in reversed(libraries(cache_dir)):
+        found = pattern.match(name)
+        if found and fits_driver(int(found[1])) and (binary := load(cache_dir / "binaries" / name)):
+            return binary
     return None
 
 
-def libraries_digest(cache_dir: Path) -> str:
-    return digest(sorted(path.name for path in (cache_dir / "binaries").glob("*.so")))
+def libraries(cache_dir: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(cache_dir / "binaries") if name.endswith(".so"))
+    except PermissionError:
+        warn_once(
+            f"{cache_dir} cannot be read: fill it as the user who runs the model, or chown it"
+        )
+    except OSError:
+        pass
+    return []
 
 
 def load(path: Path) -> Binary | None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import re
-import signal
+import shutil
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from .nvcc_toolchain import Nvcc
@@ -32,22 +32,34 @@ JOB_BYTES = 4 * 2**30
 
 _TIMEOUT_S = 1800
 
-# A complaint about the source, as against one about the machine, which may pass.
-_DIAGNOSTIC = re.compile(r"^.*(?:[\d)]: error\b|^ptxas.*\berror\b|Unsupported gpu arch).*", re.M)
-_SHORTAGE = re.compile(r"out of memory|exhausted|Cannot allocate|No space left|Killed|signal", re.I)
+# A complaint about a line of the source. One from the linker, or from a header that refuses the
+# host compiler, is about the machine, which may be mended without a change of any version.
+_DIAGNOSTIC = re.compile(r"^(?:.*(?:\(\d+\)|:\d+:\d+): error\b(?!: #error)|ptxas.*\berror\b)", re.M)
+_SHORTAGE = re.compile(
+    r"out of memory|exhausted|Cannot allocate|No space|quota|Killed|signal", re.I
+)
 
-_running: set[subprocess.Popen[str]] = set()
+# Runs its arguments. If its input closes first, as when this process ends in whatever way, it
+# stops every compiler in its process group and removes their files.
+_SUPERVISOR = """
+exec 3<&0
+(trap '' TERM; read -r _ <&3; kill 0; command -p rm -rf "$TMPDIR") &
+"$@" </dev/null 3<&-
+status=$?
+{ kill -KILL $!; wait $!; } 2>/dev/null
+exit $status
+"""
 
 
 def compile_source(source: Source, nvcc: Nvcc) -> Binary:
     start = time.perf_counter()
     try:
-        with tempfile.TemporaryDirectory(prefix="cutlass_tune_") as scratch:
-            Path(scratch, "kernel.cu").write_text(source.text)
+        with _scratch_directory() as scratch:
+            (scratch / "kernel.cu").write_text(source.text)
             status, log = _run(_command(source, nvcc), scratch)
             if status != 0:
                 raise _failure(source, status, log)
-            code = Path(scratch, "kernel.so").read_bytes()
+            code = (scratch / "kernel.so").read_bytes()
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"nvcc did not finish: {error}") from error
 
@@ -71,46 +83,41 @@ def _command(source: Source, nvcc: Nvcc) -> list[str]:
     ]
 
 
-def _run(command: list[str], scratch: str) -> tuple[int, str]:
-    # In a process group of its own, so that the compilers under it can be stopped with it.
-    with subprocess.Popen(
-        command,
-        cwd=scratch,
-        env={**os.environ, "TMPDIR": scratch, "LC_ALL": "C"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        process_group=0,
-    ) as process:
-        _running.add(process)
-        try:
-            log, _ = process.communicate(timeout=_TIMEOUT_S)
-        finally:
-            _running.discard(process)
-            _stop(process)
-    return process.returncode, log
+@contextlib.contextmanager
+def _scratch_directory() -> Iterator[Path]:
+    # A TemporaryDirectory would be removed at exit, under a compiler that might then be blamed.
+    path = Path(tempfile.mkdtemp(prefix="cutlass_tune_")).absolute()
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _run(command: list[str], scratch: Path) -> tuple[int, str]:
+    with (
+        (scratch / "log").open("w+", errors="replace") as log,
+        subprocess.Popen(
+            ["/bin/sh", "-c", _SUPERVISOR, "cutlass_tune", *command],
+            cwd=scratch,
+            env={**os.environ, "TMPDIR": str(scratch), "LC_ALL": "C"},
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            process_group=0,
+        ) as process,
+    ):
+        status = process.wait(_TIMEOUT_S)
+        log.seek(0)
+        return status, log.read()
 
 
 def _failure(source: Source, status: int, log: str) -> BuildError:
     complaint = _DIAGNOSTIC.search(log)
-    if complaint and status > 0 and not _SHORTAGE.search(log):
+    if complaint and not _SHORTAGE.search(log):
         return RejectedError(f"nvcc rejected {source.symbol}: {log[complaint.start() :][:2000]}")
-    return BuildError(f"nvcc ended with status {status}: {' '.join(log[-1000:].split())}")
-
-
-def _stop(process: subprocess.Popen[str]) -> None:
-    if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-@atexit.register
-def _stop_all() -> None:
-    for process in list(_running):
-        _stop(process)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_running.clear)
+    if re.search(r"unsupported (GNU|clang) version", log):
+        return BuildError(
+            "nvcc does not support this host compiler: name an older one in NVCC_CCBIN"
+        )
+    lines = [line for line in log.splitlines() if not line.startswith(("ptxas info", " "))]
+    return BuildError(f"nvcc ended with status {status}: {' '.join(lines)[-1000:]}")

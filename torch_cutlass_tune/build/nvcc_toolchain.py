@@ -1,4 +1,7 @@
-"""Finds an nvcc that fits the driver, and the host compiler that it needs."""
+"""Finds an nvcc that fits the driver, and the host compiler that it needs.
+
+The variables read here are CUDA's own and describe the machine, so they are not among the settings.
+"""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import journal
+from ..files import digest
 from ..settings import Settings
 from . import cache, machine, nvcc, nvrtc
 from .nvcc_toolchain import Nvcc, find_nvcc
@@ -33,7 +34,7 @@ def version(compiler: Compiler, arch: str, settings: Settings) -> str:
     """Changes whenever the binaries that can be had do."""
     toolchain = toolchain_for(compiler, arch)
     if isinstance(toolchain, str):
-        return f"no {compiler}, libraries {cache.libraries_digest(settings.cache_dir)}"
+        return f"no {compiler}, libraries {digest(cache.libraries(settings.cache_dir))}"
     return toolchain.version
 
 
@@ -51,8 +52,7 @@ def build(source: Source, settings: Settings) -> Future[Binary]:
     toolchain = toolchain_for(source.compiler, source.arch)
     pending: Future[Binary] = Future()
     if isinstance(toolchain, str):
-        prebuilt = cache.built_elsewhere(settings.cache_dir, source)
-        if prebuilt and (binary := cache.load(prebuilt)):
+        if binary := cache.built_elsewhere(settings.cache_dir, source):
             pending.set_result(binary)
         else:
             pending.set_exception(BuildError(toolchain))

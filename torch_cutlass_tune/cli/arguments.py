@@ -44,7 +44,8 @@ def parse_shape(text: str) -> tuple[int, int, int]:
 def parse_arch(text: str) -> Gpu:
     gpu = REFERENCE_GPUS.get(text) or REFERENCE_GPUS.get(f"{text}a")
     if gpu is None:
-        fail(f"--arch must be {' or '.join(REFERENCE_GPUS)}; got {text!r}")
+        *others, last = REFERENCE_GPUS
+        fail(f"--arch must be {', '.join(others)} or {last}; got {text!r}")
     return gpu
 
 

@@ -42,6 +42,8 @@ def build(
     """Fill the cache with the kernels that tuning would build. Needs no GPU."""
     gpu, dtype = arguments.parse_arch(arch), arguments.parse_dtype(dtype)
     sizes = [arguments.parse_shape(shape) for shape in shapes or ()]
+    if not sizes and (cap is not None or swizzles is not None):
+        fail("--cap and --swizzles need --shape: without one, every kernel is built")
     settings = replace(arguments.settings(), search=arguments.search(cap, swizzles, families))
     if fault := why_unwritable(settings.cache_dir):
         fail(fault, status=1)

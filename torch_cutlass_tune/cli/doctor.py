@@ -6,10 +6,10 @@ import torch
 import typer
 
 from .. import devices, generator
-from ..build import machine, nvcc, pool
+from ..build import cache, machine, nvcc, pool
 from ..build.nvcc_toolchain import driver_release, find_nvcc
 from ..build.packages import cutlass_headers
-from ..build.source import BuildError
+from ..build.source import BuildError, Source
 from ..build.toolchain import find_toolchain
 from ..files import why_unwritable
 from ..kernels import FAMILIES
@@ -84,6 +84,10 @@ def _nvcc(gpu: Gpu | str) -> Finding:
     found = find_nvcc(None if isinstance(gpu, str) else gpu.arch)
     if isinstance(found, str):
         return False, found
+    try:
+        nvcc.compile_source(Source("a test", "", "sm_80", found.path.parent, "nvcc"), found)
+    except BuildError as error:
+        return False, f"{found.path} cannot build an empty file, so mend or reinstall it: {error}"
     jobs = machine.parallel_jobs(nvcc.JOB_BYTES)
     major, minor = found.release
     return True, f"{major}.{minor} at {found.path}, with {found.host_compiler}, {jobs} jobs at once"
@@ -95,7 +99,11 @@ def _cache(settings: Settings) -> Finding:
         return False, fault
     kernels = sum(path.suffix in (".cubin", ".so") for path in directory.glob("binaries/*"))
     decisions = len(list(directory.glob("decisions/*/*.json")))
-    return True, f"{directory}, with {kernels} kernels and {decisions} decisions"
+    rejected = sum(cache.rejection(path) is not None for path in directory.glob("binaries/*.json"))
+    return (
+        True,
+        f"{directory}, with {kernels} kernels, {rejected} rejected, and {decisions} decisions",
+    )
 
 
 def _verdicts(gpu: Gpu | str, settings: Settings) -> Iterator[str]:

@@ -48,4 +48,4 @@ class Family(Protocol):
         """The source of the kernel of that name. ``ValueError`` if there is no such kernel."""
 
     def load(self, candidate: Candidate, problem: Problem, binary: Binary, device: int) -> Launcher:
-        """Raises ``LaunchError`` if the driver refuses."""
+        """Raises ``LaunchError`` if the driver refuses, and ``BuildError`` if the system does."""

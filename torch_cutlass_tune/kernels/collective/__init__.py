@@ -14,7 +14,8 @@ from . import builder_space, tensor_op_space
 from .builder import HOPPER, BuilderKernel
 from .tensor_op import TensorOpKernel
 
-_MAX_GRID_DEPTH = 65535
+_MAX_GRID_SIDE = 65535
+_MAX_N = 64 * _MAX_GRID_SIDE
 
 
 class CollectiveFamily:
@@ -31,10 +32,11 @@ class CollectiveFamily:
             return f"{gpu.name} is {gpu.arch}, and the collective kernels need one of {archs}"
         if reason := operands.refusal(problem) or operands.stride_refusal(problem, 1):
             return reason
-        is_persistent = gpu.arch == HOPPER and builder_space.covers(problem, gpu)
-        if problem.batch > _MAX_GRID_DEPTH and not is_persistent:
-            return f"the batch is above {_MAX_GRID_DEPTH}"
-        return None
+        if gpu.arch == HOPPER and builder_space.covers(problem, gpu):
+            return None  # persistent, so its grid is small
+        if problem.batch > _MAX_GRID_SIDE:
+            return f"the batch is above {_MAX_GRID_SIDE}"
+        return f"N is above {_MAX_N}" if problem.n > _MAX_N else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
         return (kernel.name for kernel in _space(problem, gpu).kernels(problem, gpu))

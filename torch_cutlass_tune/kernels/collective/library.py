@@ -7,6 +7,7 @@ import functools
 import tempfile
 from ctypes import byref, c_float, c_int, c_int64, c_uint, c_void_p
 
+from ...build.source import BuildError
 from .. import driver
 from ..family import LaunchError
 
@@ -39,7 +40,10 @@ class Library:
                 file.flush()
                 self._exports = ctypes.CDLL(file.name)
         except OSError as error:
-            raise LaunchError(f"a kernel's library cannot be loaded: {error}") from error
+            raise BuildError(
+                f"a kernel's library cannot be loaded; set TMPDIR to a directory that has space "
+                f"and allows execution ({error})"
+            ) from error
 
     def function(self) -> int:
         """The kernel's handle in the current context."""
