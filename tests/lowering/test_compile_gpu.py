@@ -273,8 +273,11 @@ def test_stream_k_under_graph_replay(family, split, monkeypatch):
 
     monkeypatch.setattr("torch_cutlass_tune.search.contest.verdict", rigged)
     compiled = torch.compile(lambda x, w: F.linear(x, w), mode="max-autotune")
-    only_stream_k = {"cutlass.cutlass_op_allowlist_regex": "128x128x64_1x1_stream_k"}
-    with inductor.patch(only_stream_k, cutlass_max_profiling_configs=4):
+    every_split = {
+        "cutlass.cutlass_op_allowlist_regex": "128x128x64_1x1_stream_k",
+        "cutlass_max_profiling_configs": 4,
+    }
+    with inductor.patch(every_split):
         for _ in range(4):  # warms up, records, then replays
             x, w = new(256, 2048), new(2048, 2048)
             assert_matches(first := compiled(x, w).clone(), x.double() @ w.double().T)

@@ -29,6 +29,11 @@ _NAME = re.compile(
     re.ASCII,
 )
 
+_DEPENDENT_LAUNCH = "#define CUTLASS_ENABLE_GDC_FOR_SM90\n"
+# Without these the builder silently takes a narrow wgmma. The host's passes, which they would slow
+# by half a minute, may do so: nothing that they lay out depends on the atom.
+_EXTENDED_ATOMS = "#ifdef __CUDA_ARCH__\n#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n#endif\n"
+
 # The swizzles, and the blocks that CUTLASS wants along both sides of the grid for each.
 _BLOCKS_NEEDED = {8: 6, 4: 3, 2: 2}
 
@@ -120,12 +125,11 @@ class BuilderKernel(Tiling):
             f"cutlass::gemm::{'StreamK' if self.stream_k else 'Persistent'}Scheduler",
             f"Bias::{(bias or self.bias).capitalize()}",
         )
-        macros = {
-            "CUTLASS_ENABLE_GDC_FOR_SM90": self.dependent_launch,
-            "CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED": self.needs_extended_atoms,
-        }
-        wanted = [macro for macro, is_wanted in macros.items() if is_wanted]
-        return library_source(self.name, self.arch, "builder.cuh", "BuilderGemm", arguments, wanted)
+        prelude = _DEPENDENT_LAUNCH if self.dependent_launch else ""
+        prelude += _EXTENDED_ATOMS if self.needs_extended_atoms else ""
+        return library_source(
+            self.name, self.arch, "builder.cuh", "BuilderGemm", arguments, prelude
+        )
 
 
 def _transposed(operand: Operand) -> Operand:

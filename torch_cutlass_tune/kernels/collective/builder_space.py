@@ -65,7 +65,7 @@ _STAGE_ROOM = 210 * 1024  # about what the epilogue leaves of shared memory
 
 # Clearing the counters, the lost overlap with the kernel before, and handing on a partial tile.
 _STREAM_K_US = 4.0
-_HANDOVER_US_PER_ELEMENT = 1e-4
+_HANDOVER_US_PER_ELEMENT = 1.5e-4
 
 
 def bias_kind(problem: Problem) -> str:
@@ -149,13 +149,16 @@ def _time(
     if not kernel.stream_k:
         return cost.estimate_us(kernel, stages, swizzle, raster, problem, gpu)
 
-    # The blocks that share a tile are as a batch of shallower GEMMs, summed one after the other.
-    tiles, steps = kernel.items(problem), -(-problem.k // kernel.tile_k)
-    sharers = split if split > 1 else max(1, min(gpu.sms // tiles, steps // _MIN_STEPS))
-    shallow = replace(problem, batch=problem.batch * sharers, k=-(-problem.k // sharers))
-    time_us = cost.estimate_us(kernel, stages, swizzle, raster, shallow, gpu)
-    if split == 1 and tiles > gpu.sms:
-        time_us *= (1 + tiles / (tiles + -tiles % gpu.sms)) / 2  # half of the idle wave's worth
-    handovers = sharers - (split > 1)
+    def shared_by(blocks: int) -> float:
+        """The blocks that share a tile are as a batch of shallower GEMMs."""
+        shallow = replace(problem, batch=problem.batch * blocks, k=-(-problem.k // blocks))
+        return cost.estimate_us(kernel, stages, swizzle, raster, shallow, gpu)
+
+    if split > 1:
+        time_us, handovers = shared_by(split), split - 1
+    else:  # an even share is about as good as the best fixed split
+        most = max(1, problem.k // (kernel.tile_k * _MIN_STEPS))
+        time_us = min(shared_by(blocks) for blocks in (1, *_SPLITS) if blocks <= most)
+        handovers = min(most, -(-gpu.sms // kernel.items(problem)))
     handover_us = kernel.tile_m * kernel.tile_n * _HANDOVER_US_PER_ELEMENT
     return time_us + _STREAM_K_US + handovers * handover_us

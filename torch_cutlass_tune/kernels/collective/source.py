@@ -23,10 +23,10 @@ def library_source(
     header: str,
     template: str,
     arguments: Iterable[object],
-    macros: Iterable[str] = (),
+    prelude: str = "",
 ) -> Source:
     text = _TEXT.format(
-        prelude="".join(f"#define {macro}\n" for macro in macros),
+        prelude=prelude,
         header=header,
         template=template,
         arguments=", ".join(map(str, arguments)),
