@@ -164,3 +164,13 @@ def test_a_library_that_is_damaged_or_unreadable_is_not_available(fake_nvcc, mon
     assert pool.obstacle(source, settings) is None
     next(settings.cache_dir.glob("binaries/*.so")).write_text("a lib")
     assert isinstance(pool.obstacle(source, settings), BuildError)
+
+
+def test_the_runtime_headers_of_torchs_cuda_never_hide_nvccs_own():
+    check = (
+        "dirs = [pathlib.Path(a[2:]) for a in sys.argv if a.startswith('-I')]; "
+        "found = lambda name: any((d / name).exists() for d in dirs); "
+        "assert found('cccl/cuda/std/cstdint') and found('cuda/std/cstdint'); "
+        "assert not found('cuda_runtime.h')"
+    )
+    assert build_as_a_new_process(source_that(check)).code

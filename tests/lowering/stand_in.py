@@ -33,7 +33,7 @@ class StandIn:
         monkeypatch.setattr(devices, "current_stream", lambda index: 0)
         monkeypatch.setattr(pool, "find_toolchain", lambda: Toolchain((13, 0), (), "stand-in"))
         monkeypatch.setattr(
-            pool, "find_nvcc", lambda arch: Nvcc(Path(), (13, 0), "", (), "stand-in")
+            pool, "find_nvcc", lambda arch: Nvcc(Path(), (13, 0), "", None, "stand-in")
         )
         monkeypatch.setattr(tuner, "build", lambda source, settings: built)
         monkeypatch.setattr(runtime, "build", lambda source, settings: built)

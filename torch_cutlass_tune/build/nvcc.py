@@ -56,6 +56,8 @@ def compile_source(source: Source, nvcc: Nvcc) -> Binary:
     try:
         with _scratch_directory() as scratch:
             (scratch / "kernel.cu").write_text(source.text)
+            # Its real parent may hold the runtime headers of torch's CUDA, which would hide nvcc's.
+            (scratch / "cccl").symlink_to(nvcc.headers.cccl)
             status, log = _run(_command(source, nvcc), scratch)
             if status != 0:
                 raise _failure(source, status, log)
@@ -77,7 +79,7 @@ def _command(source: Source, nvcc: Nvcc) -> list[str]:
         *OPTIONS,
         f"--compiler-bindir={nvcc.host_compiler}",
         f"--generate-code=arch={source.arch.replace('sm', 'compute')},code={source.arch}",
-        *(f"-I{path}" for path in (source.include_dir, *nvcc.include_dirs)),
+        *(f"-I{path}" for path in (source.include_dir, nvcc.headers.cutlass, "cccl", ".")),
         f"-L{nvcc.path.parent.parent / 'lib'}",  # where pip's packages keep the runtime
         *("kernel.cu", "-o", "kernel.so"),
     ]

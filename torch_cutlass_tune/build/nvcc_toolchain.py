@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .packages import cutlass_headers, directory_in
+from .packages import Headers, cutlass_headers, directory_in
 from .source import BuildError
 
 _OLDEST = (12, 0)
@@ -29,7 +29,7 @@ class Nvcc:
     path: Path
     release: tuple[int, int]
     host_compiler: str
-    include_dirs: tuple[Path, ...]
+    headers: Headers
     version: str
     """Names everything outside this package that shapes a binary."""
 
@@ -96,12 +96,12 @@ def _completed(path: Path, release: tuple[int, int], full_release: str) -> Nvcc 
     if not host_version:
         return f"nvcc's host compiler, {host}, does not run: install g++, or name one in NVCC_CCBIN"
     try:
-        include_dirs, headers_version = cutlass_headers(release[0])
+        headers = cutlass_headers()
     except BuildError as error:
         return str(error)
     flags = (os.environ.get(f"NVCC_{end}_FLAGS") for end in ("PREPEND", "APPEND"))
-    parts = (f"nvcc {full_release}", host_version, headers_version, *flags)
-    return Nvcc(path, release, host, include_dirs, ", ".join(filter(None, parts)))
+    parts = (f"nvcc {full_release}", host_version, headers.version, *flags)
+    return Nvcc(path, release, host, headers, ", ".join(filter(None, parts)))
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
@@ -20,10 +21,19 @@ def directory_in(package: str, file: str) -> tuple[Path, str]:
     raise BuildError(f"the {package} package is missing: reinstall this package, on Linux")
 
 
-def cutlass_headers(cuda_major: int) -> tuple[tuple[Path, ...], str]:
-    """The include directories of CUTLASS and of the CCCL that compiles it, and their versions."""
+@dataclass(frozen=True)
+class Headers:
+    """CUTLASS, and the CCCL that compiles it.
+
+    Under CUDA 13, CUTLASS includes <cccl/cuda/...>, while those headers include <cuda/...>.
+    """
+
+    cutlass: Path
+    cccl: Path
+    version: str
+
+
+def cutlass_headers() -> Headers:
     cutlass, cutlass_version = directory_in("nvidia-cutlass", "cute/config.hpp")
     cccl, cccl_version = directory_in("nvidia-cuda-cccl", "cuda/std/cstdint")
-    # Under CUDA 13, CUTLASS includes <cccl/cuda/...>, while those headers include <cuda/...>.
-    cccl_dirs = (cccl,) if cuda_major == 12 else (cccl, cccl.parent)
-    return (cutlass, *cccl_dirs), f"{cutlass_version}, {cccl_version}"
+    return Headers(cutlass, cccl, f"{cutlass_version}, {cccl_version}")

@@ -31,14 +31,15 @@ def find_toolchain() -> Toolchain | str:
     try:
         major, minor = _nvrtc_version()
         suffix = "-cu12" if major == 12 else ""
-        cutlass_dirs, cutlass_version = cutlass_headers(major)
+        headers = cutlass_headers()
         runtime, runtime_version = _runtime_headers(f"nvidia-cuda-runtime{suffix}")
     except BuildError as error:
         return str(error)
+    cccl_dirs = (headers.cccl,) if major == 12 else (headers.cccl, headers.cccl.parent)
     return Toolchain(
         (major, minor),
-        (*cutlass_dirs, runtime),
-        f"nvrtc {major}.{minor}, {cutlass_version}, {runtime_version}",
+        (headers.cutlass, *cccl_dirs, runtime),
+        f"nvrtc {major}.{minor}, {headers.version}, {runtime_version}",
         _nvrtc_libraries(major, minor),
     )
 

@@ -17,6 +17,8 @@ from ..problem import REFERENCE_GPUS, Gpu
 from ..settings import Search, Settings
 from . import arguments
 
+_PROBE = "#include <cutlass/cutlass.h>\n#include <cuda/std/cstdint>\n"
+
 Finding = tuple[bool, str]
 """Whether the thing is in order, and what it is or else the remedy."""
 
@@ -70,7 +72,7 @@ def _torch() -> Finding:
 
 def _headers() -> Finding:
     try:
-        return True, cutlass_headers(13)[1]
+        return True, cutlass_headers().version
     except BuildError as error:
         return False, str(error)
 
@@ -85,9 +87,9 @@ def _nvcc(gpu: Gpu | str) -> Finding:
     if isinstance(found, str):
         return False, found
     try:
-        nvcc.compile_source(Source("a test", "", "sm_80", found.path.parent, "nvcc"), found)
+        nvcc.compile_source(Source("a test", _PROBE, "sm_80", found.headers.cutlass, "nvcc"), found)
     except BuildError as error:
-        return False, f"{found.path} cannot build an empty file, so mend or reinstall it: {error}"
+        return False, f"{found.path} cannot build; mend it or name another in CUDACXX: {error}"
     jobs = machine.parallel_jobs(nvcc.JOB_BYTES)
     major, minor = found.release
     return True, f"{major}.{minor} at {found.path}, with {found.host_compiler}, {jobs} jobs at once"
