@@ -6,7 +6,7 @@ from . import generator, journal
 from .build import pool
 from .build.source import RejectedError
 from .decision import Candidate
-from .kernels import FAMILIES
+from .kernels import source_of
 from .problem import Gpu, Problem
 from .settings import Settings
 
@@ -26,7 +26,7 @@ def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> list[Candidate] 
     rejections: list[str] = []
 
     def can_build(candidate: Candidate) -> bool:
-        obstacle = pool.obstacle(FAMILIES[candidate.family].source(candidate.kernel), settings)
+        obstacle = pool.obstacle(source_of(candidate), settings)
         if isinstance(obstacle, RejectedError):
             rejections.append(str(obstacle).partition("\n")[0])
         elif obstacle is not None:

@@ -12,7 +12,7 @@ from .build.pool import build, wait_for
 from .build.source import BuildError
 from .config.snapshot import current_settings
 from .decision import Candidate, Decision
-from .kernels import FAMILIES
+from .kernels import FAMILIES, source_of
 from .kernels.family import Launch, Launcher, LaunchError
 from .problem import Problem
 
@@ -37,7 +37,7 @@ class Gemm:
         self._candidate = Candidate(**fields["candidate"])
         self._family = FAMILIES[self._candidate.family]
         # Rebuilt if the cache has lost it, in parallel with the graph's other kernels.
-        self._binary = build(self._family.source(self._candidate.kernel), current_settings())
+        self._binary = build(source_of(self._candidate), current_settings())
         self._launchers: dict[int, Launcher] = {}
         self._bound: dict[tuple[int, int, int, int], Launch | None] = {}
 

@@ -14,7 +14,7 @@ from .build.pool import build
 from .build.source import Binary
 from .decision import Candidate, Decision
 from .files import digest
-from .kernels import FAMILIES
+from .kernels import source_of
 from .profiler.bench import Arena, GpuBench
 from .profiler.progress import progress_bar
 from .search.contest import hold_contest
@@ -72,7 +72,7 @@ class Tuning:
         return self.decision
 
     def _build(self, candidate: Candidate) -> Future[Binary]:
-        return build(FAMILIES[candidate.family].source(candidate.kernel), self._settings)
+        return build(source_of(candidate), self._settings)
 
     def _stored(self) -> Decision | None:
         if not self._settings.use_store:

@@ -10,7 +10,7 @@ from .. import devices, generator, journal
 from ..build.pool import build
 from ..build.source import BuildError
 from ..config.snapshot import current_settings
-from ..kernels import FAMILIES
+from ..kernels import source_of
 from ..problem import REFERENCE_GPUS, Gpu, Problem
 from .workloads import Case
 
@@ -42,8 +42,7 @@ def rank_and_build(why_not_timed: str) -> None:
         kernels = list({candidate.kernel: candidate for candidate in ranked}.values())
         for candidate in kernels[:_KERNELS_SHOWN]:
             print(f"  {candidate.kernel}")
-            source = FAMILIES[candidate.family].source(candidate.kernel)
-            builds[candidate.kernel] = build(source, settings)
+            builds[candidate.kernel] = build(source_of(candidate), settings)
 
     print()
     for name, pending in builds.items():

@@ -20,7 +20,7 @@ from .. import devices, generator
 from ..build.pool import build
 from ..config.snapshot import current_settings
 from ..decision import Candidate
-from ..kernels import FAMILIES
+from ..kernels import source_of
 from ..problem import Gpu, Problem
 from ..profiler.bench import Arena, GpuBench
 from ..profiler.operands import View
@@ -47,7 +47,7 @@ def loss_under_cap(ranked_times: Sequence[float], cap: int) -> float:
 def _time_all(problem: Problem, gpu: Gpu, device: torch.device) -> dict[Candidate, float]:
     settings = current_settings()
     ranked = generator.rank(problem, gpu, settings.search)
-    binaries = {c.kernel: build(FAMILIES[c.family].source(c.kernel), settings) for c in ranked}
+    binaries = {c.kernel: build(source_of(c), settings) for c in ranked}
     operands = {role: View(role, *problem.views()[role]) for role in "ab"}
     bench = GpuBench(Arena(problem, gpu, device, operands, {}), binaries, lambda: None)
     times = bench.screen(ranked)

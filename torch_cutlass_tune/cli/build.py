@@ -9,8 +9,9 @@ import typer
 from .. import generator, journal
 from ..build import pool
 from ..build.source import Binary, RejectedError, Source
+from ..decision import Candidate
 from ..files import why_unwritable
-from ..kernels import FAMILIES
+from ..kernels import source_of
 from ..problem import Gpu, Problem
 from ..settings import Settings
 from . import arguments
@@ -50,44 +51,33 @@ def build(
 
     layers = [Problem.linear(*size, dtype, bias=bias) for size in sizes or [_LARGE]]
     problems = [p for layer in layers for p in (layer, *(layer.gradients() if backward else ()))]
-    names = [name for p in problems for name in _kernels(p, gpu, settings, every=not sizes)]
-    if not names:
+    sources = [s for p in problems for s in _sources(p, gpu, settings, every=not sizes)]
+    if not sources:
         fail("there is nothing to build", status=1)
-    sources = {FAMILIES[family].source(kernel): None for family, kernel in names}
     for source in sources:
-        if (obstacle := pool.obstacle(source, settings)) and not isinstance(
-            obstacle, RejectedError
-        ):
+        obstacle = pool.obstacle(source, settings)
+        if not isinstance(obstacle, RejectedError | None):
             fail(f"nothing was built: {obstacle}", status=1)
-    _build_all(list(sources), settings)
+    _build_all(list(dict.fromkeys(sources)), settings)
 
 
-def _kernels(
-    problem: Problem, gpu: Gpu, settings: Settings, *, every: bool
-) -> list[tuple[str, str]]:
-    """Pairs of family and kernel."""
+def _sources(problem: Problem, gpu: Gpu, settings: Settings, *, every: bool) -> list[Source]:
     search = settings.search
     if refusal := generator.refusal(problem, gpu, search):
         typer.echo(f"cutlass-tune: {problem} takes the stock path: {refusal}", err=True)
     if every:
         return [
-            (family.name, kernel)
+            family.source(kernel)
             for family in generator.families(gpu, search)
             if family.refusal(problem, gpu) is None
             for kernel in family.kernels(problem, gpu)
             if generator.is_allowed(kernel, search)
         ]
-    shortlist = generator.shortlist(
-        problem,
-        gpu,
-        search,
-        lambda c: (
-            not isinstance(
-                pool.obstacle(FAMILIES[c.family].source(c.kernel), settings), RejectedError
-            )
-        ),
-    )
-    return [(candidate.family, candidate.kernel) for candidate in shortlist]
+
+    def is_not_rejected(candidate: Candidate) -> bool:
+        return not isinstance(pool.obstacle(source_of(candidate), settings), RejectedError)
+
+    return [source_of(c) for c in generator.shortlist(problem, gpu, search, is_not_rejected)]
 
 
 def _build_all(sources: list[Source], settings: Settings) -> None:

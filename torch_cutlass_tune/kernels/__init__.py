@@ -1,7 +1,13 @@
 """The kernel families. A new one is a folder here and an entry in ``FAMILIES``."""
 
+from ..build.source import Source
+from ..decision import Candidate
 from .collective import CollectiveFamily
 from .cute import CuteFamily
 from .family import Family
 
 FAMILIES: dict[str, Family] = {family.name: family for family in (CuteFamily(), CollectiveFamily())}
+
+
+def source_of(candidate: Candidate) -> Source:
+    return FAMILIES[candidate.family].source(candidate.kernel)
