@@ -22,7 +22,7 @@ lint:
 # Only our kernels are instrumented, since the float64 references would take minutes.
 # API errors are left out: cuda-bindings probes the driver for functions that it may not have.
 memcheck:
-	@python=$$(sh .ci/python-with "$(PYTHON)" test) && PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	@python=$$(sh .ci/python-with "$(PYTHON)" test) && \
 		compute-sanitizer --tool memcheck --kernel-name kns=cutlass_tune \
 		--report-api-errors no --error-exitcode 1 \
-		"$$python" -m pytest -m gpu tests/kernels $(ARGS)
+		"$$python" -m pytest --uncached -m gpu tests/kernels $(ARGS)

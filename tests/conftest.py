@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import torch_cutlass_tune
 from tests.build.fake_nvcc import FakeNvcc
+from tests.helpers import memory_caching
 from torch_cutlass_tune import config, devices, journal
 from torch_cutlass_tune.build.nvcc_toolchain import find_nvcc
 from torch_cutlass_tune.build.toolchain import find_toolchain
@@ -25,6 +27,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run tests that take many minutes")
+    parser.addoption("--uncached", action="store_true", help="turn torch's caching allocator off")
 
 
 def pytest_runtest_setup(item):
@@ -70,6 +73,15 @@ def cache_dir(tmp_path, shared_cache, monkeypatch):
     ):
         yield directory
     torch_cutlass_tune.disable()
+
+
+@pytest.fixture(autouse=True)
+def _allocator(request):
+    is_off = request.config.getoption("--uncached") and request.node.get_closest_marker("gpu")
+    with memory_caching(False) if is_off else contextlib.nullcontext():
+        yield
+    if is_off:
+        torch.cuda.empty_cache()  # what captures took, which nothing else would give back
 
 
 @pytest.fixture

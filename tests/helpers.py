@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
 
 ROOT = Path(__file__).parent.parent
 H100 = REFERENCE_GPUS["sm_90a"]
+_caching = [True]
 
 STOCK_FAILS_ON_A_SCALAR_BIAS = pytest.mark.xfail(
     "2.12" <= torch.__version__ < "2.16",
@@ -67,6 +69,19 @@ def assert_matches(actual, expected, roundings=1):
     torch.testing.assert_close(actual.double(), expected, rtol=roundings * eps, atol=atol)
 
 
+@contextlib.contextmanager
+def memory_caching(enabled):
+    """Under ``make memcheck`` it is off, except in a capture, which cannot call cudaMalloc."""
+    _caching.append(enabled)
+    torch.cuda.init()
+    torch.cuda.memory.caching_allocator_enable(enabled)
+    try:
+        yield
+    finally:
+        _caching.pop()
+        torch.cuda.memory.caching_allocator_enable(_caching[-1])
+
+
 def our_kernels_in(call):
     """The names of our kernels that ``call`` launches, read from a capture of it.
 
@@ -76,7 +91,7 @@ def our_kernels_in(call):
 
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with memory_caching(True), torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         try:
             call()

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.helpers import H100, assert_matches, our_kernels_in, problem_of
+from tests.helpers import H100, assert_matches, memory_caching, our_kernels_in, problem_of
 from tests.kernels import harness
 from tests.kernels.harness import BIASES, DTYPES, bias_of, build_all, check, gemm_for, inputs_for
 from torch_cutlass_tune.decision import RASTERS, SWIZZLES
@@ -148,7 +148,7 @@ def test_two_stream_k_graphs_replayed_on_two_streams_always_give_the_same_bits(k
     for _ in range(2):
         graph, stream, out = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.empty_like(first)
         differences = torch.zeros((), dtype=torch.int64, device="cuda")
-        with torch.cuda.graph(graph, stream=stream):
+        with memory_caching(True), torch.cuda.graph(graph, stream=stream):
             gemm(a, b, out=out.fill_(math.nan))
             differences += (out != first).sum()
         runs.append((graph, stream, differences, out))
