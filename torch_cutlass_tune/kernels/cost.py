@@ -80,7 +80,7 @@ def estimate_us(
 def rough_estimate_us(
     kernel: Tiling, fmas_per_cycle: int, swizzle: int, raster: Raster, problem: Problem, gpu: Gpu
 ) -> float:
-    """For other kernels. Its rates are from data sheets, and only put tiles in a sensible order."""
+    """For other kernels. Its rates are not fitted, and only put tiles in a sensible order."""
     blocks_per_sm = -(-kernel.items(problem) // kernel.clusters(problem, gpu.sms))
     lines = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
     outputs = kernel.tile_m * kernel.tile_n

@@ -31,7 +31,7 @@ _NAME = re.compile(
 
 _DEPENDENT_LAUNCH = "#define CUTLASS_ENABLE_GDC_FOR_SM90\n"
 # Without these the builder silently takes a narrow wgmma. The host's passes, which they would slow
-# by half a minute, may do so: nothing that they lay out depends on the atom.
+# down, may do so: nothing that they lay out depends on the atom.
 _EXTENDED_ATOMS = "#ifdef __CUDA_ARCH__\n#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n#endif\n"
 
 # The swizzles, and the blocks that CUTLASS wants along both sides of the grid for each.

@@ -56,7 +56,7 @@ _SWAPPED_TILES = {
     BLACKWELL: (("1sm", 64, 32, 128, (_ALONE,)), ("1sm", 128, 64, 128, (_ALONE,))),
 }
 
-# Beyond these, Hopper's epilogue for that kind of bias spills registers.
+# The most that Hopper's epilogue for that kind of bias is known to hold without a spill.
 _MAX_ACCUMULATORS = {"none": 208, "row": 192, "column": 192, "matrix": 192, "any": 128}
 
 _SPLITS = (2, 3, 4, 6, 8, 16)
