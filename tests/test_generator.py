@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import H100
 from torch_cutlass_tune.decision import RASTERS, SWIZZLES
-from torch_cutlass_tune.generator import DEFAULT_BUDGET, rank, refusal, shortlist
+from torch_cutlass_tune.generator import rank, refusal
 from torch_cutlass_tune.kernels import FAMILIES
 from torch_cutlass_tune.kernels.cute.kernel import Kernel
 from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
@@ -40,17 +40,6 @@ def test_the_ranking_follows_the_shape():
     assert best(LARGE).tile_m * best(LARGE).tile_n >= 128 * 192
     assert best(Problem.linear(16, 4096, 4096)).tile_m == 64
     assert best(Problem.linear(16384, 4096, 256)).pingpong
-
-
-def test_the_shortlist_is_the_head_of_the_ranking():
-    ranked = rank(LARGE, H100, Search())
-    assert shortlist(LARGE, H100, Search()) == ranked[:DEFAULT_BUDGET]
-    for cap in (0, 1, 100):
-        assert shortlist(LARGE, H100, Search(cap)) == ranked[:cap]
-
-
-def test_a_small_cap_is_not_spent_on_one_kernel():
-    assert len({c.kernel for c in shortlist(LARGE, H100, Search(10, SWIZZLES))}) >= 4
 
 
 def test_the_regexes_filter_by_kernel_name():
@@ -106,8 +95,11 @@ def test_the_default_family_is_cute_on_hopper_and_collective_elsewhere(gpu):
     assert families_in(rank(LARGE, gpu, Search())) == {"cute" if gpu == H100 else "collective"}
 
 
-def test_with_both_families_both_are_timed():
-    assert families_in(shortlist(LARGE, H100, Search(families=BOTH))) == set(BOTH)
+@pytest.mark.parametrize("gpu", REFERENCE_GPUS.values(), ids=REFERENCE_GPUS)
+def test_from_level_3_every_family_that_fits_the_gpu_races(gpu):
+    expected = set(BOTH) if gpu == H100 else {"collective"}
+    assert families_in(rank(LARGE, gpu, Search(level=3))) == expected
+    assert families_in(rank(LARGE, gpu, Search(level=4, families=BOTH[:1]))) == {"collective"}
 
 
 def test_a_refusal_names_the_family_that_would_do():
@@ -115,16 +107,3 @@ def test_a_refusal_names_the_family_that_would_do():
     assert "add 'collective' to cutlass_tune_families" in refusal(misaligned, H100, Search())
     assert families_in(rank(misaligned, H100, Search(families=BOTH))) == {"collective"}
     assert "cutlass_tune_families" not in refusal(replace(LARGE, k=0), H100, Search())
-
-
-@pytest.mark.parametrize(("cap", "builds"), [(3, 3), (20, 8), (None, 8), (48, 16)])
-def test_few_slow_kernels_are_built_unless_the_cap_is_raised(cap, builds):
-    candidates = shortlist(LARGE, H100, Search(cap, families=("collective",)))
-    assert len({candidate.kernel for candidate in candidates}) <= builds
-    assert len(candidates) >= min(cap or DEFAULT_BUDGET, 2 * builds)
-
-
-def test_a_kernel_that_cannot_be_built_gives_up_its_place():
-    first, *rest = rank(LARGE, H100, Search())
-    chosen = shortlist(LARGE, H100, Search(5), lambda candidate: candidate.kernel != first.kernel)
-    assert chosen == [candidate for candidate in rest if candidate.kernel != first.kernel][:5]

@@ -13,8 +13,19 @@ SWIZZLES = (1, 2, 4, 8)
 
 Backend = Literal["cutlass", "aten", "triton"]
 
-FailureKind = Literal["build", "rejected", "launch", "wrong_result"]
-"""A failed ``build`` may succeed another time. A ``rejected`` kernel is not built again."""
+Phase = Literal["probe", "warm_start", "ranked", "refinement"]
+
+FailureKind = Literal[
+    "build",
+    "rejected",
+    "launch",
+    "crash",
+    "timeout",
+    "out_of_memory",
+    "out_of_bounds",
+    "wrong_result",
+]
+"""docs/how-it-works.md says what each means."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +52,14 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Measurement(Candidate):
-    """A candidate with its time in the screening pass."""
+    """A candidate with its first, rough time, and the phase of the search that proposed it."""
 
     time_us: float
+    phase: Phase = "ranked"
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.family, self.kernel, self.swizzle, self.raster, split=self.split)
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,8 @@ class Finalist:
     """Launched back to back."""
     spaced_time_us: float
     """With a small ordinary kernel between launches, whose time is included."""
+    noise_us: float = 0.0
+    """The standard error of ``time_us``."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +81,11 @@ class Failure:
     name: str
     kind: FailureKind
     detail: str
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the machine was to blame, so that another run should try again."""
+        return self.kind in ("build", "out_of_memory")
 
 
 @dataclass(frozen=True)

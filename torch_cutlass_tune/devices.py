@@ -15,7 +15,24 @@ def gpu_of(device: torch.device) -> Gpu | str:
         return "no CUDA GPU is available"
     card = torch.cuda.get_device_properties(device)
     arch = f"sm_{card.major}{card.minor}{'a' if card.major >= 9 else ''}"
-    return Gpu(card.name, arch, card.multi_processor_count, card.L2_cache_size)
+    reserved = torch._C._get_sm_carveout_experimental() or 0
+    return Gpu(card.name, arch, max(1, card.multi_processor_count - reserved), card.L2_cache_size)
+
+
+def identity(device: torch.device) -> str:
+    """Names the card itself, which another process may know by another index."""
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def claim(name: str) -> torch.device:
+    """Makes the card of that identity current, with a context. ``RuntimeError`` if it cannot."""
+    torch.cuda.init()
+    for index in range(torch.cuda.device_count()):
+        if identity(device := torch.device("cuda", index)) == name:
+            torch.cuda.set_device(device)
+            torch.cuda.synchronize()
+            return device
+    raise RuntimeError(f"GPU {name} is not visible to a new process; see CUDA_VISIBLE_DEVICES")
 
 
 def current_stream(index: int) -> int:

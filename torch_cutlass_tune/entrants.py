@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from . import generator, journal
+from . import generator, journal, recall, store
 from .build import pool
 from .build.source import RejectedError
 from .decision import Candidate
 from .kernels import source_of
 from .problem import Gpu, Problem
+from .search.plan import Plan
 from .settings import Settings
 
 
-def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> list[Candidate] | str:
-    """The candidates to time, or why the problem cannot be tuned here under these settings."""
+def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> Plan | str:
+    """The plan of the search, or why the problem cannot be tuned here under these settings."""
     search = settings.search
+    looks_up = search.level == 0 and settings.use_store
+    if looks_up and store.entries(settings.cache_dir, recall.key_of(problem, gpu)):
+        # A wider search than these settings describe may have covered it.
+        return Plan.make(problem, gpu, search, lambda _: False)
     if reason := generator.gpu_refusal(gpu, search):
         journal.warn_once(f"GEMMs take the stock path, because {reason}")
         return reason
     if reason := generator.refusal(problem, gpu, search):
         return reason
-    if search.cap == 0:
+    if search.cap == 0 and search.level > 0 and settings.on_miss != "error":
         return "cutlass_max_profiling_configs is 0"
 
     missing: dict[str, str] = {}
@@ -33,15 +38,16 @@ def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> list[Candidate] 
             missing[candidate.family] = str(obstacle)
         return obstacle is None
 
-    candidates = generator.shortlist(problem, gpu, search, can_build)
-    if not candidates and missing.keys() == {f.name for f in generator.families(gpu, search)}:
+    plan = Plan.make(problem, gpu, search, can_build)
+    if not plan.ranked and missing.keys() == {f.name for f in generator.families(gpu, search)}:
         reason = "; ".join(missing.values())
         journal.warn_once(f"GEMMs take the stock path, because {reason}")
         return reason
     for family, reason in missing.items():
-        journal.warn_once(f"no {family} kernels can be built, because {reason}")
-    if candidates:
-        return candidates
+        if not any(candidate.family == family for candidate in plan.ranked):
+            journal.warn_once(f"no {family} kernels can be built, because {reason}")
+    if plan.ranked:
+        return plan
     if missing:
         return "; ".join(missing.values())
     if rejections:

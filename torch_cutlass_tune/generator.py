@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
 
 from .decision import Candidate
 from .kernels import FAMILIES
 from .kernels.family import Family
+from .levels import LEVELS
 from .problem import Gpu, Problem
 from .settings import Search
-
-DEFAULT_BUDGET = 24
-"""Candidates timed per problem when ``cutlass_max_profiling_configs`` is ``None``."""
 
 # The model errs more between kernels than between one kernel's tile orders, so under a cap
 # another kernel is a better bet than one more order of the same.
@@ -24,9 +21,14 @@ _ANY_GEMM = Problem.linear(64, 64, 64)
 
 def families(gpu: Gpu, search: Search) -> list[Family]:
     """The families in the race."""
-    if search.families is None:
-        return [family for family in FAMILIES.values() if family.is_default(gpu)]
-    return [FAMILIES[name] for name in search.families]
+    if search.families is not None:
+        return [FAMILIES[name] for name in search.families]
+    return [
+        family
+        for family in FAMILIES.values()
+        if family.is_default(gpu)
+        or (LEVELS[search.level].all_families and family.refusal(_ANY_GEMM, gpu) is None)
+    ]
 
 
 def refusal(problem: Problem, gpu: Gpu, search: Search) -> str | None:
@@ -62,27 +64,6 @@ def rank(problem: Problem, gpu: Gpu, search: Search) -> list[Candidate]:
         scores[candidate] = time_us * _REPEAT_PENALTY ** repeats[candidate.kernel]
         repeats[candidate.kernel] += 1
     return sorted(scores, key=scores.__getitem__)
-
-
-def shortlist(
-    problem: Problem,
-    gpu: Gpu,
-    search: Search,
-    can_build: Callable[[Candidate], bool] = lambda _: True,
-) -> list[Candidate]:
-    """The candidates that tuning times: the best-ranked, from few kernels where builds are slow."""
-    cap = DEFAULT_BUDGET if search.cap is None else search.cap
-    chosen: list[Candidate] = []
-    kernels: defaultdict[str, set[str]] = defaultdict(set)
-    for candidate in rank(problem, gpu, search):
-        if len(chosen) == cap:
-            break
-        known, most = kernels[candidate.family], FAMILIES[candidate.family].max_builds
-        has_room = most is None or len(known) < most * max(1, cap / DEFAULT_BUDGET)
-        if candidate.kernel in known or (has_room and can_build(candidate)):
-            known.add(candidate.kernel)
-            chosen.append(candidate)
-    return chosen
 
 
 def is_allowed(kernel: str, search: Search) -> bool:

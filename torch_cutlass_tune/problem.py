@@ -110,6 +110,7 @@ class Gpu:
     name: str
     arch: str
     sms: int
+    """Those that GEMMs may use: all, less PyTorch's carve-out."""
     l2_bytes: int
 
 

@@ -19,8 +19,8 @@ from .problem import Problem
 _MAX_BOUND = 1024  # sets of addresses per GEMM; a model's layers and the allocator need few
 
 
-def spec_of(problem: Problem, candidate: Candidate) -> str:
-    return json.dumps({"problem": asdict(problem), "candidate": asdict(candidate)})
+def spec_of(problem: Problem, candidate: Candidate, sms: int | None = None) -> str:
+    return json.dumps({"problem": asdict(problem), "candidate": asdict(candidate), "sms": sms})
 
 
 def restore(decision: str) -> None:
@@ -35,6 +35,7 @@ class Gemm:
         fields = json.loads(spec)
         self._problem = Problem.from_dict(fields["problem"])
         self._candidate = Candidate(**fields["candidate"])
+        self._sms = fields.get("sms")
         self._family = FAMILIES[self._candidate.family]
         # Rebuilt if the cache has lost it, in parallel with the graph's other kernels.
         self._binary = build(source_of(self._candidate), current_settings())
@@ -75,7 +76,7 @@ class Gemm:
     def _launcher(self, device: int) -> Launcher:
         if device not in self._launchers:
             self._launchers[device] = self._family.load(
-                self._candidate, self._problem, wait_for(self._binary), device
+                self._candidate, self._problem, wait_for(self._binary), device, self._sms
             )
         return self._launchers[device]
 

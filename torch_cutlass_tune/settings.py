@@ -4,18 +4,27 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+from .levels import DEFAULT_LEVEL
+
+OnMiss = Literal["tune", "fallback", "error"]
 
 
 @dataclass(frozen=True)
 class Search:
-    """The settings that decide which candidates are timed."""
+    """The settings that decide which candidates are timed. ``None`` leaves one to the level."""
 
     cap: int | None = None
     swizzles: tuple[int, ...] = (2,)
     allow_regex: str | None = None
     deny_regex: str | None = None
     families: tuple[str, ...] | None = None
-    """``None`` leaves it to the GPU's architecture."""
+    level: int = DEFAULT_LEVEL
+    basin_probes: bool = True
+    max_refine_iters: int = 5
+    runoff: bool = True
+    time_limit_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -25,3 +34,13 @@ class Settings:
     build_jobs: int
     use_store: bool = True
     """Whether decisions are read from and written to disk."""
+    on_miss: OnMiss = "tune"
+    stock_fallback: bool = True
+    total_time_limit_s: float | None = None
+
+    @property
+    def why_not_tuning(self) -> str | None:
+        """The setting that keeps a problem without a stored decision from being tuned, if any."""
+        if self.search.level == 0:
+            return "cutlass_tune_level is 0"
+        return None if self.on_miss == "tune" else f"cutlass_tune_on_miss is {self.on_miss!r}"

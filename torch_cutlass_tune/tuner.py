@@ -1,104 +1,182 @@
-"""The way of one GEMM: the store, else builds and contest, then the store again."""
+"""The way of one GEMM: the store, else the search and the runoff, then the store again."""
 
 from __future__ import annotations
 
-import time
+import contextlib
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 
 import torch
 
-from . import devices, fingerprint, journal, store
-from .build.pool import build
-from .build.source import Binary
-from .decision import Candidate, Decision
+from . import devices, fingerprint, journal, recall, store
+from .build import pool
+from .deadline import PER_PROCESS, Deadline, spending
+from .decision import Decision
 from .files import digest
 from .kernels import source_of
-from .profiler.bench import Arena, GpuBench
+from .levels import LEVELS
+from .profiler import worker
+from .profiler.arena import Arena
+from .profiler.bench import GpuBench, runoff_seconds
 from .profiler.progress import progress_bar
-from .search.contest import hold_contest
+from .profiler.screen import OUT_OF_MEMORY, WorkerScreen, turn_on_gpu
+from .search.explore import Findings, explore
+from .search.plan import Plan
+from .search.runoff import decide
 from .settings import Settings
 
 
-class Tuning:
-    """One problem with its entrants. Their builds start at once; ``finish`` times them."""
+class MissError(RuntimeError):
+    """No decision is stored, and ``cutlass_tune_on_miss`` is ``"error"``."""
 
-    def __init__(self, arena: Arena, candidates: list[Candidate], settings: Settings) -> None:
+
+class Tuning:
+    """One problem. Its builds start at once, and ``finish`` does the rest."""
+
+    def __init__(self, arena: Arena, plan: Plan, settings: Settings) -> None:
         self.provisional = False
         """Whether something that may pass, such as a lack of memory, shaped the decision."""
         self._arena = arena
+        self._plan = plan
         self._settings = settings
-        self._key = store.Key(arena.problem, arena.gpu.name, arena.gpu.sms)
-        self._conditions = store.Conditions(
-            fingerprint.sources(),
-            fingerprint.toolchain(arena.gpu, settings),
-            str(torch.__version__),
-            settings.search,
-            digest(sorted(rival.name for rival in arena.rivals)),
-        )
-        self._binaries: dict[str, Future[Binary]] = {}
-
-        start = time.perf_counter()
-        self._candidates = candidates
-        self.decision = self._stored()
-        """The decision, once there is one."""
-        if self.decision is None:
-            self._binaries = {c.kernel: self._build(c) for c in self._candidates}
-        journal.count(tuning_seconds=time.perf_counter() - start)
+        with spending():
+            self._conditions = store.Conditions(
+                fingerprint.kernels(),
+                fingerprint.tuner(),
+                fingerprint.toolchain(arena.gpu, settings),
+                str(torch.__version__),
+                plan.search,
+                digest(sorted(rival.name for rival in arena.rivals)),
+            )
+            self.decision = self._stored() or self._declined()
+            """The decision, once there is one."""
+            if self.decision is None:
+                for candidate in plan.certain:
+                    pool.prefetch(source_of(candidate), settings)
+                worker.shared.warm_up()
 
     def finish(self, wait_for_rivals: Callable[[], object] = lambda: None) -> Decision:
         if self.decision is None:
-            start = time.perf_counter()
-            steps = len(self._binaries) + len(self._candidates) + len(self._arena.rivals) + 1
-            with progress_bar(f"tuning {self._arena.problem}", steps) as advance:
-                for binary in self._binaries.values():
-                    binary.exception()  # waits; the contest reports a failure
-                    advance()
-                paused = time.perf_counter()
-                wait_for_rivals()
-                start += time.perf_counter() - paused
-                self.decision = self._contest(advance)
-            journal.count(tuning_seconds=time.perf_counter() - start)
-
-            self.provisional = self.decision.source == "skipped" or any(
-                failure.kind == "build" for failure in self.decision.failures
-            )
-            if self.decision.source == "skipped":
-                journal.warn_once(f"{self._arena.problem} is not tuned: {self.decision.reason}")
-            if self._settings.use_store and not self.provisional:
-                entry = store.Entry(self._key, self._conditions, self.decision)
-                store.save(self._settings.cache_dir, entry)
+            try:
+                if self._deadline().left_s:
+                    wait_for_rivals()
+                with spending(), self._lock() as is_ours:
+                    self.decision = self._stored() or self._tune_and_save(is_ours)
+            except BaseException:  # Ctrl-C, above all
+                pool.drop_prefetches()
+                worker.shared.shut_down()
+                raise
         return self.decision
 
-    def _build(self, candidate: Candidate) -> Future[Binary]:
-        return build(source_of(candidate), self._settings)
-
     def _stored(self) -> Decision | None:
-        if not self._settings.use_store:
+        arena, settings = self._arena, self._settings
+        if not settings.use_store:
             return None
-        decision = store.load(self._settings.cache_dir, self._key, self._conditions)
-        if decision is None:
-            return None
-        # A file's text goes no further unless it names something that this contest would run.
-        known = {str(c): replace(decision, winner="cutlass", candidate=c) for c in self._candidates}
-        for rival in self._arena.rivals:
-            known[rival.name] = replace(decision, winner=rival.backend, candidate=None)
-        names = [finalist.name for finalist in decision.finalists]
-        if decision.choice not in names or not all(str(name) in known for name in names):
-            return None
-        journal.count(store_hits=1)
-        return known[str(decision.choice)]
+        if settings.search.level == 0:
+            decision = recall.most_thorough(arena.problem, arena.gpu, arena.rivals, settings)
+        else:
+            decision = recall.matching(
+                arena.problem, arena.gpu, self._conditions, arena.rivals, settings
+            )
+        journal.count(store_hits=decision is not None)
+        return decision
 
-    def _contest(self, advance: Callable[[], None]) -> Decision:
-        arena = self._arena
+    def _declined(self) -> Decision | None:
+        """What a miss leads to, unless it is tuning."""
+        problem, settings = self._arena.problem, self._settings
+        lack = "none is stored" if settings.use_store else "Inductor's settings bypass the store"
+        if settings.on_miss == "error":
+            raise MissError(
+                f"{problem} on {self._arena.gpu.name} needs a decision that fits these settings, "
+                f"but {lack} ({settings.cache_dir}), and cutlass_tune_on_miss is 'error': tune it "
+                "first with 'tune', or set 'fallback'"
+            )
+        if cause := settings.why_not_tuning:
+            self.provisional = True
+            return Decision.skipped(problem, f"it needs a decision, but {lack} and {cause}")
+        deadline = self._deadline()
+        return None if deadline.left_s else self._skip(_out_of_time(deadline))
+
+    def _deadline(self) -> Deadline:
+        return Deadline.starting_now(
+            self._plan.search.time_limit_s, self._settings.total_time_limit_s
+        )
+
+    def _lock(self) -> contextlib.AbstractContextManager[bool]:
+        if not self._settings.use_store:
+            return contextlib.nullcontext(True)
+        key = recall.key_of(self._arena.problem, self._arena.gpu)
+        return store.lock(self._settings.cache_dir, key, self._deadline().left_s)
+
+    def _tune_and_save(self, has_lock: bool) -> Decision:
+        if not has_lock:
+            return self._skip("another process was still tuning it when the time limit ran out")
         if devices.is_capturing():
-            return Decision.skipped(arena.problem, "a CUDA graph is being captured")
+            return self._skip("a CUDA graph is being captured")
+        decision = self._tune()
+        self.provisional |= any(failure.may_pass for failure in decision.failures)
+        if self._settings.use_store and not self.provisional:
+            key = recall.key_of(self._arena.problem, self._arena.gpu)
+            store.save(self._settings.cache_dir, store.Entry(key, self._conditions, decision))
+        return decision
+
+    def _tune(self) -> Decision:
+        arena, plan, settings = self._arena, self._plan, self._settings
+        deadline = self._deadline()
+        if not deadline.left_s:
+            return self._skip(_out_of_time(deadline))
+        if settings.use_store:
+            plan = plan.warm_started(recall.precedents(arena.problem, arena.gpu, settings))
+        for_search = deadline.reserving(runoff_seconds(arena, LEVELS[plan.search.level]))
+
+        torch.cuda.empty_cache()  # what this process has set aside, the worker cannot use
+        with progress_bar(f"tuning {arena.problem}", len(plan.opening) + 1) as advance:
+            screen = WorkerScreen(arena, settings, for_search, advance)
+            with worker.shared.in_use():
+                found = explore(plan, screen)
+                screen.close()
+            journal.count(timings=len(found.measured))
+            if screen.trouble or (found.cut_short and not found.leaders):
+                return self._skip(screen.trouble or _out_of_time(deadline), found)
+            if not found.leaders and {f.kind for f in found.failures} == {"out_of_memory"}:
+                return self._skip(OUT_OF_MEMORY, found)
+            decision = self._runoff(found, screen, deadline)
+        torch.cuda.empty_cache()
+
+        if decision.source == "skipped":
+            return self._skip(decision.reason, replace(found, failures=list(decision.failures)))
+        if not found.cut_short:
+            return decision
+        # Under its own limit, this is the search that was asked for.
+        self.provisional |= deadline.setting == PER_PROCESS
+        note = f"{deadline.setting} ended the search after {len(found.measured)} candidates"
+        return replace(decision, reason=f"{decision.reason}; {note}")
+
+    def _runoff(self, found: Findings, screen: WorkerScreen, deadline: Deadline) -> Decision:
+        arena = self._arena
+        pass_s = runoff_seconds(arena, LEVELS[self._plan.search.level])
         try:
-            with arena.real_tensors():
-                bench = GpuBench(arena, self._binaries, advance)
-                return hold_contest(arena.problem, self._candidates, list(arena.rivals), bench)
+            with arena.real_tensors(), turn_on_gpu(arena, self._settings, deadline.left_s):
+                bench = GpuBench(arena, screen.binary_of)
+                rivals = list(arena.rivals)
+                return decide(self._plan, found, rivals, bench, lambda: deadline.left_s > pass_s)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
-            return Decision.skipped(arena.problem, "there is not enough free GPU memory to time it")
+            return Decision.skipped(arena.problem, OUT_OF_MEMORY, tuple(found.failures))
+
+    def _skip(self, reason: str, found: Findings | None = None) -> Decision:
+        self.provisional = True
+        journal.warn_once(f"{self._arena.problem} is not tuned: {reason}")
+        return Decision.skipped(self._arena.problem, reason, tuple(found.failures) if found else ())
+
+
+def release() -> None:
+    """For when a graph needs no more tuning: gives back the worker's GPU memory and the cores."""
+    pool.drop_prefetches()
+    with spending():
+        worker.shared.stop()
+
+
+def _out_of_time(deadline: Deadline) -> str:
+    return f"{deadline.setting} ran out before a candidate was timed; a later run tries again"

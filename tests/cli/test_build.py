@@ -2,9 +2,9 @@ import pytest
 
 from tests.cli.test_cli import invoke
 from tests.helpers import H100
-from torch_cutlass_tune import generator
 from torch_cutlass_tune.config.snapshot import current_settings
 from torch_cutlass_tune.problem import Problem
+from torch_cutlass_tune.search.plan import Plan
 from torch_cutlass_tune.settings import Search
 
 pytestmark = pytest.mark.nvrtc
@@ -20,7 +20,7 @@ def test_it_builds_what_tuning_would_and_only_once(fake_nvcc):
     expected = {
         candidate.kernel
         for shape in ((16, 4096, 4096), (4096, 4096, 512))
-        for candidate in generator.shortlist(Problem.linear(*shape, bias=True), H100, search)
+        for candidate in Plan.make(Problem.linear(*shape, bias=True), H100, search).opening
     }
     first, second = invoke(line), invoke(line)
     assert (first.exit_code, second.exit_code) == (0, 0)

@@ -6,10 +6,10 @@ from typer.testing import CliRunner
 
 import torch_cutlass_tune as tune
 from tests.helpers import H100
-from torch_cutlass_tune import generator
 from torch_cutlass_tune.cli import app
 from torch_cutlass_tune.decision import Candidate
 from torch_cutlass_tune.problem import Problem
+from torch_cutlass_tune.search.plan import Plan
 from torch_cutlass_tune.settings import Search
 
 
@@ -24,7 +24,7 @@ def listed(line):
 
 
 def test_candidates_are_those_that_tuning_would_time():
-    expected = generator.shortlist(Problem.linear(4096, 8192, 512), H100, Search(10, (1, 2, 4)))
+    expected = Plan.make(Problem.linear(4096, 8192, 512), H100, Search(10, (1, 2, 4))).shortlist
     assert listed("--shape 4096x8192x512 --arch sm_90a --cap 10 --swizzles 1,2,4") == expected
     assert tune.stats().builds == 0
 

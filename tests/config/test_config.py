@@ -48,6 +48,19 @@ BAD = [
     *((CAP, value, "None or an integer of 0 or more") for value in (-1, "8", 2.5, True)),
     *((SWIZZLES, value, "1, 2, 4 and 8") for value in ([3], [], "2", 2, [2, "4"], [True], None)),
     *((FAMILIES, v, "'cute' and 'collective'") for v in ([], "cute", ["cutlass"], [["cute"]])),
+    *(("cutlass_tune_level", value, "0 to 4") for value in (-1, 5, "2", True, None)),
+    *(("cutlass_tune_max_refine_iters", value, "0 or more") for value in (-1, 1.5, None)),
+    *(("cutlass_tune_on_miss", value, "'fallback' or 'error'") for value in ("raise", [], None)),
+    *(
+        (f"cutlass_tune_{name}", value, "True or False")
+        for name in ("basin_probes", "runoff", "stock_fallback")
+        for value in (2, "off", None)
+    ),
+    *(
+        (f"cutlass_tune_{name}", value, "seconds")
+        for name in ("time_limit_s", "total_time_limit_s")
+        for value in (-1, "5", True, float("nan"))
+    ),
     ("cutlass_tune_enabled", "yes", "True or False"),
     *(("cutlass_tune_cache_dir", value, "path") for value in ("", 3)),
 ]
@@ -84,6 +97,27 @@ def test_families_are_read_however_a_list_is_written(text, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CUTLASS_TUNE_FAMILIES", text)
     with config.patch(FAMILIES, SETTINGS[FAMILIES].initial()):
         assert current_settings().search.families == ("collective", "cute")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("level", "3", 3),
+        ("basin_probes", "0", False),
+        ("max_refine_iters", "0", 0),
+        ("runoff", "False", False),
+        ("time_limit_s", "2.5", 2.5),
+        ("total_time_limit_s", "600", 600),
+        ("stock_fallback", "0", False),
+        ("on_miss", "Error", "error"),
+    ],
+)
+def test_each_search_setting_is_read_from_the_environment(name, text, value, monkeypatch):
+    setting = SETTINGS[f"cutlass_tune_{name}"]
+    monkeypatch.setenv(setting.variable, text)
+    with config.patch(setting.name, setting.initial()):
+        settings = current_settings()
+    assert getattr(settings.search if hasattr(settings.search, name) else settings, name) == value
 
 
 def test_a_misspelt_setting_is_refused():

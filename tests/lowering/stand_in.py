@@ -1,9 +1,10 @@
 """A CPU stand-in for the GPU, so that all of the lowering runs for real without one.
 
 Ranking, the output check, the verdict, both caches and the generated code are the product's.
-Only compiling, launching and the clock are replaced.
+Only compiling, launching, the clock and the worker's process are replaced.
 """
 
+import contextlib
 import ctypes
 from concurrent.futures import Future
 from pathlib import Path
@@ -11,12 +12,12 @@ from pathlib import Path
 import torch
 
 from tests.helpers import H100
-from torch_cutlass_tune import devices, runtime, tuner
+from torch_cutlass_tune import devices, runtime
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.nvcc_toolchain import Nvcc
 from torch_cutlass_tune.build.toolchain import Toolchain
 from torch_cutlass_tune.kernels import FAMILIES
-from torch_cutlass_tune.profiler import bench
+from torch_cutlass_tune.profiler import arena, stage, worker
 from torch_cutlass_tune.profiler.operands import View
 
 
@@ -24,6 +25,7 @@ class StandIn:
     def __init__(self, monkeypatch):
         self.launched = []
         self.ours_us, self.rival_us = 5.0, 10.0
+        self.time_of = lambda candidate: self.ours_us
         self.corrupt = lambda candidate, out: None
         built = Future()
         built.set_result(None)
@@ -35,17 +37,52 @@ class StandIn:
         monkeypatch.setattr(
             pool, "find_nvcc", lambda arch: Nvcc(Path(), (13, 0), "", None, "stand-in")
         )
-        monkeypatch.setattr(tuner, "build", lambda source, settings: built)
+        monkeypatch.setattr(devices, "identity", lambda device: f"stand-in-{id(self)}")
+        monkeypatch.setattr(devices, "claim", lambda card: torch.device("cpu"))
+        self.worker = InProcessWorker()
+        monkeypatch.setattr(worker, "shared", self.worker)
+        monkeypatch.setattr(pool, "prefetch", lambda source, settings: None)
+        monkeypatch.setattr(pool, "build", lambda source, settings: built)
         monkeypatch.setattr(runtime, "build", lambda source, settings: built)
         for family in FAMILIES.values():
             monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: Launcher(self, c, p))
-        monkeypatch.setattr(bench, "Timer", lambda sets, *rest: Timer(self, sets))
-        monkeypatch.setattr(bench, "sets_to_rotate", lambda *_: 2)
+        monkeypatch.setattr(arena, "Timer", lambda sets, *rest: Timer(self, sets))
+        monkeypatch.setattr(arena, "sets_to_rotate", lambda *_: 2)
 
     def launches_of(self, call):
         self.launched.clear()
         call()
         return list(self.launched)
+
+
+class InProcessWorker:
+    """``before`` sees each call, and may raise the ``WorkerError`` of a process that died."""
+
+    in_use = staticmethod(contextlib.nullcontext)
+
+    def __init__(self):
+        self.before = lambda function, *arguments: None
+        self.is_running = False
+        self.starts = 0
+
+    def warm_up(self):
+        pass
+
+    def call(self, function, *arguments, timeout_s):
+        self.starts += not self.is_running
+        self.is_running = True
+        try:
+            self.before(function, *arguments)
+        except worker.WorkerError:
+            self.stop()
+            raise
+        return function(*arguments)
+
+    def stop(self):
+        self.is_running = False
+        stage.clear()
+
+    shut_down = stop
 
 
 class Launcher:
@@ -76,8 +113,15 @@ class Timer:
         self.stand_in, self.sets = stand_in, sets
 
     def capture(self, bind, *, spaced):
-        ours = self.stand_in.launches_of(bind(self.sets[-1]))
-        return self.stand_in.ours_us if ours else self.stand_in.rival_us
+        call = bind(self.sets[0])
+        ours = self.stand_in.launches_of(call)
+        return call, self.stand_in.time_of(ours[0]) if ours else self.stand_in.rival_us
+
+    def replay(self, sample):
+        sample[0]()
 
     def compare(self, samples, rounds):
-        return dict(samples)
+        return {key: time for key, (_, time) in samples.items()}
+
+    def race(self, samples, rounds):
+        return {key: [time] * rounds for key, (_, time) in samples.items()}

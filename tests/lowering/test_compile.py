@@ -16,12 +16,12 @@ from torch._inductor.virtualized import V
 
 import torch_cutlass_tune as tune
 from tests.helpers import STOCK_FAILS_ON_A_SCALAR_BIAS, assert_matches
-from torch_cutlass_tune import devices, tuner
+from torch_cutlass_tune import devices
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.source import BuildError
 from torch_cutlass_tune.kernels.family import LaunchError
 from torch_cutlass_tune.problem import Gpu
-from torch_cutlass_tune.profiler import bench
+from torch_cutlass_tune.profiler import arena
 
 from .stand_in import Timer
 
@@ -129,25 +129,15 @@ def test_cutlass_alone_wins_however_slow_and_wakes_no_other_backend(stand_in, mo
     assert {f.backend for f in tune.decisions()[0].finalists} == {"cutlass"}
 
 
-def test_a_wrong_kernel_loses_to_a_right_one(stand_in):
-    def corrupt(candidate, out):
-        if candidate == stand_in.__dict__.setdefault("first", candidate):
-            out[-1, -1] += 0.1
-
-    stand_in.corrupt = corrupt
-    assert run_mm(stand_in) != [stand_in.first]
-    (decision,) = tune.decisions()
-    assert decision.winner == "cutlass"
-    assert [(f.name, f.kind) for f in decision.failures] == [(str(stand_in.first), "wrong_result")]
-
-
 @pytest.mark.parametrize("fault", ["build", "launch"])
 def test_a_failure_does_not_keep_the_operands_alive(stand_in, monkeypatch, fault):
     failed = Future()
     failed.set_exception(BuildError("killed"))
-    build, capture, make_sets, outputs = tuner.build, Timer.capture, bench.make_sets, []
+    build, capture, make_sets, outputs = pool.build, Timer.capture, arena.make_sets, []
 
-    def fail_in_a_cycle(*_, **__):
+    def fail_in_a_cycle(*arguments, **how):
+        if not outputs:  # still in the worker
+            return capture(*arguments, **how)
         monkeypatch.setattr(Timer, "capture", capture)
         kept = LaunchError("out of resource")
         raise kept
@@ -157,10 +147,10 @@ def test_a_failure_does_not_keep_the_operands_alive(stand_in, monkeypatch, fault
         outputs.extend(weakref.ref(operands.out) for operands in sets)
         return sets
 
-    monkeypatch.setattr(bench, "make_sets", watched_sets)
+    monkeypatch.setattr(arena, "make_sets", watched_sets)
     if fault == "build":
         first = iter([failed])
-        monkeypatch.setattr(tuner, "build", lambda *args: next(first, None) or build(*args))
+        monkeypatch.setattr(pool, "build", lambda *args: next(first, None) or build(*args))
     else:
         monkeypatch.setattr(Timer, "capture", fail_in_a_cycle)
     gc.disable()

@@ -19,11 +19,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_cutlass_tune as tune
-from tests.search.recorded import RecordedBench
+from tests.search.recorded import RecordedBench, RecordedScreen
 from torch_cutlass_tune import devices, tuner
 from torch_cutlass_tune.decision import Candidate
 from torch_cutlass_tune.lowering import deferred, rivals
-from torch_cutlass_tune.profiler.bench import Arena
+from torch_cutlass_tune.profiler.arena import Arena
 
 pytest.importorskip("triton", reason="Triton's templates come with a CUDA build of torch")
 pytestmark = pytest.mark.skipif(
@@ -70,6 +70,7 @@ def lower(stand_in, monkeypatch):
         def time_of(contestant):
             return cutlass if isinstance(contestant, Candidate) else times[contestant.backend]
 
+        monkeypatch.setattr(tuner, "WorkerScreen", lambda *_: RecordedScreen(time_of))
         monkeypatch.setattr(tuner, "GpuBench", lambda *_: RecordedBench(time_of))
         monkeypatch.setattr(Scheduler, "benchmark_codegened_module", lambda *_: (fused / 1000, ""))
         shape_env = ShapeEnv()
@@ -118,6 +119,28 @@ def test_triton_fuses_only_if_that_beats_our_gemm_plus_the_pointwise_kernel(lowe
     assert ("fused into it" in tune.decisions()[0].reason) == (winner == "triton")
 
 
+def test_a_template_that_is_far_behind_is_not_offered_for_fusion(lower):
+    code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=12, triton=10.5, fused=11)
+    assert_lowered_to("cutlass", code)
+
+
+def test_without_the_stock_fallback_no_template_is_compiled_or_wins(lower, monkeypatch):
+    monkeypatch.setattr(TritonTemplateCaller, "precompile", precompile := Mock())
+    with inductor.patch(cutlass_tune_stock_fallback=False):
+        code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=80, aten=10, triton=9, fused=1)
+    assert_lowered_to("cutlass", code)
+    precompile.assert_not_called()
+
+
+def test_level_0_times_nothing_even_where_a_fusion_is_weighed(lower, monkeypatch):
+    lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9)
+    tune.decisions(reset=True)
+    monkeypatch.setattr(deferred.benchmarker, "benchmark_gpu", lambda _: pytest.fail("timed"))
+    with inductor.patch(cutlass_tune_level=0):
+        code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=80, aten=10, triton=9)
+    assert_lowered_to("cutlass", code)
+
+
 def two_problems(a, b):
     return torch.mm(torch.mm(a, b), b.T)
 
@@ -128,19 +151,19 @@ def test_all_templates_of_a_graph_are_compiled_together_before_the_first_contest
     compiled, contests = [], []
     two_at_once = threading.Barrier(2, timeout=60)
     tickets = itertools.count()
-    hold_contest = tuner.hold_contest
+    decide = tuner.decide
 
     def precompile(template):
         if next(tickets) < 2:
             two_at_once.wait()
         compiled.append(template.kernel_hash_key())
 
-    def counted_contest(problem, candidates, entered, bench):
+    def counted_contest(plan, found, entered, *rest):
         contests.append((len(compiled), sum(rival.backend == "triton" for rival in entered)))
-        return hold_contest(problem, candidates, entered, bench)
+        return decide(plan, found, entered, *rest)
 
     monkeypatch.setattr(TritonTemplateCaller, "precompile", precompile)
-    monkeypatch.setattr(tuner, "hold_contest", counted_contest)
+    monkeypatch.setattr(tuner, "decide", counted_contest)
     with inductor.patch(compile_threads=2):
         lower(two_problems, cutlass=8, aten=10, triton=9)
 

@@ -7,7 +7,7 @@ import torch
 from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune import devices, tuner
+from torch_cutlass_tune import devices
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.source import RejectedError
 from torch_cutlass_tune.problem import REFERENCE_GPUS
@@ -93,7 +93,7 @@ def test_a_graph_made_without_nvcc_is_cached_until_it_is_installed(stand_in, mon
 
 @pytest.mark.usefixtures("on_ampere")
 def test_a_rejected_kernel_is_dropped_and_the_decision_is_still_kept(stand_in, monkeypatch):
-    stock, rejected = tuner.build, Future()
+    stock, rejected = pool.build, Future()
     rejected.set_exception(RejectedError("it spills"))
     known = []
 
@@ -101,9 +101,9 @@ def test_a_rejected_kernel_is_dropped_and_the_decision_is_still_kept(stand_in, m
         known[:] = known or [source]
         return rejected if source in known else stock(source, settings)
 
-    monkeypatch.setattr(tuner, "build", build)
+    monkeypatch.setattr(pool, "build", build)
     monkeypatch.setattr(pool, "obstacle", lambda s, _: rejected.exception() if s in known else None)
-    assert compile_again(stand_in) == (False, 2, True)
+    assert compile_again(stand_in) == (False, 3, True)
     assert [(f.kind, f.detail) for f in tune.decisions()[0].failures] == [("rejected", "it spills")]
     assert compile_again(stand_in) == (True, 0, True)
     assert compile_again(stand_in, fx_graph_cache=False) == (False, 0, True)

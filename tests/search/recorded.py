@@ -1,25 +1,59 @@
+"""A screen and a bench that look their times up. A string for a time is a kind of failure."""
+
+import math
+
 from torch_cutlass_tune.decision import Failure
+from torch_cutlass_tune.search.explore import explore
+from torch_cutlass_tune.search.runoff import Samples, decide
+
+
+def _result(contestant, time):
+    return Failure(str(contestant), time, "refused") if isinstance(time, str) else time
+
+
+class RecordedScreen:
+    trouble = None
+
+    def __init__(self, time_of, time_for=math.inf):
+        """The time runs out after ``time_for`` new candidates."""
+        self.time_of, self.time_for = time_of, time_for
+        self.batches, self.tried, self.prepared = [], [], set()
+
+    def prepare(self, candidates):
+        self.prepared.update(candidates)
+
+    def time(self, candidates):
+        self.batches.append(list(candidates))
+        for candidate in candidates:
+            if candidate not in self.tried and len(self.tried) < self.time_for:
+                self.tried.append(candidate)
+        return {c: _result(c, self.time_of(c)) for c in candidates if c in self.tried}
+
+    def close(self):
+        pass
+
+    def binary_of(self, candidate):
+        pass
 
 
 class RecordedBench:
-    """A bench that looks its times up. A time of None is a failure to launch."""
-
-    def __init__(self, time_of, final_time_of=None, wrong=()):
-        self.time_of, self.final_time_of, self.wrong = time_of, final_time_of or time_of, wrong
-        self.failures, self.timed, self.checked = [], set(), []
+    def __init__(self, time_of):
+        self.time_of = time_of
+        self.screened, self.passes = [], []
 
     def screen(self, contestants):
-        times = {contestant: self.time_of(contestant) for contestant in contestants}
-        self.failures += [Failure(str(c), "launch", "refused") for c in times if times[c] is None]
-        self.timed |= {c for c in times if times[c] is not None}
-        return {c: time for c, time in times.items() if time is not None}
+        self.screened += contestants
+        return {c: _result(c, self.time_of(c)) for c in contestants}
 
-    def is_correct(self, candidate):
-        self.checked.append(candidate)
-        if candidate in self.wrong:
-            self.failures.append(Failure(str(candidate), "wrong_result", "differs"))
-        return candidate not in self.wrong
+    def final(self, contestants, rounds):
+        self.passes.append(list(contestants))
+        return {c: self._samples(c, [self.time_of(c) for _ in range(rounds)]) for c in contestants}
 
-    def final(self, contestants):
-        self.timed |= set(contestants)
-        return {c: (self.final_time_of(c), self.final_time_of(c) + 2) for c in contestants}
+    def _samples(self, contestant, times):
+        if isinstance(times[0], str):
+            return _result(contestant, times[0])
+        return Samples(times, [time + 2 for time in times])
+
+
+def tune(plan, rivals, screen, bench):
+    return decide(plan, explore(plan, screen), rivals, bench)

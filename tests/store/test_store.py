@@ -1,13 +1,15 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
 from tests.helpers import ROOT
 from torch_cutlass_tune import store
-from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.problem import Operand
 
-SAMPLE = ROOT / "tests" / "data" / "decision_format_2.json"
+DATA = ROOT / "tests" / "data"
+SAMPLE = DATA / f"decision_format_{store.FORMAT}.json"
 
 
 @pytest.fixture
@@ -18,24 +20,27 @@ def entry(cache_dir):
 
 
 def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
-    assert entry.conditions.search.families == ("collective",)
-    assert any(measurement.split > 1 for measurement in entry.decision.measured)
+    assert {"ranked", "probe", "refinement"} <= {m.phase for m in entry.decision.measured}
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
 
-def test_the_sample_of_format_1_opens_whole(cache_dir):
-    sample = SAMPLE.with_name("decision_format_1.json")
-    entry = store.read(sample)
-    assert entry.key.problem == Problem.linear(8192, 2304, 768)
-    assert entry.decision.candidate.kernel.startswith("cutlass_tune_cute_sm90_bf16_tn")
-
-    store.save(cache_dir, entry)
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
+    sample = DATA / f"decision_format_{version}.json"
+    store.save(cache_dir, store.read(sample))
     (path,) = cache_dir.glob("decisions/*/*")
-    expected = json.loads(sample.read_text()) | {"format": 2}
-    expected["conditions"]["search"]["families"] = None
-    for candidate in (expected["decision"]["candidate"], *expected["decision"]["measured"]):
-        candidate["split"] = 1
+
+    expected = json.loads(sample.read_text()) | {"format": store.FORMAT}
+    conditions, decision = expected["conditions"], expected["decision"]
+    conditions["kernels"] = conditions["tuner"] = conditions.pop("sources")
+    conditions["search"].setdefault("families", None)
+    conditions["search"].update(
+        level=2, basin_probes=False, max_refine_iters=0, runoff=True, time_limit_s=None
+    )
+    decision["candidate"].setdefault("split", 1)
+    decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
+    decision["finalists"] = [{"noise_us": 0} | finalist for finalist in decision["finalists"]]
     assert json.loads(path.read_text()) == expected
 
 
@@ -52,8 +57,10 @@ def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_d
     for change in (
         {"search": replace(conditions.search, cap=1)},
         {"search": replace(conditions.search, swizzles=(4,))},
-        {"search": replace(conditions.search, families=None)},
-        *({name: "other"} for name in ("sources", "toolchain", "torch", "rivals")),
+        {"search": replace(conditions.search, families=("collective",))},
+        {"search": replace(conditions.search, runoff=False)},
+        {"search": replace(conditions.search, time_limit_s=1.0)},
+        *({name: "other"} for name in ("kernels", "tuner", "toolchain", "torch", "rivals")),
     ):
         assert store.load(cache_dir, key, replace(conditions, **change)) is None
 
@@ -64,14 +71,20 @@ def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_d
         lambda text: text[:200],
         lambda text: "",
         lambda text: "[]",
-        lambda text: text.replace('"format": 2', '"format": 99'),
+        lambda text: text.replace('"format": 3', '"format": 99'),
         lambda text: text.replace('"swizzle": 2', '"swizzle": 0'),
         lambda text: text.replace('"finalists"', '"other"'),
         lambda text: text.replace('"batch": 1', '"batch": 2'),
         lambda text: text.replace('"split": 1', '"split": "1; evil"'),
+        lambda text: text.replace('"time_us": ', '"time_us": -'),
+        lambda text: re.sub(r'"spaced_time_us": [\d.]+', '"spaced_time_us": "soon"', text),
+        lambda text: text.replace('"family": "cute"', '"family": ["cute"]'),
+        lambda text: text.replace('"choice": "', '"choice": "another '),
+        lambda text: "[" * 100_000,
     ],
 )
 def test_a_damaged_or_later_entry_is_a_miss(entry, cache_dir, damage):
     (path,) = cache_dir.glob("decisions/*/*")
     path.write_text(damage(path.read_text()))
     assert store.load(cache_dir, entry.key, entry.conditions) is None
+    assert store.entries(cache_dir, entry.key) == []

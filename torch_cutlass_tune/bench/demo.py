@@ -12,6 +12,7 @@ from ..build.source import BuildError
 from ..config.snapshot import current_settings
 from ..kernels import source_of
 from ..problem import REFERENCE_GPUS, Gpu, Problem
+from ..tuner import MissError
 from .workloads import Case
 
 MLP = Case("demo", "mlp", 1, 8192, 3072, 768)
@@ -66,6 +67,8 @@ def main() -> None:
             rank_and_build(refusal)
         else:
             time_on(gpu, device)
+    except MissError as error:
+        sys.exit(str(error))
     except BuildError as error:
         sys.exit(f"Nothing was built and nothing was timed: {error}")
 

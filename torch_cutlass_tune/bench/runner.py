@@ -12,7 +12,7 @@ import torch
 
 from .. import journal
 from ..decision import Decision
-from ..lowering.arms import max_autotune_options
+from ..lowering.arms import max_autotune_options, plain_misses
 from ..problem import Gpu
 from ..profiler.operands import sets_to_rotate
 from ..profiler.timer import Timer, launches_per_sample
@@ -77,7 +77,8 @@ def run_case(
         compiled = torch.compile(op.function, dynamic=False, options=_options(arm, backends))
         listed, tuned = len(journal.decisions()), journal.stats().tuning_seconds
         start = time.perf_counter()
-        actual = compiled(*sets[0])
+        with plain_misses():
+            actual = compiled(*sets[0])
         seconds = time.perf_counter() - start
         facts[arm] = (
             float((actual.double() - expected).norm() / expected.norm()),

@@ -7,16 +7,10 @@ import functools
 import os
 import platform
 import re
-import threading
-import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import filelock
+from .. import locks
 
-from ..files import make_private_directory
-
-_POLL_S = 0.1
 _ROOT = Path("/")
 # The limit and the use of memory, under cgroups 2 and 1.
 _CGROUP_FILES = (
@@ -48,37 +42,10 @@ def parallel_jobs(job_bytes: int) -> int:
     return max(1, min(cores(), free_memory() // job_bytes))
 
 
-def slot(cache_dir: Path, job_bytes: int) -> contextlib.AbstractContextManager[None]:
+def slot(cache_dir: Path, job_bytes: int) -> contextlib.AbstractContextManager[bool]:
     """Waits for room for one more job."""
     names = (f"{platform.node()}-{i}.lock" for i in range(parallel_jobs(job_bytes)))
-    return one_of([cache_dir / "locks" / name for name in names])
-
-
-@contextlib.contextmanager
-def one_of(paths: Sequence[Path]) -> Iterator[None]:
-    """Holds the first of these lock files that is free. A holder that dies gives up its lock."""
-    with contextlib.ExitStack() as held:
-        try:
-            make_private_directory(paths[0].parent)
-            while not any(_try_lock(path, held) for path in paths):
-                time.sleep(_POLL_S)
-        except (OSError, NotImplementedError):
-            # A read-only cache, or a file system without locks: this process's builds take turns.
-            held.enter_context(_thread_locks(tuple(paths)))
-        yield
-
-
-def _try_lock(path: Path, held: contextlib.ExitStack) -> bool:
-    try:
-        held.enter_context(filelock.FileLock(path, timeout=0, mode=0o600))
-    except filelock.Timeout:
-        return False
-    return True
-
-
-@functools.cache
-def _thread_locks(paths: tuple[Path, ...]) -> threading.Semaphore:
-    return threading.Semaphore(len(paths))
+    return locks.one_of([cache_dir / "locks" / name for name in names])
 
 
 def _text(path: Path) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import ctypes
 import json
+import signal
 import sys
 from typing import Any
 
@@ -28,6 +29,7 @@ def compile_cubin(name: str, text: str, options: list[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: end if the parent is killed
     request = json.load(sys.stdin)
     sys.path[:] = request["path"]
     for library in request["libraries"]:

@@ -1,8 +1,4 @@
-"""Builds kernels in parallel, each at most once.
-
-Each build has a thread that only waits on a compile process, since two NVRTC threads in one
-process are no faster than one. They are daemons, so that an exit does not wait for nvcc.
-"""
+"""Builds kernels in parallel, each at most once."""
 
 from __future__ import annotations
 
@@ -13,16 +9,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import journal
+from .. import journal, locks
 from ..files import digest
 from ..settings import Settings
 from . import cache, machine, nvcc, nvrtc
+from .jobs import JobQueue
 from .nvcc_toolchain import Nvcc, find_nvcc
 from .source import Binary, BuildError, Compiler, RejectedError, Source
 from .toolchain import Toolchain, find_toolchain
 
 _lock = threading.Lock()
 _builds: dict[Path, Future[Binary]] = {}
+_queue = JobQueue()
 
 
 def toolchain_for(compiler: Compiler, arch: str) -> Toolchain | Nvcc | str:
@@ -49,6 +47,22 @@ def obstacle(source: Source, settings: Settings) -> BuildError | None:
 
 def build(source: Source, settings: Settings) -> Future[Binary]:
     """Start getting the binary, from the cache or the compiler. Fails with ``BuildError``."""
+    return _request(source, settings, is_needed=True)
+
+
+def prefetch(source: Source, settings: Settings) -> None:
+    """Build a binary that will probably be needed, when none that is needed is waiting."""
+    _request(source, settings, is_needed=False)
+
+
+def drop_prefetches() -> None:
+    """Forget those that have not started."""
+    with _lock:
+        for path in _queue.drop_unneeded():
+            del _builds[path]
+
+
+def _request(source: Source, settings: Settings, *, is_needed: bool) -> Future[Binary]:
     toolchain = toolchain_for(source.compiler, source.arch)
     pending: Future[Binary] = Future()
     if isinstance(toolchain, str):
@@ -61,16 +75,16 @@ def build(source: Source, settings: Settings) -> Future[Binary]:
     path = cache.binary_path(settings.cache_dir, source, toolchain)
     with _lock:
         known = _builds.get(path)
-        if known is not None and not _may_pass(known):
-            return known
-        _builds[path] = pending
-        if (binary := cache.load(path)) is not None:
-            pending.set_result(binary)
-        else:
-            job = _Job(source, toolchain, path, settings.cache_dir)
-            arguments = (pending, _turns(settings.build_jobs))
-            threading.Thread(None, job.run, "cutlass_tune_build", arguments, daemon=True).start()
-    return pending
+        if known is None or _may_pass(known):
+            _builds[path] = pending
+            if (binary := cache.load(path)) is not None:
+                pending.set_result(binary)
+            else:
+                job = _Job(source, toolchain, path, settings.cache_dir)
+                _queue.add(path, functools.partial(job.run, pending), settings.build_jobs)
+        if is_needed:
+            _queue.hurry(path)
+        return _builds[path]
 
 
 def wait_for(pending: Future[Binary]) -> Binary:
@@ -92,9 +106,9 @@ class _Job:
     path: Path
     cache_dir: Path
 
-    def run(self, pending: Future[Binary], turn: threading.Semaphore) -> None:
+    def run(self, pending: Future[Binary]) -> None:
         try:
-            with turn, machine.one_of([self.path.with_suffix(".lock")]):
+            with locks.one_of([self.path.with_suffix(".lock")]):
                 # Another process may have built it while this one waited.
                 binary = cache.load(self.path) or self._build()
         except Exception as error:
@@ -121,17 +135,11 @@ class _Job:
             return nvcc.compile_source(self.source, self.toolchain)
 
 
-@functools.cache
-def _turns(jobs: int) -> threading.Semaphore:
-    return threading.Semaphore(jobs)
-
-
 def _forget_parent() -> None:
     """A forked child has none of its parent's threads, so it must not wait for them."""
-    global _lock
-    _lock = threading.Lock()
+    global _lock, _queue
+    _lock, _queue = threading.Lock(), JobQueue()
     _builds.clear()
-    _turns.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

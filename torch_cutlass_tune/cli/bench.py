@@ -44,13 +44,17 @@ def bench(
     from ..bench import report  # these import Inductor, which takes seconds
     from ..bench.runner import run_case
     from ..lowering.arms import nothing_tuned_yet
+    from ..tuner import MissError
 
     typer.echo(f"{gpu.name}, torch {torch.__version__}\n{report.HEADER}")
     results = []
     with nothing_tuned_yet():
         for case in cases:
             if case.group in groups:
-                results.append(run_case(case, chosen_arms, gpu, device, backends))
+                try:
+                    results.append(run_case(case, chosen_arms, gpu, device, backends))
+                except MissError as error:
+                    fail(str(error), status=1)
                 typer.echo("\n".join(report.rows(results[-1])))
                 json_path.write_text(json.dumps(report.as_json(results, gpu, backends), indent=1))
     typer.echo("\n".join(["", *report.summary_rows(results), f"Written to {json_path}"]))

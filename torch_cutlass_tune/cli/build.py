@@ -13,6 +13,7 @@ from ..decision import Candidate
 from ..files import why_unwritable
 from ..kernels import source_of
 from ..problem import Gpu, Problem
+from ..search.plan import Plan
 from ..settings import Settings
 from . import arguments
 from .arguments import fail
@@ -77,7 +78,7 @@ def _sources(problem: Problem, gpu: Gpu, settings: Settings, *, every: bool) -> 
     def is_not_rejected(candidate: Candidate) -> bool:
         return not isinstance(pool.obstacle(source_of(candidate), settings), RejectedError)
 
-    return [source_of(c) for c in generator.shortlist(problem, gpu, search, is_not_rejected)]
+    return [source_of(c) for c in Plan.make(problem, gpu, search, is_not_rejected).shortlist]
 
 
 def _build_all(sources: list[Source], settings: Settings) -> None:

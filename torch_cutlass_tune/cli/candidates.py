@@ -8,6 +8,7 @@ import typer
 
 from .. import generator
 from ..problem import Problem
+from ..search.plan import Plan
 from . import arguments
 
 
@@ -27,7 +28,8 @@ def candidates(
     gpu = arguments.parse_arch(arch)
     search = arguments.search(cap, swizzles, families)
 
-    ranked = (generator.rank if search.cap is None else generator.shortlist)(problem, gpu, search)
+    plan = Plan.make(problem, gpu, search)
+    ranked = plan.ranked if search.cap is None else plan.shortlist
     if refusal := generator.refusal(problem, gpu, search):
         typer.echo(f"cutlass-tune: {problem} takes the stock path: {refusal}", err=True)
     if as_json:

@@ -19,6 +19,14 @@ from .schema import ENABLED, SETTINGS
 cutlass_max_profiling_configs: int | None
 cutlass_swizzle_values: list[int]
 cutlass_tune_families: list[str] | None
+cutlass_tune_level: int
+cutlass_tune_basin_probes: bool
+cutlass_tune_max_refine_iters: int
+cutlass_tune_runoff: bool
+cutlass_tune_time_limit_s: float | None
+cutlass_tune_total_time_limit_s: float | None
+cutlass_tune_stock_fallback: bool
+cutlass_tune_on_miss: str
 cutlass_tune_enabled: bool
 cutlass_tune_cache_dir: str | os.PathLike[str]
 

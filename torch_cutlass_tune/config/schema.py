@@ -6,16 +6,26 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from ..decision import SWIZZLES
 from ..kernels import FAMILIES
+from ..levels import LEVELS
+from ..settings import OnMiss, Search
 
 ENABLED = "cutlass_tune_enabled"
 CACHE_DIR = "cutlass_tune_cache_dir"
 CAP = "cutlass_max_profiling_configs"
 SWIZZLE_VALUES = "cutlass_swizzle_values"
 FAMILY_NAMES = "cutlass_tune_families"
+LEVEL = "cutlass_tune_level"
+BASIN_PROBES = "cutlass_tune_basin_probes"
+MAX_REFINE_ITERS = "cutlass_tune_max_refine_iters"
+RUNOFF = "cutlass_tune_runoff"
+TIME_LIMIT = "cutlass_tune_time_limit_s"
+TOTAL_TIME_LIMIT = "cutlass_tune_total_time_limit_s"
+STOCK_FALLBACK = "cutlass_tune_stock_fallback"
+ON_MISS = "cutlass_tune_on_miss"
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,26 @@ def _parse_switch(text: str) -> bool:
     return {"1": True, "true": True, "0": False, "false": False}[text.lower()]
 
 
+def _switch(name: str, default: bool) -> Setting:
+    return Setting(
+        name,
+        default,
+        "True or False, or 1 or 0",
+        lambda value: type(value) in (bool, int) and value in (0, 1),
+        _parse_switch,
+    )
+
+
+def _seconds(name: str) -> Setting:
+    return Setting(
+        name,
+        None,
+        "None or a number of seconds, 0 or more",
+        lambda value: value is None or (type(value) in (int, float) and value >= 0),
+        lambda text: None if text.lower() == "none" else float(text),
+    )
+
+
 def _user_cache_dir() -> str:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(base, "torch_cutlass_tune")
@@ -117,6 +147,32 @@ SETTINGS = {
             f"None or a non-empty list of names from {' and '.join(map(repr, FAMILIES))}",
             _is_family_list,
             _parse_names,
+        ),
+        Setting(
+            LEVEL,
+            Search.level,
+            f"an integer from {min(LEVELS)} to {max(LEVELS)}",
+            lambda value: type(value) is int and value in LEVELS,
+            int,
+        ),
+        _switch(BASIN_PROBES, Search.basin_probes),
+        Setting(
+            MAX_REFINE_ITERS,
+            Search.max_refine_iters,
+            "an integer of 0 or more",
+            lambda value: type(value) is int and value >= 0,
+            int,
+        ),
+        _switch(RUNOFF, Search.runoff),
+        _seconds(TIME_LIMIT),
+        _seconds(TOTAL_TIME_LIMIT),
+        _switch(STOCK_FALLBACK, True),
+        Setting(
+            ON_MISS,
+            "tune",
+            "'tune', 'fallback' or 'error'",
+            lambda value: isinstance(value, str) and value in get_args(OnMiss),
+            str.lower,
         ),
         Setting(ENABLED, False, "True or False", lambda value: type(value) is bool, _parse_switch),
         Setting(CACHE_DIR, _user_cache_dir(), "the path of a directory", _is_path, str),

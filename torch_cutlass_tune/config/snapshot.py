@@ -4,32 +4,43 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from ..build import machine
 from ..settings import Search, Settings
-from . import in_tree
+from . import in_tree, schema
 from .entries import inductor
-from .schema import CACHE_DIR, CAP, ENABLED, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
 
 
 def is_enabled() -> bool:
-    return bool(SETTINGS[ENABLED].check(inductor.cutlass_tune_enabled))
+    return bool(_value(schema.ENABLED))
 
 
 def current_settings() -> Settings:
     """Raises ``ValueError`` for a value that got past the checks, such as an edited list."""
     in_tree.warn_of_ignored_keys()
-    cache_dir = SETTINGS[CACHE_DIR].check(inductor.cutlass_tune_cache_dir)
-    families = SETTINGS[FAMILY_NAMES].check(inductor.cutlass_tune_families)
+    families = _value(schema.FAMILY_NAMES)
     return Settings(
         Search(
-            cap=in_tree.effective(CAP),
-            swizzles=tuple(sorted(set(in_tree.effective(SWIZZLE_VALUES)))),
+            cap=in_tree.effective(schema.CAP),
+            swizzles=tuple(sorted(set(in_tree.effective(schema.SWIZZLE_VALUES)))),
             allow_regex=in_tree.regex(in_tree.ALLOW_REGEX),
             deny_regex=in_tree.regex(in_tree.DENY_REGEX),
             families=families and tuple(sorted(set(families))),
+            level=_value(schema.LEVEL),
+            basin_probes=bool(_value(schema.BASIN_PROBES)),
+            max_refine_iters=_value(schema.MAX_REFINE_ITERS),
+            runoff=bool(_value(schema.RUNOFF)),
+            time_limit_s=_value(schema.TIME_LIMIT),
         ),
-        cache_dir=Path(os.path.abspath(os.path.expanduser(cache_dir))),
+        cache_dir=Path(os.path.abspath(os.path.expanduser(_value(schema.CACHE_DIR)))),
         build_jobs=max(1, inductor.compile_threads or machine.cores()),
         use_store=bool(inductor.autotune_local_cache and not inductor.force_disable_caches),
+        on_miss=_value(schema.ON_MISS),
+        stock_fallback=bool(_value(schema.STOCK_FALLBACK)),
+        total_time_limit_s=_value(schema.TOTAL_TIME_LIMIT),
     )
+
+
+def _value(name: str) -> Any:
+    return schema.SETTINGS[name].check(getattr(inductor, name))

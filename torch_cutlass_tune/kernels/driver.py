@@ -39,10 +39,11 @@ def _primary_context(device: int) -> Any:
 
 
 @functools.cache
-def sm_count(device: int) -> int:
+def sm_count(device: int, most: int | None = None) -> int:
     _primary_context(device)
     attribute = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-    return int(_call(cu.cuDeviceGetAttribute, attribute, _call(cu.cuDeviceGet, device)))
+    count = int(_call(cu.cuDeviceGetAttribute, attribute, _call(cu.cuDeviceGet, device)))
+    return min(count, most or count)
 
 
 @contextlib.contextmanager

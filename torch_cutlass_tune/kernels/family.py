@@ -8,6 +8,7 @@ from typing import Protocol
 from ..build.source import Binary, Compiler, Source
 from ..decision import Candidate
 from ..problem import Gpu, Problem
+from .tiling import Tiling
 
 Launch = Callable[[int], None]
 """Enqueues one GEMM on the CUDA stream with the given handle."""
@@ -47,5 +48,13 @@ class Family(Protocol):
     def source(self, kernel: str) -> Source:
         """The source of the kernel of that name. ``ValueError`` if there is no such kernel."""
 
-    def load(self, candidate: Candidate, problem: Problem, binary: Binary, device: int) -> Launcher:
-        """Raises ``LaunchError`` if the driver refuses, and ``BuildError`` if the system does."""
+    def tiling(self, kernel: str) -> Tiling:
+        """The shape of the kernel of that name, by which the search tells which are alike."""
+
+    def load(
+        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+    ) -> Launcher:
+        """For at most ``sms`` SMs.
+
+        Raises ``LaunchError`` if the driver refuses, and ``BuildError`` if the system does.
+        """

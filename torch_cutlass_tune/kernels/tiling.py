@@ -28,6 +28,11 @@ class Tiling:
         )
 
     @property
+    def kind(self) -> tuple[object, ...]:
+        """Kernels of a family that agree in this differ only by degree: in tile and cluster."""
+        return (self.schedule,)
+
+    @property
     def a_k_major(self) -> bool:
         return self.layout[0] == "t"
 

@@ -6,9 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch._inductor import list_mode_options
+from torch._inductor import config, list_mode_options
 from torch._inductor.utils import fresh_cache
 
+from ..config.snapshot import current_settings
+from ..tuner import MissError
 from .hooks import install
 
 
@@ -19,7 +21,25 @@ def max_autotune_options() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def nothing_tuned_yet() -> Iterator[None]:
-    """Hide Inductor's caches and our stored decisions. Our binaries stay."""
+    """Hide Inductor's caches and our stored decisions. Our binaries stay.
+
+    Under settings that tune nothing, the stored decisions are what there is to measure.
+    """
     install()
-    with fresh_cache():
+    is_tuning = current_settings().why_not_tuning is None
+    with fresh_cache() if is_tuning else config.patch(fx_graph_cache=False):
         yield
+
+
+@contextlib.contextmanager
+def plain_misses() -> Iterator[None]:
+    """Takes a ``MissError`` out of the wrapping that Inductor gives it."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, MissError):
+            cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        raise MissError(str(cause)) from None

@@ -14,8 +14,8 @@ def is_listed(backend: str) -> bool:
     )
 
 
-def contenders(stock_choices: list[Any]) -> list[Any]:
-    """The stock choices that may win: ATen's are left out if they are only there in reserve."""
+def listed(stock_choices: list[Any]) -> list[Any]:
+    """The stock choices that were asked for: ATen's may be there only in reserve."""
     if is_listed("ATEN") or not is_listed("CUTLASS"):
         return stock_choices
     return [choice for choice in stock_choices if not isinstance(choice, ExternKernelCaller)]

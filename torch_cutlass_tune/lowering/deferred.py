@@ -76,9 +76,13 @@ class ContestBuffer(ir.MultiTemplateBuffer):
 
         # Inductor sets its own timer's fused kernel against this time plus the pointwise kernel's.
         # That timer reads high on small GEMMs and, taking a minimum, low on throttled ones. With
-        # the lesser of the two measurements, a fusion has to pay by both.
-        times = self._site.final_times_ms()
-        times[winner] = min(times[winner], self._by_inductors_timer(winner))
+        # the lesser of the two measurements, a fusion has to pay by both. It also empties L2
+        # before the pointwise kernel, which in a model reads the GEMM's output from there, so only
+        # templates that are nearly as fast as the winner are offered.
+        final_times = self._site.final_times_ms()
+        times = {choice: final_times[choice] for choice in self._site.worth_fusing_into()}
+        if self._site.may_time and any(isinstance(c, TritonTemplateCaller) for c in times):
+            times[winner] = min(times[winner], self._by_inductors_timer(winner))
         return times
 
     def _by_inductors_timer(self, choice: Any) -> float:

@@ -52,14 +52,14 @@ def _hook_backend_list() -> None:
             if backend.upper() == "CUTLASS":
                 return False  # the word means us, so the in-tree backend stays asleep
             if backend.upper() == "ATEN":
-                return True  # in reserve, for what we decline; see backends.contenders
+                return True  # in reserve, for what we decline; see backends.listed
         return stock(backend)
 
     utils._use_autotune_backend = use_autotune_backend
 
 
 def _hook_cache_key() -> None:
-    # Which compilers matter depends on the GPU and on this compile's settings, so no entry of the
+    # The usable SMs, and which compilers matter, depend on the GPU, so no entry of the
     # config can hold them. Both of Inductor's graph caches hash every attribute of this object.
     stock = FxGraphHashDetails.__init__
 
@@ -69,7 +69,8 @@ def _hook_cache_key() -> None:
         if is_enabled():
             used = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
             gpus = [gpu for gpu in map(devices.gpu_of, used) if not isinstance(gpu, str)]
-            toolchains = {fingerprint.toolchain(gpu, current_settings()) for gpu in gpus}
+            settings = current_settings()
+            toolchains = {f"{gpu.sms} SMs, {fingerprint.toolchain(gpu, settings)}" for gpu in gpus}
             self.cutlass_tune_toolchains = "\n".join(sorted(toolchains))
 
     FxGraphHashDetails.__init__ = init

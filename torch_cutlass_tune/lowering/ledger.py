@@ -9,9 +9,13 @@ from typing import Any
 
 from torch._inductor.virtualized import V
 
-from .. import journal
-from ..decision import Candidate, Decision
-from ..profiler.bench import Arena
+from .. import journal, tuner
+from ..deadline import spending
+from ..decision import Decision
+from ..entrants import entrants
+from ..problem import Gpu, Problem
+from ..profiler.arena import Arena
+from ..search.plan import Plan
 from ..settings import Settings
 from ..tuner import Tuning
 from .nodes import RUNTIME, write_at_top
@@ -33,6 +37,7 @@ class Ledger:
         return ledger
 
     def __init__(self, graph: Any) -> None:
+        self._plans: dict[object, Plan | str] = {}
         self._tunings: dict[object, Tuning] = {}
         self._templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
@@ -41,18 +46,30 @@ class Ledger:
 
         # Only after scheduling is every winner known, and is there a module to write into.
         def schedule_then_close() -> None:
-            schedule()
+            try:
+                schedule()
+            finally:
+                if self._tunings:
+                    tuner.release()
             self._close(graph)
 
         graph._update_scheduler = schedule_then_close
 
+    def plan(self, problem: Problem, gpu: Gpu, settings: Settings) -> Plan | str:
+        """As ``entrants``, which a model's many equal layers need only once."""
+        key = (problem, gpu, settings)
+        if key not in self._plans:
+            with spending():
+                self._plans[key] = entrants(problem, gpu, settings)
+        return self._plans[key]
+
     def tuning(
-        self, arena: Arena, candidates: list[Candidate], settings: Settings, choices: list[Any]
+        self, arena: Arena, plan: Plan, settings: Settings, choices: list[Any]
     ) -> tuple[Tuning, Callable[[], object]]:
         """The problem's tuning, and the function that compiles its rivals."""
         key = (arena.problem, arena.gpu, settings, frozenset(arena.rivals))
         if key not in self._tunings:
-            self._tunings[key] = Tuning(arena, candidates, settings)
+            self._tunings[key] = Tuning(arena, plan, settings)
             if self._tunings[key].decision is None:
                 self._templates.add(choices)
         return self._tunings[key], functools.partial(self._templates.compile, settings.build_jobs)

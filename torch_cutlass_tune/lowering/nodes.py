@@ -37,12 +37,12 @@ class CutlassChoice(ExternKernelCaller):
     """An ``ExternKernelCaller``, because Inductor hands only those the operands' own views."""
 
     def __init__(
-        self, problem: Problem, candidate: Candidate, input_nodes: list[Any], layout: Any
+        self, problem: Problem, candidate: Candidate, sms: int, input_nodes: list[Any], layout: Any
     ) -> None:
         # The parent's constructor wants a function in Inductor's own table of library kernels.
         ir.ChoiceCaller.__init__(self, candidate.kernel, input_nodes, layout, str(candidate))
         self.has_out_variant = True
-        self._spec = runtime.spec_of(problem, candidate)
+        self._spec = runtime.spec_of(problem, candidate, sms)
 
     def __str__(self) -> str:
         return f"CutlassChoice({self.description})"

@@ -10,9 +10,9 @@ from typing import Any
 from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
 from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 
-from ..profiler.bench import RivalRunner
+from ..profiler.arena import RivalRunner
 from ..profiler.operands import OperandSet
-from ..search.contest import Rival
+from ..search.runoff import Rival
 from .describe import view_of
 
 

@@ -13,9 +13,9 @@ from torch._inductor import config, ir
 from torch._inductor.select_algorithm import get_algorithm_selector_cache
 
 from .. import devices
-from ..decision import Candidate, Decision
-from ..entrants import entrants
-from ..profiler.bench import Arena
+from ..decision import Decision
+from ..profiler.arena import Arena
+from ..search.plan import Plan
 from . import backends, describe, rivals
 from .caches import compile_settings
 from .deferred import DeferredChoice, can_defer
@@ -33,27 +33,21 @@ class Entry(ir.ChoiceCaller):
         self.settings = compile_settings()
         self.problem = describe.problem_of(kernel_inputs, op)
         self.gpu = devices.gpu_of(layout.device)
-        self.candidates: list[Candidate] = []
-        self.refusal: str | None = None
-        found = self._entrants(kernel_inputs, op)
-        if isinstance(found, str):
-            self.refusal = found
-        else:
-            self.candidates = found
+        self.plan = self._plan(kernel_inputs, op)
+        """Or why this GEMM is left to stock Inductor."""
 
-    def _entrants(self, kernel_inputs: Any, op: str) -> list[Candidate] | str:
+    def _plan(self, kernel_inputs: Any, op: str) -> Plan | str:
         if isinstance(self.gpu, str):
             return self.gpu
-        found = describe.refusal(kernel_inputs, op) or entrants(
+        ledger = Ledger.current()
+        found = describe.refusal(kernel_inputs, op) or ledger.plan(
             self.problem, self.gpu, self.settings
         )
         if isinstance(found, str):
             return found
         describe.freeze_layouts(kernel_inputs)  # may pad the strides, so look again
-        unfrozen, self.problem = self.problem, describe.problem_of(kernel_inputs, op)
-        return (
-            found if self.problem == unfrozen else entrants(self.problem, self.gpu, self.settings)
-        )
+        self.problem = describe.problem_of(kernel_inputs, op)
+        return ledger.plan(self.problem, self.gpu, self.settings)
 
     def hash_key(self) -> str:
         return self.name
@@ -66,7 +60,7 @@ def enter(kernel_inputs: Any, op: str) -> list[Entry]:
         return []
     entry = Entry(kernel_inputs, op)
     if config.distributed_max_autotune_gemm:  # its choices bypass preprocessing
-        Ledger.current().add_skipped(Decision.skipped(entry.problem, str(entry.refusal)))
+        Ledger.current().add_skipped(Decision.skipped(entry.problem, str(entry.plan)))
         return []
 
     # Last, so that the user's own filters see every choice; again, in case they were cleared.
@@ -82,13 +76,15 @@ def _resolve(choices: list[Any]) -> list[Any]:
         return choices
     entry = entries[-1]  # from torch 2.13 an addmm enters up to three times
     stock = [choice for choice in choices if not isinstance(choice, Entry)]
-    contenders = backends.contenders(stock)
+    listed = backends.listed(stock)
+    contenders = listed if entry.settings.stock_fallback else []
+    stock_path = listed or stock
     ledger = Ledger.current()
 
-    refusal = entry.refusal or rivals.refusal(contenders)
-    if refusal or isinstance(entry.gpu, str):
-        ledger.add_skipped(Decision.skipped(entry.problem, str(refusal)))
-        return contenders or stock
+    plan = entry.plan if isinstance(entry.plan, str) else rivals.refusal(contenders) or entry.plan
+    if isinstance(plan, str) or isinstance(entry.gpu, str):
+        ledger.add_skipped(Decision.skipped(entry.problem, str(plan)))
+        return stock_path
 
     named = rivals.by_name(contenders)
     arena = Arena(
@@ -98,10 +94,11 @@ def _resolve(choices: list[Any]) -> list[Any]:
         {role: describe.view_of(node) for role, node in entry.nodes.items()},
         {rival: rivals.runner(choice) for rival, choice in named.items()},
     )
-    tuning = ledger.tuning(arena, entry.candidates, entry.settings, contenders)
-    site = Site(entry, arena, named, *tuning)
+    tuning, wait_for_rivals = ledger.tuning(arena, plan, entry.settings, contenders)
+    site = Site(entry, arena, named, tuning, wait_for_rivals)
     ledger.add(site)
-    if can_defer(contenders):
+    is_declined = tuning.decision is not None and tuning.decision.winner is None
+    if can_defer(contenders) and not is_declined:
         return [DeferredChoice(site, stock)]
     winner = site.winner()
-    return contenders or stock if winner is None else [winner]
+    return stock_path if winner is None else [winner]

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..decision import Decision
-from ..profiler.bench import Arena
-from ..search.contest import Rival
+from ..kernels.cost import RATES
+from ..problem import ELEMENT_BYTES
+from ..profiler.arena import Arena
+from ..search.runoff import Rival
 from ..tuner import Tuning
 from .nodes import CutlassChoice
 
@@ -27,6 +29,7 @@ class Site:
     ) -> None:
         self.input_nodes = entry.input_nodes
         self.layout = entry.layout
+        self.may_time = entry.settings.search.level > 0
         self.arena = arena
         self.tuning = tuning
         self.outcome: Decision | None = None
@@ -44,7 +47,7 @@ class Site:
         choices = {rival.name: choice for rival, choice in self._rivals.items()}
         if (candidate := self._decision.candidate) is not None:
             choices[str(candidate)] = CutlassChoice(
-                self.arena.problem, candidate, self.input_nodes, self.layout
+                self.arena.problem, candidate, self.arena.gpu.sms, self.input_nodes, self.layout
             )
         return choices
 
@@ -59,6 +62,23 @@ class Site:
             for finalist in self._decision.finalists
             if finalist.name in self._choices
         }
+
+    def worth_fusing_into(self) -> list[Any]:
+        """The finalists that are behind the winner by less than a fusion is sure to save.
+
+        That is a launch, and the round trip through memory of what L2 cannot keep of the output.
+        """
+        decision, problem = self._decision, self.arena.problem
+        winner = next(f for f in decision.finalists if f.name == decision.choice)
+        out_bytes = problem.batch * problem.m * problem.n * ELEMENT_BYTES[problem.dtype]
+        beyond_l2 = max(0, out_bytes - self.arena.gpu.l2_bytes // 2)
+        limit_us = winner.spaced_time_us + 2 * beyond_l2 * RATES.dram_byte / 1000
+        return [
+            self._choices[finalist.name]
+            for finalist in decision.finalists
+            if finalist.name in self._choices
+            and (finalist is winner or finalist.time_us <= limit_us)
+        ]
 
     def note_fusion(self, choice: Any) -> None:
         """Inductor has fused neighbouring work into ``choice``, a Triton template."""

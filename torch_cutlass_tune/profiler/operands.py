@@ -51,6 +51,18 @@ def make_sets(
     problem: Problem, views: Iterable[View], device: torch.device, count: int
 ) -> list[OperandSet]:
     """Up to ``count`` sets: fewer where small views of a large buffer would take gigabytes."""
+    shape, _ = problem.views()["out"]
+    dtype = getattr(torch, problem.dtype)
+    return [
+        OperandSet(buffers, torch.empty(shape, dtype=dtype, device=device))
+        for buffers in make_inputs(problem, views, device, count)
+    ]
+
+
+def make_inputs(
+    problem: Problem, views: Iterable[View], device: torch.device, count: int
+) -> list[dict[str, torch.Tensor]]:
+    """The buffers of ``make_sets``, without outputs."""
     lengths: dict[str, int] = {}
     for view in views:
         # Rounded up, so that every set is aligned as a fresh allocation is.
@@ -66,11 +78,4 @@ def make_sets(
         )
         for name, length in lengths.items()
     }
-    out_shape, _ = problem.views()["out"]
-    return [
-        OperandSet(
-            {name: pool[i] for name, pool in pools.items()},
-            torch.empty(out_shape, dtype=dtype, device=device),
-        )
-        for i in range(count)
-    ]
+    return [{name: pool[i] for name, pool in pools.items()} for i in range(count)]

@@ -19,10 +19,15 @@ _MIN_LAUNCHES = 3
 _MAX_LAUNCHES = 256
 
 
+def guess_us(flops: float, bytes_moved: float) -> float:
+    """About how long a good kernel takes on Hopper."""
+    return max(flops / 6e8, bytes_moved / 3e6) + 3
+
+
 def launches_per_sample(sample_us: float, flops: float, bytes_moved: float, sets: int) -> int:
     """How many launches fill about ``sample_us`` on Hopper, in whole turns through the sets."""
-    guess_us = max(flops / 6e8, bytes_moved / 3e6) + 3
-    launches = min(max(round(sample_us / guess_us), _MIN_LAUNCHES), _MAX_LAUNCHES)
+    launches = round(sample_us / guess_us(flops, bytes_moved))
+    launches = min(max(launches, _MIN_LAUNCHES), _MAX_LAUNCHES)
     return -(-launches // sets) * sets
 
 
@@ -81,8 +86,16 @@ class Timer(Generic[Inputs]):
                         self._spacer.add_(1)
         return graph, calls  # the calls own memory that the graph uses
 
+    def replay(self, sample: Any) -> None:
+        with self._on_side_stream(), torch.inference_mode():
+            sample[0].replay()
+
     def compare(self, samples: Mapping[Key, Any], rounds: int) -> dict[Key, float]:
-        """Median microseconds per launch.
+        """Median microseconds per launch."""
+        return {key: statistics.median(times) for key, times in self.race(samples, rounds).items()}
+
+    def race(self, samples: Mapping[Key, Any], rounds: int) -> dict[Key, list[float]]:
+        """Microseconds per launch, in each round.
 
         The card throttles under load, so only times taken in turns compare. Every round replays
         each graph once, in a new order, and is queued without a pause.
@@ -102,7 +115,7 @@ class Timer(Generic[Inputs]):
                     events[key].append((start, end))
                     start = end
         return {
-            key: statistics.median(a.elapsed_time(b) for a, b in pairs) * 1000 / self._launches
+            key: [a.elapsed_time(b) * 1000 / self._launches for a, b in pairs]
             for key, pairs in events.items()
         }
 

@@ -1,1 +1,1 @@
-"""Choosing a winner. Pure: all measuring is done by the ``Bench`` that is passed in."""
+"""Choosing a winner. Pure: the ``Screen`` and the ``Bench`` that are passed in do all measuring."""

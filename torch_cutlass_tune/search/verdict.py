@@ -1,48 +1,86 @@
-"""Who wins a final: a function of its results alone."""
+"""Who wins a runoff: a function of its results alone."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..decision import Finalist
 
 MARGIN = 0.01
-"""The library stays unless it is beaten by this much: less is within the timer's noise."""
+"""The least that displaces the library: two captures of one kernel can differ by this much."""
 
 TIE = 0.003
 """Finalists this close count as equal, and the earliest wins, so that winners flip less."""
 
+_STANDARD_ERRORS = 2
+
 
 def verdict(finalists: Sequence[Finalist]) -> tuple[Finalist, str]:
     """The winner and the reason. ``finalists`` come in the order that breaks ties."""
-    library = [finalist for finalist in finalists if finalist.backend == "aten"]
-    others = [finalist for finalist in finalists if finalist.backend != "aten"]
+    library, others = _sides(finalists)
     if not library:
         winner = _fastest(others)
         return winner, f"fastest at {winner.time_us:.1f} us, with ATen not in the contest"
 
     incumbent = _fastest(library)
-    # Back to back, a dependent launch overlaps with itself, which a model may not let it do.
-    challengers = [
-        finalist
-        for finalist in others
-        if finalist.time_us <= incumbent.time_us * (1 - MARGIN)
-        and finalist.spaced_time_us <= incumbent.spaced_time_us
-    ]
-    if challengers:
+    if challengers := [finalist for finalist in others if _displaces(finalist, incumbent)]:
         winner = _fastest(challengers)
         speedup = incumbent.time_us / winner.time_us
         return winner, f"{winner.time_us:.1f} us, {speedup:.2f}x ATen's {incumbent.time_us:.1f} us"
 
     closest = min(others, key=lambda finalist: finalist.time_us)
-    if closest.time_us <= incumbent.time_us * (1 - MARGIN):
+    if _is_faster(closest, incumbent):
         shortfall = "loses when another kernel runs between launches"
+    elif closest.time_us <= incumbent.time_us * (1 - MARGIN):
+        shortfall = f"is ahead by less than the noise of {_noise_us(closest, incumbent):.1f} us"
     else:
         shortfall = f"is not {MARGIN:.0%} faster"
     return incumbent, (
         f"ATen stays at {incumbent.time_us:.1f} us: the best {closest.backend} kernel, "
         f"at {closest.time_us:.1f} us, {shortfall}"
     )
+
+
+def is_close(finalists: Sequence[Finalist]) -> bool:
+    """Whether errors within the noise could decide if the library stays."""
+    library, others = _sides(finalists)
+    if not library:
+        return False
+    incumbent = _fastest(library)
+
+    def is_displaced(sign: int) -> bool:
+        errors = {other: sign * _noise_us(other, incumbent) for other in others}
+        return any(
+            _displaces(
+                replace(f, time_us=f.time_us + error, spaced_time_us=f.spaced_time_us + error),
+                incumbent,
+            )
+            for f, error in errors.items()
+        )
+
+    return is_displaced(-1) != is_displaced(+1)
+
+
+def _sides(finalists: Sequence[Finalist]) -> tuple[list[Finalist], list[Finalist]]:
+    library = [finalist for finalist in finalists if finalist.backend == "aten"]
+    return library, [finalist for finalist in finalists if finalist.backend != "aten"]
+
+
+def _displaces(challenger: Finalist, incumbent: Finalist) -> bool:
+    # Back to back, a dependent launch overlaps with itself, which a model may not let it do.
+    holds_when_spaced = challenger.spaced_time_us <= incumbent.spaced_time_us
+    return _is_faster(challenger, incumbent) and holds_when_spaced
+
+
+def _is_faster(challenger: Finalist, incumbent: Finalist) -> bool:
+    lead = max(incumbent.time_us * MARGIN, _noise_us(challenger, incumbent))
+    return challenger.time_us <= incumbent.time_us - lead
+
+
+def _noise_us(one: Finalist, other: Finalist) -> float:
+    return _STANDARD_ERRORS * math.hypot(one.noise_us, other.noise_us)
 
 
 def _fastest(finalists: Sequence[Finalist]) -> Finalist:

@@ -1,69 +1,21 @@
-"""Decisions on disk, one JSON file each. docs/how-it-works.md describes the format."""
+"""Decisions on disk: a directory for each key, and in it a file for each set of conditions."""
 
 from __future__ import annotations
 
-import json
-from dataclasses import asdict, dataclass, replace
+import contextlib
+import functools
+import os
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
+from .. import locks
 from ..decision import Decision
 from ..files import digest, write_to_cache
-from ..problem import Problem
-from ..settings import Search
+from .entry import FORMAT, Conditions, Entry, Key, read
 
-FORMAT = 2
-_READABLE = (1, 2)  # format 1 lacks `families` and `split`, which then have their defaults
+__all__ = ["FORMAT", "Conditions", "Entry", "Key", "read"]
 
-
-@dataclass(frozen=True)
-class Key:
-    """What a decision is about."""
-
-    problem: Problem
-    gpu: str
-    sms: int
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """How a decision was reached. It is reused only under the same conditions."""
-
-    sources: str
-    """The hash of our kernels and of the tuner."""
-    toolchain: str
-    torch: str
-    search: Search
-    rivals: str
-    """The hash of the names of the stock choices in the contest."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    key: Key
-    conditions: Conditions
-    decision: Decision
-
-
-def read(path: Path) -> Entry | None:
-    """The entry in a file, unless the file is missing, damaged or of a later format."""
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["format"] not in _READABLE:
-            return None
-        decision = Decision.from_dict(fields["decision"])
-        conditions = fields["conditions"]
-        search: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in dict(conditions["search"]).items()
-        }
-        return Entry(
-            Key(decision.problem, fields["gpu"], fields["sms"]),
-            Conditions(**{**conditions, "search": Search(**search)}),
-            decision,
-        )
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+_RECENT = 256  # keys; reading a whole store that has grown for years would take seconds
 
 
 def load(cache_dir: Path, key: Key, conditions: Conditions) -> Decision | None:
@@ -74,16 +26,47 @@ def load(cache_dir: Path, key: Key, conditions: Conditions) -> Decision | None:
 
 
 def save(cache_dir: Path, entry: Entry) -> None:
-    fields = {
-        "format": FORMAT,
-        "gpu": entry.key.gpu,
-        "sms": entry.key.sms,
-        "conditions": asdict(entry.conditions),
-        "decision": entry.decision.to_dict(),
-    }
     path = _path(cache_dir, entry.key, entry.conditions)
-    write_to_cache(cache_dir, path, json.dumps(fields, indent=1).encode())
+    write_to_cache(cache_dir, path, entry.to_json().encode())
+
+
+def entries(cache_dir: Path, key: Key) -> list[Entry]:
+    """Those for one key, under any conditions."""
+    found = (read(path) for path, _ in _listing(_directory(cache_dir, key), ".json"))
+    return [entry for entry in found if entry is not None and entry.key == key]
+
+
+def recent_entries(cache_dir: Path) -> list[Entry]:
+    """Those of the keys that were written last."""
+    directories = sorted(_listing(cache_dir / "decisions", ""), key=lambda item: -item[1])
+    files = (file for path, _ in directories[:_RECENT] for file in _listing(path, ".json"))
+    return [entry for file in files if (entry := _read_once(*file)) is not None]
+
+
+def lock(cache_dir: Path, key: Key, patience_s: float) -> contextlib.AbstractContextManager[bool]:
+    """Held while a key is tuned, so that processes which start together tune it once."""
+    return locks.one_of([cache_dir / "locks" / f"{digest(asdict(key))}.lock"], patience_s)
+
+
+def _directory(cache_dir: Path, key: Key) -> Path:
+    return cache_dir / "decisions" / digest(asdict(key))
 
 
 def _path(cache_dir: Path, key: Key, conditions: Conditions) -> Path:
-    return cache_dir / "decisions" / digest(asdict(key)) / f"{digest(asdict(conditions))}.json"
+    return _directory(cache_dir, key) / f"{digest(asdict(conditions))}.json"
+
+
+def _listing(directory: Path, suffix: str) -> list[tuple[Path, int]]:
+    """The paths that end so, by name, and when each was changed."""
+    found = []
+    with contextlib.suppress(OSError):
+        for name in sorted(os.listdir(directory)):
+            with contextlib.suppress(OSError):
+                if name.endswith(suffix):
+                    found.append((directory / name, (directory / name).stat().st_mtime_ns))
+    return found
+
+
+@functools.lru_cache(maxsize=4 * _RECENT)
+def _read_once(path: Path, changed: int) -> Entry | None:
+    return read(path)

@@ -10,6 +10,7 @@ from ...decision import Candidate
 from ...problem import Gpu, Problem
 from .. import operands
 from ..family import Launcher
+from ..tiling import Tiling
 from . import builder_space, tensor_op_space
 from .builder import HOPPER, BuilderKernel
 from .tensor_op import TensorOpKernel
@@ -52,10 +53,15 @@ class CollectiveFamily:
     def source(self, kernel: str) -> Source:
         return parse(kernel).source()
 
-    def load(self, candidate: Candidate, problem: Problem, binary: Binary, device: int) -> Launcher:
+    def tiling(self, kernel: str) -> Tiling:
+        return parse(kernel)
+
+    def load(
+        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+    ) -> Launcher:
         from .launch import CollectiveLauncher  # needs cuda-bindings, which ranking does not
 
-        return CollectiveLauncher(parse(candidate.kernel), candidate, problem, binary, device)
+        return CollectiveLauncher(parse(candidate.kernel), candidate, problem, binary, device, sms)
 
 
 def parse(name: str) -> BuilderKernel | TensorOpKernel:

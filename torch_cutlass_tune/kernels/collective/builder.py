@@ -63,6 +63,10 @@ class BuilderKernel(Tiling):
         return cls(*tiling, swapped is not None, bias, f"sm_{sm}a")
 
     @property
+    def kind(self) -> tuple[object, ...]:
+        return self.schedule, self.swapped
+
+    @property
     def stream_k(self) -> bool:
         return self.schedule == "stream_k"
 

@@ -29,12 +29,13 @@ class CollectiveLauncher:
         problem: Problem,
         binary: Binary,
         device: int,
+        sms: int | None,
     ) -> None:
         self._kernel = kernel
         self._device = device
         self._library = library.load(binary.code)
         self._alignments = [ELEMENT_BYTES[problem.dtype] * a for a in kernel.alignments]
-        self._call = call_for(kernel, candidate, problem, driver.sm_count(device))
+        self._call = call_for(kernel, candidate, problem, driver.sm_count(device, sms))
         self._planned: tuple[library.Plan, driver.Kernel] | None = None
 
     def bind(self, a: int, b: int, bias: int, out: int) -> Launch | None:

@@ -9,6 +9,7 @@ from ...decision import Candidate
 from ...problem import Gpu, Problem
 from .. import cost, operands
 from ..family import Launcher
+from ..tiling import Tiling
 from . import space
 from .kernel import ARCH, Kernel
 
@@ -44,7 +45,12 @@ class CuteFamily:
     def source(self, kernel: str) -> Source:
         return Kernel.parse(kernel).source()
 
-    def load(self, candidate: Candidate, problem: Problem, binary: Binary, device: int) -> Launcher:
+    def tiling(self, kernel: str) -> Tiling:
+        return Kernel.parse(kernel)
+
+    def load(
+        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+    ) -> Launcher:
         from .launch import CuteLauncher  # needs cuda-bindings, which ranking does not
 
-        return CuteLauncher(candidate, problem, binary, device)
+        return CuteLauncher(candidate, problem, binary, device, sms)

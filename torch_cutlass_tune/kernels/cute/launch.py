@@ -21,11 +21,13 @@ _BIAS_ALIGNMENT = {"none": 1, "row": 4, "matrix": 4, "strided": 2}
 
 
 class CuteLauncher:
-    def __init__(self, candidate: Candidate, problem: Problem, binary: Binary, device: int) -> None:
+    def __init__(
+        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+    ) -> None:
         kernel = Kernel.parse(candidate.kernel)
         a, b = operands.views(problem)
         self._device = device
-        blocks = kernel.clusters(problem, driver.sm_count(device)) * kernel.cluster_size
+        blocks = kernel.clusters(problem, driver.sm_count(device, sms)) * kernel.cluster_size
         self._kernel = driver.Kernel(
             driver.load_cubin(binary.code, kernel.name, device),
             device,

@@ -1,0 +1,93 @@
+"""One problem on one device: where its operands lie, who else can run it, and how it is timed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .. import devices
+from ..build.source import Binary
+from ..decision import Candidate
+from ..kernels import FAMILIES
+from ..kernels.family import Launcher, LaunchError
+from ..problem import ELEMENT_BYTES, Gpu, Problem
+from ..search.runoff import Rival
+from .operands import OperandSet, View, make_sets, sets_to_rotate
+from .timer import Timer, guess_us, launches_per_sample
+
+SCREEN_SAMPLE_US, SCREEN_ROUNDS = 1000, 3
+
+Bind = Callable[[OperandSet], Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class RivalRunner:
+    """How to run one of stock Inductor's choices."""
+
+    views: tuple[View, ...]
+    bind: Bind
+
+
+@dataclass(frozen=True)
+class Arena:
+    problem: Problem
+    gpu: Gpu
+    device: torch.device
+    operands: Mapping[str, View]
+    """``a``, ``b`` and, if there is one, ``bias``."""
+    rivals: Mapping[Rival, RivalRunner] = field(default_factory=dict)
+
+    @property
+    def rotation(self) -> int:
+        """How many sets of operands a sample should go through."""
+        return sets_to_rotate(self._work[1], self.gpu.l2_bytes)
+
+    @property
+    def guess_us(self) -> float:
+        return guess_us(*self._work)
+
+    def launches(self, sample_us: float, sets: int) -> int:
+        return launches_per_sample(sample_us, *self._work, sets)
+
+    def timer(self, sets: Sequence[OperandSet], sample_us: float) -> Timer[OperandSet]:
+        return Timer(sets, self.launches(sample_us, len(sets)), self.device)
+
+    def make_sets(self, count: int) -> list[OperandSet]:
+        theirs = (view for runner in self.rivals.values() for view in runner.views)
+        return make_sets(self.problem, (*self.operands.values(), *theirs), self.device, count)
+
+    def load(self, candidate: Candidate, binary: Binary) -> Bind:
+        launcher = FAMILIES[candidate.family].load(
+            candidate, self.problem, binary, self.device.index, self.gpu.sms
+        )
+        return functools.partial(self._bind, launcher)
+
+    @contextlib.contextmanager
+    def real_tensors(self) -> Iterator[None]:
+        """Step outside whatever tracing, autograd and autocast the compile runs under."""
+        with (
+            _disable_current_modes(),
+            torch.no_grad(),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            yield
+
+    @property
+    def _work(self) -> tuple[int, int]:
+        """Operations, and bytes moved."""
+        problem = self.problem
+        outputs = problem.batch * problem.m * problem.n
+        inputs = sum(view.distinct_elements for view in self.operands.values())
+        return 2 * outputs * problem.k, (inputs + outputs) * ELEMENT_BYTES[problem.dtype]
+
+    def _bind(self, launcher: Launcher, operands: OperandSet) -> Callable[[], object]:
+        at = {role: operands.tensor(view).data_ptr() for role, view in self.operands.items()}
+        launch = launcher.bind(at["a"], at["b"], at.get("bias", 0), operands.out.data_ptr())
+        if launch is None:
+            raise LaunchError("the operands are not aligned")
+        return functools.partial(launch, devices.current_stream(operands.out.get_device()))

@@ -1,0 +1,108 @@
+"""Runs in the worker: a candidate's first launches, the check of its output, and its rough time.
+
+The functions here are what the compiling process calls, through ``worker.call``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import devices
+from ..build.source import Binary
+from ..decision import Candidate, Failure
+from .arena import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena
+from .check import mismatch
+from .failures import failure_of
+from .guards import GuardedOutputs
+from .operands import OperandSet, make_inputs
+
+_current: list[_Stage] = []
+
+
+def set_up(arena: Arena, card: str) -> Failure | None:
+    _current.clear()
+    try:
+        device = devices.claim(card)
+    except RuntimeError as error:
+        return failure_of("a second CUDA context was refused", error, "launch")
+    try:
+        _current.append(_Stage(replace(arena, device=device)))
+    except RuntimeError as error:
+        return failure_of("the worker could not make the operands", error, "crash")
+    return None
+
+
+def vet(candidate: Candidate, binary: Binary) -> Failure | None:
+    try:
+        return _current[0].vet(candidate, binary)
+    except Exception as error:
+        return failure_of(candidate, error, "crash")
+
+
+def time(candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+    return _current[0].time(candidates)
+
+
+def clear() -> None:
+    _current.clear()
+    torch.cuda.empty_cache()
+
+
+class _Stage:
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        inputs = make_inputs(arena.problem, arena.operands.values(), arena.device, arena.rotation)
+        self._outputs = GuardedOutputs(arena.problem, arena.device, len(inputs))
+        self._sets = list(map(OperandSet, inputs, self._outputs.tensors))
+        self._timer = arena.timer(self._sets, SCREEN_SAMPLE_US)
+        self._samples: dict[Candidate, Any] = {}
+        self._checksums = self._sum_inputs()
+        self._known_good: torch.Tensor | None = None
+        # Loading cuBLAS for the reference, and finding memory for it, is no candidate's fault.
+        self._mismatch()
+
+    def vet(self, candidate: Candidate, binary: Binary) -> Failure | None:
+        """Checks one launch alone, and then many from a graph, as they overlap in a model."""
+        bind = self._arena.load(candidate, binary)
+        self._outputs.poison()
+        bind(self._sets[0])()
+        if failure := self._inspect(candidate):
+            return failure
+        self._samples[candidate] = self._timer.capture(bind, spaced=False)
+        self._outputs.poison()
+        self._timer.replay(self._samples[candidate])
+        return self._inspect(candidate)
+
+    def time(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+        return self._timer.compare({c: self._samples[c] for c in candidates}, SCREEN_ROUNDS)
+
+    def _inspect(self, candidate: Candidate) -> Failure | None:
+        if fault := self._outputs.trespass():
+            return Failure(str(candidate), "out_of_bounds", fault)
+        if self._sum_inputs() != self._checksums:
+            return Failure(str(candidate), "out_of_bounds", "it wrote into its inputs")
+        # Most kernels add in the same order, and a comparison costs far less than the reference.
+        out = self._sets[0].out
+        if self._known_good is not None and torch.equal(out, self._known_good):
+            return None
+        if fault := self._mismatch():
+            return Failure(str(candidate), "wrong_result", fault)
+        if self._known_good is None:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._known_good = out.clone()
+        return None
+
+    def _mismatch(self) -> str | None:
+        operands = self._sets[0]
+        tensors = {role: operands.tensor(view) for role, view in self._arena.operands.items()}
+        return mismatch(
+            self._arena.problem, tensors["a"], tensors["b"], tensors.get("bias"), operands.out
+        )
+
+    def _sum_inputs(self) -> list[int]:
+        return [int(buffer.view(torch.int64).sum()) for buffer in self._sets[0].buffers.values()]

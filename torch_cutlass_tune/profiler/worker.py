@@ -1,0 +1,187 @@
+"""The process in which candidates first run, as the compiling process sees it.
+
+A fault on the GPU ruins a CUDA context for good, so it must not be the user's. The processes are
+started with ``subprocess``, which unlike ``multiprocessing`` works in a daemonic process too.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+Result = TypeVar("Result")
+
+_SERVER = Path(__file__).with_name("fork_server.py")
+_IDLE_S = 60
+_EXIT_S = 30
+
+
+class WorkerError(RuntimeError):
+    def __init__(self, kind: Literal["crash", "timeout"], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class _Server:
+    def __init__(self) -> None:
+        path = json.dumps([str(entry) for entry in sys.path])
+        with contextlib.ExitStack() as files:
+            self.log = files.enter_context(tempfile.TemporaryFile())
+            self.control, theirs = socket.socketpair()
+            files.enter_context(self.control)
+            self.control.settimeout(_EXIT_S)
+            with theirs:
+                theirs.setblocking(True)  # whatever socket.setdefaulttimeout was given
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", str(_SERVER), str(os.getpid()), path],
+                    stdin=theirs.fileno(),
+                    stdout=self.log,
+                    stderr=self.log,
+                    start_new_session=True,  # Ctrl-C is for the user's process to handle
+                )
+            self.files = files.pop_all()
+
+    def last_words(self) -> str:
+        end = os.fstat(self.log.fileno()).st_size
+        text = os.pread(self.log.fileno(), 300, max(0, end - 300)).decode(errors="replace")
+        return text.strip().rpartition("\n")[2]
+
+    def kill(self) -> None:
+        with self.files, contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            if self.process.poll() is None:
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait(_EXIT_S)
+
+
+class Worker:
+    """Starts on demand. After a ``WorkerError`` the next call finds a new process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._server: _Server | None = None
+        self._connection: Connection | None = None
+        self._is_ready = False
+        self._idle: threading.Timer | None = None
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Calls belong in this block. The processes end when it fails, or is long over."""
+        with self._lock:
+            if self._idle is not None:
+                self._idle.cancel()
+            try:
+                yield
+            except BaseException:
+                self.shut_down()
+                raise
+            self._idle = threading.Timer(_IDLE_S, self._shut_down_if_idle)
+            self._idle.daemon = True
+            self._idle.start()
+
+    def warm_up(self) -> None:
+        """Starts the import of torch, without waiting and without taking any GPU memory."""
+        with self.in_use(), contextlib.suppress(OSError):  # a call meets it again, and reports it
+            self._running_server()
+
+    def call(self, function: Callable[..., Result], *arguments: Any, timeout_s: float) -> Result:
+        end = time.monotonic() + timeout_s
+        try:
+            connection = self._connect()
+            if not self._is_ready:  # the server is still importing, which is worth keeping
+                if not connection.poll(timeout_s):
+                    raise WorkerError("timeout", f"the worker did not start in {timeout_s:.0f} s")
+                self._is_ready, _ = connection.recv()
+            connection.send((function, arguments))
+            if not connection.poll(max(0, end - time.monotonic())):
+                self.stop()
+                raise WorkerError("timeout", f"it did not finish in {timeout_s:.0f} s")
+            has_returned, value = connection.recv()
+        except (EOFError, OSError) as error:
+            raise WorkerError("crash", self._post_mortem(error)) from None
+        if not has_returned:
+            self.stop()
+            raise WorkerError("crash", value.partition("\n")[0][:300])
+        result: Result = value
+        return result
+
+    def stop(self) -> int | None:
+        """Ends the worker, which frees all its GPU memory. Returns its exit status, if known."""
+        with self._lock:
+            if self._server is None or self._connection is None or not self._is_ready:
+                return None  # one that has had no call holds nothing
+            status = b""
+            with contextlib.suppress(OSError):
+                self._server.control.sendall(b"-", socket.MSG_NOSIGNAL)
+                status = self._server.control.recv(2, socket.MSG_WAITALL)
+            self._disconnect()
+            if not status:
+                self.shut_down()
+            return int.from_bytes(status, signed=True) if status else None
+
+    def shut_down(self) -> None:
+        self._disconnect()
+        if self._server is not None:
+            server, self._server = self._server, None
+            server.kill()
+
+    def _shut_down_if_idle(self) -> None:
+        with self._lock:
+            if self._idle is threading.current_thread():
+                self.shut_down()
+
+    def _running_server(self) -> _Server:
+        if self._server is not None and self._server.process.poll() is not None:
+            self.shut_down()
+        self._server = self._server or _Server()
+        return self._server
+
+    def _connect(self) -> Connection:
+        server = self._running_server()
+        if self._connection is None:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                for end in (ours, theirs):
+                    end.setblocking(True)
+                socket.send_fds(server.control, [b"+"], [theirs.fileno()])
+                self._connection = Connection(ours.detach())
+        return self._connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection, self._is_ready = self._connection, None, False
+        if connection is not None:
+            connection.close()
+
+    def _post_mortem(self, error: Exception) -> str:
+        if self._is_ready:
+            return f"the worker ended with status {self.stop()}"
+        words = self._server.last_words() if self._server else ""
+        self.shut_down()
+        return f"the worker could not start: {words or repr(error)}"
+
+    def _forget_parent(self) -> None:
+        """A forked child must neither use nor end its parent's processes."""
+        self._disconnect()
+        if self._server is not None:
+            self._server.files.close()
+        self._lock, self._server, self._idle = threading.RLock(), None, None
+
+
+shared = Worker()
+"""This process's one worker."""
+
+atexit.register(shared.shut_down)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=shared._forget_parent)

@@ -1,0 +1,112 @@
+"""Finds the finalists: probes and ranked batches, then refinement around the leader.
+
+The card throttles, so times from different batches do not compare. The leaders are therefore timed
+again within each batch, and the best of that batch lead from then on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Protocol
+
+from ..decision import Candidate, Failure, Measurement, Phase
+from ..levels import LEVELS
+from . import geometry
+from .plan import Plan
+
+MAX_REPLACEMENTS = 4
+"""How many failed candidates are made up for. Any more use up their place under the cap."""
+
+_BATCH = 8
+_NEIGHBOURS_PER_ROUND = 3
+
+
+class Screen(Protocol):
+    def prepare(self, candidates: Iterable[Candidate]) -> None:
+        """These may be timed soon."""
+
+    def time(self, candidates: Sequence[Candidate]) -> Mapping[Candidate, float | Failure]:
+        """Rough, interleaved microseconds for each that runs and is correct.
+
+        Those for which no time was left are missing.
+        """
+
+
+@dataclass
+class Findings:
+    leaders: list[Candidate] = field(default_factory=list)
+    """Fastest first."""
+    measured: list[Measurement] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    cut_short: bool = False
+    """Whether the time ran out."""
+
+
+def explore(plan: Plan, screen: Screen) -> Findings:
+    return _Exploration(plan, screen).run()
+
+
+class _Exploration:
+    def __init__(self, plan: Plan, screen: Screen) -> None:
+        self._plan = plan
+        self._screen = screen
+        self._found = Findings()
+        self._tried: set[Candidate] = set()
+        self._unbuilt: set[str] = set()
+        self._rounds_left = plan.search.max_refine_iters if plan.kept_for_refinement else 0
+
+    def run(self) -> Findings:
+        self._screen.prepare(self._plan.certain)
+        while not self._found.cut_short and (batch := self._next_batch()):
+            self._time(batch)
+            # Only a guess, until the ranked batches end, but it is built while they are timed.
+            self._screen.prepare(self._neighbours()[: min(self._room, _NEIGHBOURS_PER_ROUND)])
+        return self._found
+
+    @property
+    def _room(self) -> int:
+        places = len(self._plan.opening)
+        return min(places - len(self._found.measured), places + MAX_REPLACEMENTS - len(self._tried))
+
+    def _next_batch(self) -> dict[Candidate, Phase]:
+        plan, room = self._plan, self._room
+        if room > plan.kept_for_refinement:
+            room -= plan.kept_for_refinement
+        elif near := self._neighbours()[: min(room, _NEIGHBOURS_PER_ROUND)]:
+            self._rounds_left -= 1
+            return dict.fromkeys(near, "refinement")
+        waiting = self._untried(dict.fromkeys([*plan.opening, *plan.within_reach, *plan.ranked]))
+        return {c: plan.opening.get(c, "ranked") for c in waiting[: min(room, _BATCH)]}
+
+    def _neighbours(self) -> list[Candidate]:
+        if not (self._rounds_left and self._found.leaders):
+            return []
+        return self._untried(geometry.neighbours(self._found.leaders[0], self._plan.within_reach))
+
+    def _untried(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        return [c for c in candidates if c not in self._tried and c.kernel not in self._unbuilt]
+
+    def _time(self, batch: dict[Candidate, Phase]) -> None:
+        found = self._found
+        entered = [*found.leaders, *batch]
+        results = self._screen.time(entered)
+        self._tried.update(batch)
+
+        times = {}
+        for candidate, result in results.items():
+            if isinstance(result, Failure):
+                found.failures.append(result)
+                if result.kind in ("build", "rejected"):
+                    self._unbuilt.add(candidate.kernel)
+            else:
+                times[candidate] = result
+        found.measured += [
+            Measurement(**asdict(candidate), time_us=times[candidate], phase=phase)
+            for candidate, phase in batch.items()
+            if candidate in times
+        ]
+        found.cut_short = len(results) < len(entered)
+        fastest = sorted(times, key=lambda c: (times[c], self._plan.ranked.index(c)))
+        not_timed_again = [leader for leader in found.leaders if leader not in results]
+        found.leaders = [*not_timed_again, *fastest][: LEVELS[self._plan.search.level].finalists]

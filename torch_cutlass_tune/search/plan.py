@@ -1,0 +1,128 @@
+"""What a search sets out to time, before anything is built or measured."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from .. import generator
+from ..decision import Candidate, Phase
+from ..kernels import FAMILIES
+from ..levels import DEFAULT_LEVEL, LEVELS
+from ..problem import Gpu, Problem
+from ..settings import Search
+from . import geometry
+
+# Of the cap, the most that goes to probes, and the part that is kept for refinement.
+_PROBE_SHARE = _REFINEMENT_SHARE = 1 / 3
+
+
+def effective(search: Search, gpu: Gpu) -> Search:
+    """With the level's values filled in, so that equal searches compare equal."""
+    level, families = LEVELS[search.level], generator.families(gpu, search)
+    cap = level.budget if search.cap is None else search.cap
+    limit = search.time_limit_s
+    if limit is None:
+        is_slow = any(family.max_builds is not None for family in families)
+        limit = level.slow_time_limit_s if is_slow else level.time_limit_s
+    search = replace(
+        search,
+        cap=cap,
+        families=tuple(sorted(family.name for family in families)),
+        time_limit_s=None if limit in (None, math.inf) else float(limit or 0),
+    )
+    if cap == 1:
+        return replace(search, basin_probes=False, max_refine_iters=0, runoff=False)
+    return search
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    search: Search
+    """As ``effective`` gives it."""
+    ranked: tuple[Candidate, ...]
+    """Every candidate whose kernel can be built. This order also breaks ties."""
+    opening: Mapping[Candidate, Phase]
+    """What is timed, in order, if nothing fails. Refinement replaces some of the last."""
+
+    @classmethod
+    def make(
+        cls,
+        problem: Problem,
+        gpu: Gpu,
+        search: Search,
+        can_build: Callable[[Candidate], bool] = lambda _: True,
+    ) -> Plan:
+        search = effective(search, gpu)
+        ranked = generator.rank(problem, gpu, search)
+        usable = {name for name, c in {c.kernel: c for c in ranked}.items() if can_build(c)}
+        ranked = [candidate for candidate in ranked if candidate.kernel in usable]
+        return cls(problem, search, tuple(ranked), _opening(ranked, search))
+
+    @property
+    def shortlist(self) -> list[Candidate]:
+        """The opening, best-ranked first."""
+        return [candidate for candidate in self.ranked if candidate in self.opening]
+
+    @property
+    def kept_for_refinement(self) -> int:
+        is_useful = self.search.max_refine_iters > 0 and len(self.opening) < len(self.within_reach)
+        return int(len(self.opening) * _REFINEMENT_SHARE) if is_useful else 0
+
+    @property
+    def certain(self) -> list[Candidate]:
+        """The part of the opening that is timed whatever the times turn out to be."""
+        return list(self.opening)[: len(self.opening) - self.kept_for_refinement]
+
+    @functools.cached_property
+    def within_reach(self) -> list[Candidate]:
+        """Where refinement and a warm start may lead: never to one more slow build."""
+        built = {candidate.kernel for candidate in self.opening}
+        return [
+            c for c in self.ranked if c.kernel in built or FAMILIES[c.family].max_builds is None
+        ]
+
+    def warm_started(self, precedents: Iterable[Candidate]) -> Plan:
+        """With the first of these that suits the problem timed early.
+
+        The model's favourite stays first, so that a cap of 1 does not depend on the store.
+        """
+        if len(self.opening) < 2:
+            return self
+        for precedent in precedents:
+            if siblings := [c for c in self.within_reach if c.kernel == precedent.kernel]:
+                start = geometry.counterpart(precedent, siblings)
+                if start in self.certain:
+                    return self
+                first, *rest = (item for item in self.opening.items() if item[0] != start)
+                order: list[tuple[Candidate, Phase]] = [first, (start, "warm_start"), *rest]
+                return replace(self, opening=dict(order[: len(self.opening)]))
+        return self
+
+
+def _opening(ranked: list[Candidate], search: Search) -> dict[Candidate, Phase]:
+    cap = len(ranked) if search.cap is None else search.cap
+    usual = LEVELS[DEFAULT_LEVEL].budget or 1
+    scale = math.inf if search.cap is None else max(1, cap / usual)
+    opening: dict[Candidate, Phase] = {}
+    kernels: defaultdict[str, set[str]] = defaultdict(set)
+
+    def take(candidates: Iterable[Candidate], phase: Phase, share_of_builds: float = 1) -> None:
+        for candidate in candidates:
+            known, most = kernels[candidate.family], FAMILIES[candidate.family].max_builds
+            has_room = most is None or len(known) < most * scale * share_of_builds
+            if len(opening) < cap and (has_room or candidate.kernel in known):
+                known.add(candidate.kernel)
+                opening.setdefault(candidate, phase)
+
+    take(ranked[:1], "ranked")
+    if search.basin_probes:
+        fresh = (probe for probe in geometry.probes(ranked) if probe not in opening)
+        take(itertools.islice(fresh, int(cap * _PROBE_SHARE)), "probe", share_of_builds=0.6)
+    take(ranked, "ranked")
+    return opening

@@ -1,0 +1,174 @@
+"""Sets the search's leaders against stock Inductor's choices. Only these new times decide."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from ..decision import Backend, Candidate, Decision, Failure, Finalist
+from ..levels import LEVELS
+from .explore import Findings
+from .plan import Plan
+from .verdict import is_close, verdict
+
+RIVALS_PER_BACKEND = 2
+MAX_PASSES = 3
+
+# Without these a runoff proves nothing: a win over a library that failed to run may be a loss.
+_NEEDED: dict[Backend, str] = {
+    "cutlass": "no CUTLASS candidate worked",
+    "aten": "ATen could not be timed",
+}
+
+
+@dataclass(frozen=True)
+class Rival:
+    """One of stock Inductor's choices."""
+
+    backend: Literal["aten", "triton"]
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Contestant = Candidate | Rival
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Microseconds per launch, one for each round."""
+
+    back_to_back: list[float] = field(default_factory=list)
+    spaced: list[float] = field(default_factory=list)
+
+    def __add__(self, more: Samples) -> Samples:
+        return Samples(self.back_to_back + more.back_to_back, self.spaced + more.spaced)
+
+
+class Bench(Protocol):
+    def screen(self, contestants: Sequence[Contestant]) -> Mapping[Contestant, float | Failure]:
+        """Rough, interleaved microseconds."""
+
+    def final(
+        self, contestants: Sequence[Contestant], rounds: int
+    ) -> Mapping[Contestant, Samples | Failure]:
+        """One careful, interleaved pass."""
+
+
+def decide(
+    plan: Plan,
+    found: Findings,
+    rivals: Sequence[Rival],
+    bench: Bench,
+    has_time: Callable[[], bool] = lambda: True,
+) -> Decision:
+    failures = list(found.failures)
+    finalists: dict[Finalist, Contestant] = {}
+    if found.leaders:
+        entered = _line_up(plan, found.leaders, rivals, bench, failures)
+        finalists = _race(plan, entered, bench, failures, has_time)
+
+    contestants: list[Contestant] = [*plan.ranked, *rivals]
+    for backend, lack in _NEEDED.items():
+        names = {str(c) for c in contestants if _backend(c) == backend}
+        if names and not any(finalist.backend == backend for finalist in finalists):
+            causes = dict.fromkeys(f"{f.kind}: {f.detail}" for f in failures if f.name in names)
+            return Decision.skipped(plan.problem, f"{lack}: {'; '.join(causes)}", tuple(failures))
+
+    winner, reason = verdict(list(finalists))
+    chosen = finalists[winner]
+    return Decision(
+        plan.problem,
+        winner.backend,
+        "tuned",
+        reason,
+        candidate=chosen if isinstance(chosen, Candidate) else None,
+        choice=winner.name,
+        measured=tuple(found.measured),
+        finalists=tuple(finalists),
+        failures=tuple(failures),
+    )
+
+
+def _line_up(
+    plan: Plan,
+    leaders: Sequence[Candidate],
+    rivals: Sequence[Rival],
+    bench: Bench,
+    failures: list[Failure],
+) -> list[Contestant]:
+    """The order breaks near-ties, so it must not depend on any timing."""
+    library = [rival for rival in rivals if rival.backend == "aten"]
+    templates = [rival for rival in rivals if rival.backend != "aten"]
+    if not plan.search.runoff:
+        return [*library, leaders[0], *templates]
+    return [
+        *_fastest(library, bench, failures),
+        *sorted(leaders, key=plan.ranked.index),
+        *_fastest(templates, bench, failures),
+    ]
+
+
+def _fastest(rivals: list[Rival], bench: Bench, failures: list[Failure]) -> list[Rival]:
+    if len(rivals) <= RIVALS_PER_BACKEND:
+        return rivals
+    results = bench.screen(rivals)
+    failures += [result for result in results.values() if isinstance(result, Failure)]
+    times = {rival: time for rival, time in results.items() if not isinstance(time, Failure)}
+    fastest = sorted(times, key=times.__getitem__)[:RIVALS_PER_BACKEND]
+    return [rival for rival in rivals if rival in fastest]
+
+
+def _race(
+    plan: Plan,
+    entered: list[Contestant],
+    bench: Bench,
+    failures: list[Failure],
+    has_time: Callable[[], bool],
+) -> dict[Finalist, Contestant]:
+    """A runoff gets further passes while noise could decide whether the library stays."""
+    samples = {contestant: Samples() for contestant in entered}
+    for _ in range(MAX_PASSES if plan.search.runoff else 1):
+        for contestant, result in bench.final(
+            list(samples), LEVELS[plan.search.level].rounds
+        ).items():
+            if isinstance(result, Failure):
+                failures.append(result)
+                del samples[contestant]
+            else:
+                samples[contestant] += result
+        finalists = _summarise(samples)
+        if not (is_close(list(finalists)) and has_time()):
+            break
+    return finalists
+
+
+def _summarise(samples: Mapping[Contestant, Samples]) -> dict[Finalist, Contestant]:
+    median = statistics.median
+    # What all contestants share in a round, such as the clock's drift, is no noise between them.
+    series = [times for s in samples.values() for times in (s.back_to_back, s.spaced)]
+    relative = [[time / median(times) for time in times] for times in series]
+    drift = [median(in_round) for in_round in zip(*relative, strict=True)]
+
+    def standard_error(times: list[float]) -> float:
+        steady = [time / factor for time, factor in zip(times, drift, strict=True)]
+        deviation = median(abs(time - median(steady)) for time in steady)
+        return 1.86 * deviation / len(times) ** 0.5  # of a median, if the noise is normal
+
+    return {
+        Finalist(
+            _backend(c),
+            str(c),
+            median(s.back_to_back),
+            median(s.spaced),
+            standard_error(s.back_to_back),
+        ): c
+        for c, s in samples.items()
+    }
+
+
+def _backend(contestant: Contestant) -> Backend:
+    return contestant.backend if isinstance(contestant, Rival) else "cutlass"
