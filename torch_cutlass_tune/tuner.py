@@ -10,6 +10,7 @@ import torch
 
 from . import devices, fingerprint, journal, recall, store
 from .build import pool
+from .build.jobs import Urgency
 from .deadline import PER_PROCESS, Deadline, spending
 from .decision import Decision
 from .files import digest
@@ -51,9 +52,11 @@ class Tuning:
             self.decision = self._stored() or self._declined()
             """The decision, once there is one."""
             if self.decision is None:
+                worker.shared.warm_up()
                 for candidate in plan.certain:
                     pool.prefetch(source_of(candidate), settings)
-                worker.shared.warm_up()
+                for candidate in plan.worth_idle_cores:
+                    pool.prefetch(source_of(candidate), settings, Urgency.SPARE)
 
     def finish(self, wait_for_rivals: Callable[[], object] = lambda: None) -> Decision:
         if self.decision is None:

@@ -1,20 +1,51 @@
 import queue
 import threading
 
-from torch_cutlass_tune.build.jobs import JobQueue
+import pytest
+
+from torch_cutlass_tune.build.jobs import JobQueue, Urgency
 
 
-def test_needed_jobs_go_first_within_the_limit_and_the_rest_can_be_dropped():
-    jobs, started, go = JobQueue(), queue.Queue(), threading.Semaphore(0)
-    for name in "abcde":
-        jobs.add(name, lambda name=name: (started.put(name), go.acquire()), most_at_once=2)
-    assert {started.get(timeout=60), started.get(timeout=60)} == {"a", "b"}
-    assert started.empty()
+class Jobs(JobQueue):
+    """Jobs that run until they are let go."""
 
-    jobs.hurry("e")
-    go.release()
-    assert started.get(timeout=60) == "e"
-    jobs.hurry("d")
+    def __init__(self):
+        super().__init__()
+        self.started, self.go = queue.Queue(), threading.Semaphore(0)
+
+    def add_all(self, names, most_at_once, urgency):
+        for name in names:
+            self.add(
+                name, lambda n=name: (self.started.put(n), self.go.acquire()), most_at_once, urgency
+            )
+
+    def next(self, count=1):
+        return {self.started.get(timeout=60) for _ in range(count)}
+
+
+@pytest.fixture
+def jobs():
+    yield (jobs := Jobs())
+    jobs.go.release(100)
+
+
+def test_needed_jobs_go_first_within_the_limit_and_the_rest_can_be_dropped(jobs):
+    jobs.add_all("abcde", 2, Urgency.LIKELY)
+    assert jobs.next(2) == {"a", "b"}
+    jobs.hurry("e", Urgency.NEEDED)
+    jobs.go.release()
+    assert jobs.next() == {"e"}
+    jobs.hurry("d", Urgency.NEEDED)
     assert jobs.drop_unneeded() == ["c"]
-    go.release(3)
-    assert started.get(timeout=60) == "d"
+    jobs.go.release()
+    assert jobs.next() == {"d"}
+
+
+def test_spare_jobs_leave_room_for_others_and_never_run_on_a_small_machine(jobs):
+    jobs.add_all("a", 4, Urgency.SPARE)
+    assert jobs.drop_unneeded() == ["a"]
+    jobs.add_all("bcde", 6, Urgency.SPARE)
+    assert jobs.next(2) == {"b", "c"}
+    jobs.hurry("e", Urgency.LIKELY)
+    assert jobs.next() == {"e"}
+    assert jobs.drop_unneeded() == ["d"]

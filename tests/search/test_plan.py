@@ -90,6 +90,17 @@ def test_few_slow_kernels_are_built_unless_the_cap_is_raised(cap, builds):
     assert len(plan.opening) >= min(cap or 24, 2 * builds)
 
 
+def test_idle_cores_are_used_only_by_a_long_search_and_never_for_slow_builds():
+    def kernels(search):
+        return [candidate.kernel for candidate in Plan.make(LARGE, H100, search).worth_idle_cores]
+
+    assert kernels(Search()) == list(
+        dict.fromkeys(c.kernel for c in generator.rank(LARGE, H100, Search()))
+    )
+    assert kernels(Search(10)) == kernels(Search(max_refine_iters=0)) == []
+    assert kernels(Search(families=("collective",))) == []
+
+
 def test_a_kernel_that_cannot_be_built_gives_up_its_place():
     first, *rest = generator.rank(LARGE, H100, Search())
     plan = Plan.make(LARGE, H100, Search(5, basin_probes=False), lambda c: c.kernel != first.kernel)

@@ -18,7 +18,9 @@ from ..profiler.operands import sets_to_rotate
 from ..profiler.timer import Timer, launches_per_sample
 from .workloads import OPS, Case
 
-_SAMPLE_US, _ROUNDS = 5000, 31
+_SAMPLE_US, ROUNDS = 5000, 31
+
+Inputs = tuple[torch.Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -56,19 +58,27 @@ def _options(arm: str, backends: str | None) -> dict[str, Any]:
     return {**options, "cutlass_tune_enabled": arm == "ours"}
 
 
+def rotating_inputs(
+    case: Case, gpu: Gpu, device: torch.device
+) -> tuple[list[Inputs], Timer[Inputs]]:
+    op = OPS[case.op]
+    generator = torch.Generator(device).manual_seed(0)
+    random = functools.partial(torch.randn, generator=generator, device=device)
+    sets = [op.inputs(case, random)]
+    bytes_moved = sum(tensor.nbytes for tensor in sets[0]) + 2 * op.function(*sets[0]).numel()
+    sets += [op.inputs(case, random) for _ in range(sets_to_rotate(bytes_moved, gpu.l2_bytes) - 1)]
+    flops = 2 * op.gemms * case.b * case.m * case.n * case.k
+    launches = launches_per_sample(_SAMPLE_US, flops, bytes_moved, len(sets))
+    return sets, Timer(sets, launches, device)
+
+
 @torch.no_grad()
 def run_case(
     case: Case, arms: Sequence[str], gpu: Gpu, device: torch.device, backends: str | None = None
 ) -> CaseResult:
     op = OPS[case.op]
-    generator = torch.Generator(device).manual_seed(0)
-    random = functools.partial(torch.randn, generator=generator, device=device)
-    sets = [op.inputs(case, random)]
+    sets, timer = rotating_inputs(case, gpu, device)
     expected = op.reference(sets[0])
-    bytes_moved = sum(tensor.nbytes for tensor in sets[0]) + 2 * expected.numel()
-    sets += [op.inputs(case, random) for _ in range(sets_to_rotate(bytes_moved, gpu.l2_bytes) - 1)]
-    flops = 2 * op.gemms * case.b * case.m * case.n * case.k
-    timer = Timer(sets, launches_per_sample(_SAMPLE_US, flops, bytes_moved, len(sets)), device)
 
     torch.compiler.reset()
     samples, facts = {}, {}
@@ -87,13 +97,13 @@ def run_case(
             journal.decisions()[listed:],
         )
         for spaced in (False, True):
-            samples[arm, spaced] = timer.capture(functools.partial(_bind, compiled), spaced=spaced)
+            samples[arm, spaced] = timer.capture(functools.partial(bind, compiled), spaced=spaced)
 
-    times = timer.compare(samples, _ROUNDS)
+    times = timer.compare(samples, ROUNDS)
     return CaseResult(
         case, {arm: ArmResult(times[arm, False], times[arm, True], *facts[arm]) for arm in arms}
     )
 
 
-def _bind(function: Any, inputs: tuple[torch.Tensor, ...]) -> Any:
+def bind(function: Any, inputs: Inputs) -> Any:
     return functools.partial(function, *inputs)

@@ -6,42 +6,62 @@ are no faster than one. They are daemons, so that an exit does not wait for nvcc
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-_Waiting = dict[Path, tuple[Callable[[], None], int]]
+_KEPT_FREE = 4  # places that spare jobs leave to others, so a small machine runs none
+
+
+class Urgency(enum.IntEnum):
+    SPARE = 0
+    LIKELY = 1
+    NEEDED = 2
+
+
+@dataclass
+class _Waiting:
+    job: Callable[[], None]
+    most_at_once: int
+    urgency: Urgency
 
 
 class JobQueue:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = 0
-        self._needed: _Waiting = {}
-        self._unneeded: _Waiting = {}
+        self._waiting: dict[Path, _Waiting] = {}
 
-    def add(self, name: Path, job: Callable[[], None], most_at_once: int) -> None:
+    def add(self, name: Path, job: Callable[[], None], most_at_once: int, urgency: Urgency) -> None:
         with self._lock:
-            self._unneeded[name] = job, most_at_once
+            self._waiting[name] = _Waiting(job, most_at_once, urgency)
             self._start_what_fits()
 
-    def hurry(self, name: Path) -> None:
+    def hurry(self, name: Path, urgency: Urgency) -> None:
         with self._lock:
-            if name in self._unneeded:
-                self._needed[name] = self._unneeded.pop(name)
+            if name in self._waiting and self._waiting[name].urgency < urgency:
+                self._waiting[name] = self._waiting.pop(name)  # behind those that are as urgent
+                self._waiting[name].urgency = urgency
+                self._start_what_fits()
 
     def drop_unneeded(self) -> list[Path]:
         with self._lock:
-            dropped, self._unneeded = self._unneeded, {}
-        return list(dropped)
+            dropped = [name for name, w in self._waiting.items() if w.urgency < Urgency.NEEDED]
+            for name in dropped:
+                del self._waiting[name]
+        return dropped
 
     def _start_what_fits(self) -> None:
-        while waiting := self._needed or self._unneeded:
-            name, (job, most_at_once) = next(iter(waiting.items()))
-            if self._running >= most_at_once:
+        while self._waiting:
+            name, first = max(self._waiting.items(), key=lambda item: item[1].urgency)
+            kept_free = _KEPT_FREE if first.urgency is Urgency.SPARE else 0
+            if self._running >= first.most_at_once - kept_free:
                 return
-            threading.Thread(None, self._run, "cutlass_tune_build", (job,), daemon=True).start()
-            del waiting[name]
+            arguments = (first.job,)
+            threading.Thread(None, self._run, "cutlass_tune_build", arguments, daemon=True).start()
+            del self._waiting[name]
             self._running += 1
 
     def _run(self, job: Callable[[], None]) -> None:

@@ -12,7 +12,14 @@ from pathlib import Path
 from .source import Binary, BuildError, Source
 from .toolchain import Toolchain
 
-OPTIONS = ("--std=c++17", "-default-device", "-DNDEBUG", "--ptxas-options=-v")
+OPTIONS = (
+    "--std=c++17",
+    "-default-device",
+    "-DNDEBUG",
+    "--ptxas-options=-v",
+    # Halves a build and changes no code: NVRTC is slow to expand the macros of CCCL's type lists.
+    "-D_CCCL_META_UNROLL_LIMIT=4",
+)
 
 _WORKER = Path(__file__).with_name("nvrtc_worker.py")
 _TIMEOUT_S = 300

@@ -13,7 +13,7 @@ from .. import journal, locks
 from ..files import digest
 from ..settings import Settings
 from . import cache, machine, nvcc, nvrtc
-from .jobs import JobQueue
+from .jobs import JobQueue, Urgency
 from .nvcc_toolchain import Nvcc, find_nvcc
 from .source import Binary, BuildError, Compiler, RejectedError, Source
 from .toolchain import Toolchain, find_toolchain
@@ -47,12 +47,12 @@ def obstacle(source: Source, settings: Settings) -> BuildError | None:
 
 def build(source: Source, settings: Settings) -> Future[Binary]:
     """Start getting the binary, from the cache or the compiler. Fails with ``BuildError``."""
-    return _request(source, settings, is_needed=True)
+    return _request(source, settings, Urgency.NEEDED)
 
 
-def prefetch(source: Source, settings: Settings) -> None:
-    """Build a binary that will probably be needed, when none that is needed is waiting."""
-    _request(source, settings, is_needed=False)
+def prefetch(source: Source, settings: Settings, urgency: Urgency = Urgency.LIKELY) -> None:
+    """Build a binary that may be needed, when none that is more urgent is waiting."""
+    _request(source, settings, urgency)
 
 
 def drop_prefetches() -> None:
@@ -62,7 +62,7 @@ def drop_prefetches() -> None:
             del _builds[path]
 
 
-def _request(source: Source, settings: Settings, *, is_needed: bool) -> Future[Binary]:
+def _request(source: Source, settings: Settings, urgency: Urgency) -> Future[Binary]:
     toolchain = toolchain_for(source.compiler, source.arch)
     pending: Future[Binary] = Future()
     if isinstance(toolchain, str):
@@ -81,9 +81,8 @@ def _request(source: Source, settings: Settings, *, is_needed: bool) -> Future[B
                 pending.set_result(binary)
             else:
                 job = _Job(source, toolchain, path, settings.cache_dir)
-                _queue.add(path, functools.partial(job.run, pending), settings.build_jobs)
-        if is_needed:
-            _queue.hurry(path)
+                _queue.add(path, functools.partial(job.run, pending), settings.build_jobs, urgency)
+        _queue.hurry(path, urgency)
         return _builds[path]
 
 

@@ -18,7 +18,8 @@ from ..settings import Search
 from . import geometry
 
 # Of the cap, the most that goes to probes, and the part that is kept for refinement.
-_PROBE_SHARE = _REFINEMENT_SHARE = 1 / 3
+_PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
+_LONG_SEARCH = 16  # candidates; whoever asks for fewer also wants few builds
 
 
 def effective(search: Search, gpu: Gpu) -> Search:
@@ -86,6 +87,13 @@ class Plan:
         return [
             c for c in self.ranked if c.kernel in built or FAMILIES[c.family].max_builds is None
         ]
+
+    @property
+    def worth_idle_cores(self) -> list[Candidate]:
+        """One candidate of each kernel that refinement may come to need, and would wait for."""
+        if not self.kept_for_refinement or len(self.opening) < _LONG_SEARCH:
+            return []
+        return list({candidate.kernel: candidate for candidate in self.within_reach}.values())
 
     def warm_started(self, precedents: Iterable[Candidate]) -> Plan:
         """With the first of these that suits the problem timed early.

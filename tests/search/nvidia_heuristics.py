@@ -1,0 +1,64 @@
+"""Our candidates, ranked by the timing model of nvidia-matmul-heuristics for an H100."""
+
+import atexit
+import ctypes
+import functools
+import math
+from collections import Counter
+
+import nvMatmulHeuristics as nv
+
+from torch_cutlass_tune import generator
+from torch_cutlass_tune.kernels import tiling_of
+
+_LAYOUT = nv.NvMatmulHeuristicsMatmulLayout.NT_ROW_MAJOR  # x @ w.T
+
+
+@functools.cache
+def _library():
+    library = nv.NvMatmulHeuristicsInterface(
+        nv.NvMatmulHeuristicsTarget.CUTLASS3,
+        precision="TST",  # bfloat16, accumulated in float32
+        flags=nv.NvMatmulHeuristicsFlags.PERF_MODEL_BASED_AUTO_TUNING,
+    )
+    card = library.createHardwareDescriptor()
+    library.setHardwarePredefinedGpu(card, nv.NvMatmulHeuristicsNvidiaGpu.H100_SXM)
+    library.loadInternalDiscoverySet(_LAYOUT, card)
+    atexit.register(setattr, library, "handle", None)  # its destructor crashes at exit
+    return library, card
+
+
+def _seconds(candidate, problem):
+    library, card = _library()
+    tiling = tiling_of(candidate)
+    m, n = (problem.n, problem.m) if getattr(tiling, "swapped", False) else (problem.m, problem.n)
+    config = library.nvmmhKernelConfiguration(
+        cta=(tiling.tile_m, tiling.tile_n, tiling.tile_k),
+        warp=(64, tiling.tile_n // 2, tiling.tile_k),  # as the library describes its own kernels
+        instr=(64, 8, 16),
+        splitK=candidate.split,
+        loadStages=getattr(tiling, "stages", 210 * 1024 // tiling.stage_bytes),
+        gridSwizzle=candidate.swizzle,
+        ctaOrder=candidate.raster == "along_m",
+        cluster=(tiling.cluster_m, tiling.cluster_n),
+    )
+    return library.nvMatmulHeuristicsEstimateRuntime(
+        library.handle,
+        library.precision.encode(),
+        ctypes.c_int(library.target),
+        ctypes.byref(library.makeNvMatmulHeuristicsProblem(m, n, problem.k, _LAYOUT)),
+        ctypes.byref(config),
+        card,
+    )
+
+
+def rank(problem, gpu, search):
+    """As ``generator.rank``, whose penalty for one more order of the same kernel it shares."""
+    candidates = sorted(generator.rank(problem, gpu, search), key=str)
+    # It answers 0 for a tile that it does not know, such as one of 192 rows.
+    seconds = {candidate: _seconds(candidate, problem) or math.inf for candidate in candidates}
+    repeats, scores = Counter(), {}
+    for candidate in sorted(candidates, key=seconds.get):
+        scores[candidate] = seconds[candidate] * 1.02 ** repeats[candidate.kernel]
+        repeats[candidate.kernel] += 1
+    return sorted(scores, key=scores.get)

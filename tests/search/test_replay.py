@@ -1,0 +1,54 @@
+"""The search, on times that were recorded on an H100 for shapes that the model has not seen."""
+
+import statistics
+
+import pytest
+
+from torch_cutlass_tune import generator
+from torch_cutlass_tune.bench import sweep
+from torch_cutlass_tune.decision import SWIZZLES
+from torch_cutlass_tune.settings import Search
+
+from .replay import fitted_to_random_layers, losses, recorded, searching, with_rates
+
+SWEEPS = {
+    "workloads_cute": (sweep.workload_layers(), Search(swizzles=SWIZZLES)),
+    "workloads_collective": (sweep.workload_layers(), Search(families=("collective",))),
+    "random_cute": (sweep.random_layers(sweep.RANDOM_LAYERS), Search()),
+}
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_holds_every_candidate_of_its_layers(name):
+    layers, search = SWEEPS[name]
+    gpu, sweeps = recorded(name)
+    assert {problem: set(times) for problem, times in sweeps.items()} == {
+        problem: set(generator.rank(problem, gpu, search)) for problem in layers
+    }
+
+
+def assert_finds_nearly_the_best(name, **settings):
+    for noise in (0, 0.005):
+        by_default = losses(name, searching(Search(**settings), noise))
+        assert statistics.mean(by_default) <= 0.015
+        assert max(by_default) <= 0.05
+        assert statistics.mean(losses(name, searching(Search(4, **settings), noise))) <= 0.05
+
+
+def test_the_shipped_model_on_random_layers():
+    assert_finds_nearly_the_best("random_cute")
+
+
+def test_the_shipped_model_on_the_collective_family():
+    assert_finds_nearly_the_best("workloads_collective", families=("collective",))
+
+
+def test_a_model_that_was_fitted_to_random_layers_on_the_workloads():
+    pytest.importorskip("scipy")
+    with with_rates(fitted_to_random_layers(every=4)):
+        assert_finds_nearly_the_best("workloads_cute")
+
+
+def test_a_sweep_is_saved_as_it_was_read(tmp_path):
+    sweep.save(tmp_path / "sweep.json.gz", *recorded("random_cute"))
+    assert sweep.load(tmp_path / "sweep.json.gz") == recorded("random_cute")
