@@ -25,7 +25,7 @@ FailureKind = Literal[
     "out_of_bounds",
     "wrong_result",
 ]
-"""docs/how-it-works.md says what each means."""
+"""docs/search.md says what each means."""
 
 
 @dataclass(frozen=True)

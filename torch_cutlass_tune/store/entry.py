@@ -1,4 +1,4 @@
-"""One stored decision and its JSON. docs/how-it-works.md describes the format."""
+"""One stored decision and its JSON. docs/cache.md describes the format."""
 
 from __future__ import annotations
 
