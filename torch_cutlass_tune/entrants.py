@@ -8,7 +8,7 @@ from .build.source import RejectedError
 from .decision import Candidate
 from .kernels import source_of
 from .problem import Gpu, Problem
-from .search.plan import Plan
+from .search.plan import Plan, effective
 from .settings import Settings
 
 
@@ -18,7 +18,7 @@ def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> Plan | str:
     looks_up = search.level == 0 and settings.use_store
     if looks_up and store.entries(settings.cache_dir, recall.key_of(problem, gpu)):
         # A wider search than these settings describe may have covered it.
-        return Plan.make(problem, gpu, search, lambda _: False)
+        return Plan(problem, effective(search, gpu), (), {})
     if reason := generator.gpu_refusal(gpu, search):
         journal.warn_once(f"GEMMs take the stock path, because {reason}")
         return reason
@@ -39,6 +39,10 @@ def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> Plan | str:
         return obstacle is None
 
     plan = Plan.make(problem, gpu, search, can_build)
+    if settings.on_miss == "error" and (missing or rejections):
+        return (
+            plan  # nothing will be built, and a miss must not pass for a GEMM that is not covered
+        )
     if not plan.ranked and missing.keys() == {f.name for f in generator.families(gpu, search)}:
         reason = "; ".join(missing.values())
         journal.warn_once(f"GEMMs take the stock path, because {reason}")

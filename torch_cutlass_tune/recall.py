@@ -41,7 +41,10 @@ def most_thorough(
     problem: Problem, gpu: Gpu, rivals: Collection[Rival], settings: Settings
 ) -> Decision | None:
     """Whatever search made it, so long as its kernels are still those that were checked."""
-    for entry in sorted(store.entries(settings.cache_dir, key_of(problem, gpu)), key=_effort)[::-1]:
+    entries = sorted(store.entries(settings.cache_dir, key_of(problem, gpu)), key=_effort)
+    if any(rival.backend == "aten" for rival in rivals):
+        entries.sort(key=_met_library)  # a winner that never met it may be slower than not tuning
+    for entry in reversed(entries):
         if entry.conditions.kernels != fingerprint.kernels():
             continue
         usable = {
@@ -69,10 +72,12 @@ def precedents(problem: Problem, gpu: Gpu, settings: Settings) -> Iterator[Candi
             yield ours[min(finalists, key=lambda f: f.time_us + f.spaced_time_us).name]
 
 
-def _effort(entry: store.Entry) -> tuple[int, bool, int]:
-    decision = entry.decision
-    met_library = any(finalist.backend == "aten" for finalist in decision.finalists)
-    return len(decision.measured), met_library, len(decision.finalists)
+def _effort(entry: store.Entry) -> tuple[int, int]:
+    return len(entry.decision.measured), len(entry.decision.finalists)
+
+
+def _met_library(entry: store.Entry) -> bool:
+    return any(finalist.backend == "aten" for finalist in entry.decision.finalists)
 
 
 def _distance(one: Problem, other: Problem) -> float:

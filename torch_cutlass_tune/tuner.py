@@ -26,6 +26,8 @@ from .search.plan import Plan
 from .search.runoff import decide
 from .settings import Settings
 
+_OVERRUN_S = 10  # by which the holder of a lock may pass its limit, finishing what it had started
+
 
 class MissError(RuntimeError):
     """No decision is stored, and ``cutlass_tune_on_miss`` is ``"error"``."""
@@ -40,6 +42,8 @@ class Tuning:
         self._arena = arena
         self._plan = plan
         self._settings = settings
+        self._key = recall.key_of(arena.problem, arena.gpu)
+        self._runoff_s = runoff_seconds(arena, LEVELS[plan.search.level])
         with spending():
             self._conditions = store.Conditions(
                 fingerprint.kernels(),
@@ -53,20 +57,23 @@ class Tuning:
             """The decision, once there is one."""
             if self.decision is None:
                 worker.shared.warm_up()
-                for candidate in plan.certain:
-                    pool.prefetch(source_of(candidate), settings)
+                for candidate in plan.first_builds:
+                    pool.build(source_of(candidate), settings, Urgency.LIKELY)
                 for candidate in plan.worth_idle_cores:
-                    pool.prefetch(source_of(candidate), settings, Urgency.SPARE)
+                    pool.build(source_of(candidate), settings, Urgency.SPARE)
 
     def finish(self, wait_for_rivals: Callable[[], object] = lambda: None) -> Decision:
         if self.decision is None:
             try:
                 if self._deadline().left_s:
                     wait_for_rivals()
-                with spending(), self._lock() as is_ours:
-                    self.decision = self._stored() or self._tune_and_save(is_ours)
+                with contextlib.ExitStack() as held:
+                    with spending():
+                        has_lock = held.enter_context(self._lock())
+                    with spending():
+                        self.decision = self._stored() or self._tune_and_save(has_lock)
             except BaseException:  # Ctrl-C, above all
-                pool.drop_prefetches()
+                pool.interrupt()
                 worker.shared.shut_down()
                 raise
         return self.decision
@@ -108,8 +115,11 @@ class Tuning:
     def _lock(self) -> contextlib.AbstractContextManager[bool]:
         if not self._settings.use_store:
             return contextlib.nullcontext(True)
-        key = recall.key_of(self._arena.problem, self._arena.gpu)
-        return store.lock(self._settings.cache_dir, key, self._deadline().left_s)
+        limit_s = self._plan.search.time_limit_s
+        patience = Deadline.starting_now(
+            None if limit_s is None else limit_s + _OVERRUN_S, self._settings.total_time_limit_s
+        )
+        return store.lock(self._settings.cache_dir, self._key, patience.left_s)
 
     def _tune_and_save(self, has_lock: bool) -> Decision:
         if not has_lock:
@@ -119,8 +129,7 @@ class Tuning:
         decision = self._tune()
         self.provisional |= any(failure.may_pass for failure in decision.failures)
         if self._settings.use_store and not self.provisional:
-            key = recall.key_of(self._arena.problem, self._arena.gpu)
-            store.save(self._settings.cache_dir, store.Entry(key, self._conditions, decision))
+            store.save(self._settings.cache_dir, store.Entry(self._key, self._conditions, decision))
         return decision
 
     def _tune(self) -> Decision:
@@ -130,7 +139,7 @@ class Tuning:
             return self._skip(_out_of_time(deadline))
         if settings.use_store:
             plan = plan.warm_started(recall.precedents(arena.problem, arena.gpu, settings))
-        for_search = deadline.reserving(runoff_seconds(arena, LEVELS[plan.search.level]))
+        for_search = deadline.reserving(self._runoff_s)
 
         torch.cuda.empty_cache()  # what this process has set aside, the worker cannot use
         with progress_bar(f"tuning {arena.problem}", len(plan.opening) + 1) as advance:
@@ -139,6 +148,7 @@ class Tuning:
                 found = explore(plan, screen)
                 screen.close()
             journal.count(timings=len(found.measured))
+            self.provisional |= screen.was_hindered
             if screen.trouble or (found.cut_short and not found.leaders):
                 return self._skip(screen.trouble or _out_of_time(deadline), found)
             if not found.leaders and {f.kind for f in found.failures} == {"out_of_memory"}:
@@ -150,19 +160,20 @@ class Tuning:
             return self._skip(decision.reason, replace(found, failures=list(decision.failures)))
         if not found.cut_short:
             return decision
-        # Under its own limit, this is the search that was asked for.
+        # If timing alone used up its own limit, this is the search that was asked for.
         self.provisional |= deadline.setting == PER_PROCESS
         note = f"{deadline.setting} ended the search after {len(found.measured)} candidates"
         return replace(decision, reason=f"{decision.reason}; {note}")
 
     def _runoff(self, found: Findings, screen: WorkerScreen, deadline: Deadline) -> Decision:
         arena = self._arena
-        pass_s = runoff_seconds(arena, LEVELS[self._plan.search.level])
         try:
             with arena.real_tensors(), turn_on_gpu(arena, self._settings, deadline.left_s):
                 bench = GpuBench(arena, screen.binary_of)
                 rivals = list(arena.rivals)
-                return decide(self._plan, found, rivals, bench, lambda: deadline.left_s > pass_s)
+                return decide(
+                    self._plan, found, rivals, bench, lambda: deadline.left_s > self._runoff_s
+                )
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -176,7 +187,7 @@ class Tuning:
 
 def release() -> None:
     """For when a graph needs no more tuning: gives back the worker's GPU memory and the cores."""
-    pool.drop_prefetches()
+    pool.drop_unneeded()
     with spending():
         worker.shared.stop()
 

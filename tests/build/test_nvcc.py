@@ -11,6 +11,7 @@ import pytest
 from tests.build.fake_nvcc import source_that
 from tests.helpers import run_python
 from torch_cutlass_tune.build import machine, pool
+from torch_cutlass_tune.build.jobs import Urgency
 from torch_cutlass_tune.build.source import BuildError, RejectedError
 from torch_cutlass_tune.config.snapshot import current_settings
 
@@ -151,6 +152,18 @@ def test_the_end_of_the_process_stops_nvcc_and_leaves_nothing_behind(end, fake_n
         assert time.monotonic() < deadline
         time.sleep(0.02)
     assert pool.obstacle(source_that("time.sleep(3000)", "a"), current_settings()) is None
+
+
+def test_an_interrupted_search_stops_its_builds_and_can_start_them_again(fake_nvcc):
+    settings = replace(current_settings(), build_jobs=1)
+    sources = [source_that("time.sleep(3000)"), source_that(name="queued")]
+    builds = [pool.build(source, settings, Urgency.AWAITED) for source in sources]
+    while not fake_nvcc.events():
+        time.sleep(0.02)
+    pool.interrupt()
+    assert [type(build.exception(60)) for build in builds] == [BuildError] * 2
+    assert fake_nvcc.events() == ["start"]
+    assert pool.build(sources[1], settings).result(60).code
 
 
 def test_a_library_that_is_damaged_or_unreadable_is_not_available(fake_nvcc, monkeypatch, caplog):

@@ -41,8 +41,7 @@ class StandIn:
         monkeypatch.setattr(devices, "claim", lambda card: torch.device("cpu"))
         self.worker = InProcessWorker()
         monkeypatch.setattr(worker, "shared", self.worker)
-        monkeypatch.setattr(pool, "prefetch", lambda *_: None)
-        monkeypatch.setattr(pool, "build", lambda source, settings: built)
+        monkeypatch.setattr(pool, "build", lambda *_: built)
         monkeypatch.setattr(runtime, "build", lambda source, settings: built)
         for family in FAMILIES.values():
             monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: Launcher(self, c, p))

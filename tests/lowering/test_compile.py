@@ -149,8 +149,10 @@ def test_a_failure_does_not_keep_the_operands_alive(stand_in, monkeypatch, fault
 
     monkeypatch.setattr(arena, "make_sets", watched_sets)
     if fault == "build":
-        first = iter([failed])
-        monkeypatch.setattr(pool, "build", lambda *args: next(first, None) or build(*args))
+        order = {}
+        monkeypatch.setattr(
+            pool, "build", lambda s, *_: build() if order.setdefault(s, len(order)) else failed
+        )
     else:
         monkeypatch.setattr(Timer, "capture", fail_in_a_cycle)
     gc.disable()

@@ -97,9 +97,9 @@ def test_a_rejected_kernel_is_dropped_and_the_decision_is_still_kept(stand_in, m
     rejected.set_exception(RejectedError("it spills"))
     known = []
 
-    def build(source, settings):
+    def build(source, *rest):
         known[:] = known or [source]
-        return rejected if source in known else stock(source, settings)
+        return rejected if source in known else stock(source, *rest)
 
     monkeypatch.setattr(pool, "build", build)
     monkeypatch.setattr(pool, "obstacle", lambda s, _: rejected.exception() if s in known else None)

@@ -1,7 +1,7 @@
 """Candidates and workers that fail, through torch.compile with the CPU stand-in."""
 
+import contextlib
 import ctypes
-import time
 from concurrent.futures import Future
 from unittest.mock import Mock
 
@@ -10,7 +10,7 @@ import torch
 from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune import deadline, devices
+from torch_cutlass_tune import deadline, devices, store
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.profiler import stage
 from torch_cutlass_tune.profiler.worker import WorkerError
@@ -99,6 +99,7 @@ def test_a_fault_that_does_not_recur_disqualifies_all_who_were_running(stand_in)
     (launched,) = run_mm(stand_in)
     assert launched not in suspects
     assert [f.name for f in tune.decisions()[0].failures] == list(map(str, suspects))
+    assert compile_again(stand_in) == (False, 3, True)  # such a search is not kept
 
 
 @pytest.mark.parametrize(
@@ -143,17 +144,61 @@ def test_a_build_that_outlasts_the_time_limit_is_left_to_a_later_run(stand_in, m
     assert compile_again(stand_in) == (False, 3, True)
 
 
+def test_slow_builds_hold_up_no_others_and_a_search_without_them_is_not_kept(stand_in, monkeypatch):
+    built, search = pool.build(), {"cutlass_tune_level": 3, "cutlass_max_profiling_configs": 12}
+    with inductor.patch(search), inductor.patch(cutlass_tune_time_limit_s=3):
+        with monkeypatch.context() as patch:
+            patch.setattr(pool, "build", lambda s, *_: Future() if s.compiler == "nvcc" else built)
+            assert compile_again(stand_in)[1] > 1
+        assert {m.family for m in tune.decisions()[0].measured} == {"cute"}
+        assert compile_again(stand_in) == (False, 12, True)
+
+
+def test_a_time_limit_of_centuries_is_no_error(stand_in):
+    assert compile_again(stand_in, cutlass_tune_time_limit_s=1e18) == (False, 3, True)
+
+
 @pytest.fixture
-def slow_clock(stand_in, monkeypatch):
+def clock(monkeypatch):
+    """It stands still unless a test moves ``now``."""
+    clock = Mock(now=0.0)
+    clock.monotonic = lambda: clock.now
+    monkeypatch.setattr(deadline, "time", clock)
+    monkeypatch.setattr(deadline, "_spent_s", 0.0)
+    return clock
+
+
+def test_a_hang_under_a_short_time_limit_leaves_time_for_the_others(stand_in, clock, monkeypatch):
+    call, vetted = stand_in.worker.call, {}
+
+    def hang_once(function, *arguments, timeout_s):
+        if function is stage.vet and vetted.setdefault(arguments[0], len(vetted)) == 2:
+            clock.now += timeout_s
+            raise WorkerError("timeout", "it hung")
+        return call(function, *arguments, timeout_s=timeout_s)
+
+    monkeypatch.setattr(stand_in.worker, "call", hang_once)
+    assert compile_again(stand_in, cutlass_tune_time_limit_s=10) == (False, 3, True)
+    assert [failure.kind for failure in tune.decisions()[0].failures] == ["timeout"]
+
+
+def test_waiting_for_another_process_counts_against_the_total_limit(stand_in, clock, monkeypatch):
+    def lock_after_all_patience(cache_dir, key, patience_s):
+        clock.now += patience_s
+        return contextlib.nullcontext(True)
+
+    monkeypatch.setattr(store, "lock", lock_after_all_patience)
+    assert compile_again(stand_in, cutlass_tune_total_time_limit_s=32) == (False, 0, False)
+
+
+@pytest.fixture
+def slow_clock(stand_in, clock):
     """Each candidate takes 100 seconds."""
-    now = [time.monotonic()]
 
     def before(function, *arguments):
-        now[0] += 100 * (function is stage.vet)
+        clock.now += 100 * (function is stage.vet)
 
     stand_in.worker.before = before
-    monkeypatch.setattr(deadline, "time", Mock(monotonic=lambda: now[0]))
-    monkeypatch.setattr(deadline, "_spent_s", 0.0)
 
 
 @pytest.mark.usefixtures("slow_clock")

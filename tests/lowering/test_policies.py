@@ -21,7 +21,7 @@ from .test_compile import assert_skipped, new, run, run_mm
 def at_level_0(stand_in, **changes):
     tune.decisions(reset=True)
     starts = stand_in.worker.starts
-    _, timings, _ = compile_again(stand_in, cutlass_tune_level=0, fx_graph_cache=False, **changes)
+    _, timings, _ = compile_again(stand_in, cutlass_tune_level=0, **changes)
     assert (timings, stand_in.worker.starts) == (0, starts)
     (decision,) = tune.decisions()
     return decision
@@ -30,6 +30,7 @@ def at_level_0(stand_in, **changes):
 def test_level_0_takes_the_most_thorough_entry_whatever_the_search_settings(stand_in):
     for cap in (1, 6, 2):
         assert compile_again(stand_in, cutlass_max_profiling_configs=cap) == (False, cap, True)
+        assert len(at_level_0(stand_in).measured) == (1 if cap == 1 else 6)
     for cap in (0, 1, None):
         decision = at_level_0(
             stand_in, cutlass_max_profiling_configs=cap, cutlass_swizzle_values=[8]
@@ -68,6 +69,12 @@ def test_a_miss_can_be_an_error(stand_in, changes):
     assert stand_in.worker.starts == 0
 
 
+def test_a_miss_is_an_error_also_without_a_compiler(stand_in, monkeypatch):
+    monkeypatch.setattr(pool, "find_toolchain", lambda: "NVRTC cannot be loaded")
+    with pytest.raises(MissError), plain_misses():
+        compile_again(stand_in, cutlass_tune_on_miss="error", cutlass_tune_level=0)
+
+
 def test_a_hit_or_a_gemm_that_is_not_covered_is_no_error(stand_in):
     compile_again(stand_in)
     for level in (0, 2):
@@ -86,11 +93,11 @@ def test_the_benchmark_measures_stored_decisions_if_it_may_not_tune(stand_in):
 
 def test_level_0_serves_what_only_a_wider_level_covers(stand_in):
     inputs = new(40, 63), new(63, 71)
-    for level in (3, 0):
+    for level, families in ((0, []), (3, ["collective"]), (0, ["collective"])):
         torch.compiler.reset()
         with inductor.patch(cutlass_tune_level=level):
-            assert [c.family for c in run(stand_in, torch.mm, *inputs)] == ["collective"]
-    assert [decision.source for decision in tune.decisions()] == ["tuned", "stored"]
+            assert [c.family for c in run(stand_in, torch.mm, *inputs)] == families
+    assert [decision.source for decision in tune.decisions()] == ["skipped", "tuned", "stored"]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +135,8 @@ def test_without_the_stock_fallback_ours_runs_however_slow(stand_in):
     assert at_level_0(stand_in, cutlass_tune_stock_fallback=False).winner == "cutlass"
     assert compile_again(stand_in, cutlass_tune_stock_fallback=False) == (False, 3, True)
     assert {finalist.backend for finalist in tune.decisions()[-1].finalists} == {"cutlass"}
+    compile_again(stand_in, cutlass_tune_stock_fallback=False, cutlass_max_profiling_configs=6)
+    assert at_level_0(stand_in).winner == "aten"  # the longer search never met it
 
 
 def test_a_search_starts_from_the_nearest_stored_winner(stand_in):

@@ -93,6 +93,19 @@ def test_a_forked_child_leaves_its_parents_worker_alone():
     assert output.strip() == "True"
 
 
+def test_a_dead_worker_sends_no_sigpipe(worker):
+    received = []
+    os.kill(pid := worker.call(os.getpid, timeout_s=LONG), signal.SIGKILL)
+    assert_all_end([pid])
+    before = signal.signal(signal.SIGPIPE, lambda *_: received.append("SIGPIPE"))
+    try:
+        with pytest.raises(WorkerError, match="status -9"):
+            worker.call(os.getpid, timeout_s=LONG)
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert received == []
+
+
 def test_an_idle_worker_ends_by_itself(monkeypatch):
     monkeypatch.setattr(module, "_IDLE_S", 0.1)
     socket.setdefaulttimeout(0.001)  # which must not reach our sockets

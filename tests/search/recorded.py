@@ -12,7 +12,7 @@ def _result(contestant, time):
 
 
 class RecordedScreen:
-    trouble = None
+    trouble, was_hindered = None, False
 
     def __init__(self, time_of, time_for=math.inf):
         """The time runs out after ``time_for`` new candidates."""

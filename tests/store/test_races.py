@@ -88,7 +88,8 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "new" / "cache"
 
 
-def test_a_holder_that_is_stuck_costs_no_more_than_the_time_limit(cache):
+def test_a_holder_that_is_stuck_is_not_waited_for_for_ever(cache, monkeypatch):
+    monkeypatch.setattr("torch_cutlass_tune.tuner._OVERRUN_S", 0)
     with store.lock(cache, recall.key_of(PROBLEM, H100), 0):
         assert "another process" in tuned(cache, time_limit_s=0.2).reason
     assert tuned(cache).source == "tuned"

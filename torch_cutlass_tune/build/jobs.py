@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import enum
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from pathlib import Path
 
 _KEPT_FREE = 4  # places that spare jobs leave to others, so a small machine runs none
 
@@ -18,7 +17,9 @@ _KEPT_FREE = 4  # places that spare jobs leave to others, so a small machine run
 class Urgency(enum.IntEnum):
     SPARE = 0
     LIKELY = 1
-    NEEDED = 2
+    AWAITED = 2
+    """By a search, which may give up."""
+    NEEDED = 3
 
 
 @dataclass
@@ -32,21 +33,23 @@ class JobQueue:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = 0
-        self._waiting: dict[Path, _Waiting] = {}
+        self._waiting: dict[Hashable, _Waiting] = {}
 
-    def add(self, name: Path, job: Callable[[], None], most_at_once: int, urgency: Urgency) -> None:
+    def add(
+        self, name: Hashable, job: Callable[[], None], most_at_once: int, urgency: Urgency
+    ) -> None:
         with self._lock:
             self._waiting[name] = _Waiting(job, most_at_once, urgency)
             self._start_what_fits()
 
-    def hurry(self, name: Path, urgency: Urgency) -> None:
+    def hurry(self, name: Hashable, urgency: Urgency) -> None:
         with self._lock:
             if name in self._waiting and self._waiting[name].urgency < urgency:
                 self._waiting[name] = self._waiting.pop(name)  # behind those that are as urgent
                 self._waiting[name].urgency = urgency
                 self._start_what_fits()
 
-    def drop_unneeded(self) -> list[Path]:
+    def drop_unneeded(self) -> list[Hashable]:
         with self._lock:
             dropped = [name for name, w in self._waiting.items() if w.urgency < Urgency.NEEDED]
             for name in dropped:

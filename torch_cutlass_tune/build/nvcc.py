@@ -50,6 +50,14 @@ status=$?
 exit $status
 """
 
+_running: set[subprocess.Popen[bytes]] = set()
+
+
+def stop_all() -> None:
+    for process in _running.copy():
+        if process.stdin is not None:
+            process.stdin.close()
+
 
 def compile_source(source: Source, nvcc: Nvcc) -> Binary:
     start = time.perf_counter()
@@ -108,7 +116,11 @@ def _run(command: list[str], scratch: Path) -> tuple[int, str]:
             process_group=0,
         ) as process,
     ):
-        status = process.wait(_TIMEOUT_S)
+        _running.add(process)
+        try:
+            status = process.wait(_TIMEOUT_S)
+        finally:
+            _running.discard(process)
         log.seek(0)
         return status, log.read()
 

@@ -12,6 +12,8 @@ import signal
 import sys
 from typing import Any
 
+_PR_SET_PDEATHSIG = 1
+
 
 def compile_cubin(name: str, text: str, options: list[str]) -> dict[str, Any]:
     from cuda.bindings import nvrtc
@@ -29,7 +31,7 @@ def compile_cubin(name: str, text: str, options: list[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: end if the parent is killed
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # end if the parent is killed
     request = json.load(sys.stdin)
     sys.path[:] = request["path"]
     for library in request["libraries"]:

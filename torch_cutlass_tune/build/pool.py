@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from .. import journal, locks
 from ..files import digest
@@ -21,6 +23,7 @@ from .toolchain import Toolchain, find_toolchain
 _lock = threading.Lock()
 _builds: dict[Path, Future[Binary]] = {}
 _queue = JobQueue()
+_interrupts = 0
 
 
 def toolchain_for(compiler: Compiler, arch: str) -> Toolchain | Nvcc | str:
@@ -45,24 +48,8 @@ def obstacle(source: Source, settings: Settings) -> BuildError | None:
     return None if reason is None else RejectedError(reason)
 
 
-def build(source: Source, settings: Settings) -> Future[Binary]:
+def build(source: Source, settings: Settings, urgency: Urgency = Urgency.NEEDED) -> Future[Binary]:
     """Start getting the binary, from the cache or the compiler. Fails with ``BuildError``."""
-    return _request(source, settings, Urgency.NEEDED)
-
-
-def prefetch(source: Source, settings: Settings, urgency: Urgency = Urgency.LIKELY) -> None:
-    """Build a binary that may be needed, when none that is more urgent is waiting."""
-    _request(source, settings, urgency)
-
-
-def drop_prefetches() -> None:
-    """Forget those that have not started."""
-    with _lock:
-        for path in _queue.drop_unneeded():
-            del _builds[path]
-
-
-def _request(source: Source, settings: Settings, urgency: Urgency) -> Future[Binary]:
     toolchain = toolchain_for(source.compiler, source.arch)
     pending: Future[Binary] = Future()
     if isinstance(toolchain, str):
@@ -80,10 +67,40 @@ def _request(source: Source, settings: Settings, urgency: Urgency) -> Future[Bin
             if (binary := cache.load(path)) is not None:
                 pending.set_result(binary)
             else:
-                job = _Job(source, toolchain, path, settings.cache_dir)
+                job = _Job(source, toolchain, path, settings.cache_dir, _interrupts)
                 _queue.add(path, functools.partial(job.run, pending), settings.build_jobs, urgency)
         _queue.hurry(path, urgency)
         return _builds[path]
+
+
+def run_beside(job: Callable[[], object], settings: Settings) -> Future[object]:
+    """Other compiling that a search waits for, within the same limit of jobs."""
+    pending: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            pending.set_result(job())
+        except BaseException as error:
+            pending.set_exception(error)
+
+    _queue.add(pending, run, settings.build_jobs, Urgency.AWAITED)
+    return pending
+
+
+def drop_unneeded() -> None:
+    """Forget the jobs of searches, if they have not started."""
+    with _lock:
+        for name in _queue.drop_unneeded():
+            pending = name if isinstance(name, Future) else _builds[cast(Path, name)]
+            pending.set_exception(BuildError("the build was called off"))
+
+
+def interrupt() -> None:
+    """Also stops nvcc, which Ctrl-C does not reach."""
+    global _interrupts
+    _interrupts += 1
+    drop_unneeded()
+    nvcc.stop_all()
 
 
 def wait_for(pending: Future[Binary]) -> Binary:
@@ -104,6 +121,7 @@ class _Job:
     toolchain: Toolchain | Nvcc
     path: Path
     cache_dir: Path
+    interrupts_before: int
 
     def run(self, pending: Future[Binary]) -> None:
         try:
@@ -131,6 +149,8 @@ class _Job:
         if isinstance(self.toolchain, Toolchain):
             return nvrtc.compile_source(self.source, self.toolchain)
         with machine.slot(self.cache_dir, nvcc.JOB_BYTES):
+            if self.interrupts_before != _interrupts:
+                raise BuildError("the build was called off")
             return nvcc.compile_source(self.source, self.toolchain)
 
 

@@ -11,7 +11,7 @@ from torch._inductor import utils
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import FxGraphCache, FxGraphHashDetails
 
-from .. import devices, fingerprint
+from .. import devices, fingerprint, store
 from ..config import entries
 from ..config.snapshot import current_settings, is_enabled
 from . import backends, caches, ledger, seam
@@ -72,6 +72,8 @@ def _hook_cache_key() -> None:
             settings = current_settings()
             toolchains = {f"{gpu.sms} SMs, {fingerprint.toolchain(gpu, settings)}" for gpu in gpus}
             self.cutlass_tune_toolchains = "\n".join(sorted(toolchains))
+            if settings.search.level == 0:  # any new entry may be the most thorough
+                self.cutlass_tune_store = store.contents(settings.cache_dir)
 
     FxGraphHashDetails.__init__ = init
 

@@ -72,7 +72,7 @@ class Ledger:
             self._tunings[key] = Tuning(arena, plan, settings)
             if self._tunings[key].decision is None:
                 self._templates.add(choices)
-        return self._tunings[key], functools.partial(self._templates.compile, settings.build_jobs)
+        return self._tunings[key], functools.partial(self._templates.compile, settings)
 
     def add(self, site: Site) -> None:
         self._gemms.append(site)

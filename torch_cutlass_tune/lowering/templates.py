@@ -7,11 +7,14 @@ each template again, one after the other.
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Any
 
 from torch._inductor.select_algorithm import TritonTemplateCaller
 from torch._inductor.utils import restore_stdout_stderr
+
+from ..build import pool
+from ..settings import Settings
 
 
 class TemplateQueue:
@@ -23,15 +26,11 @@ class TemplateQueue:
             if isinstance(choice, TritonTemplateCaller):
                 self._waiting.setdefault(choice.kernel_hash_key(), choice)
 
-    def compile(self, jobs: int) -> None:
+    def compile(self, settings: Settings) -> None:
         """Returns when all are done: a thread that held the GIL later would stall the timer.
 
         Failures are left to the contest, which meets and records them when it runs the template.
         """
         templates, self._waiting = self._waiting.values(), {}
         with restore_stdout_stderr():
-            pool = ThreadPoolExecutor(jobs, thread_name_prefix="cutlass_tune_triton")
-            try:
-                wait([pool.submit(template.precompile) for template in templates])
-            finally:
-                pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the queue
+            wait([pool.run_beside(template.precompile, settings) for template in templates])

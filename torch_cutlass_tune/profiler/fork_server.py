@@ -13,12 +13,12 @@ import ctypes
 import importlib
 import json
 import os
+import pickle
 import select
 import signal
 import socket
 import sys
 import types
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
@@ -37,15 +37,16 @@ def _work(descriptor: int) -> NoReturn:
     """Answers each call with whether it returned, and its value or the text of its error."""
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        connection = Connection(descriptor)
-        connection.send((True, None))
+        connection = socket.socket(fileno=descriptor)
+        calls = connection.makefile("rb")
+        connection.sendall(pickle.dumps((True, None)))
         while True:
-            function, arguments = connection.recv()
+            function, arguments = pickle.load(calls)
             try:
                 reply = True, function(*arguments)
             except Exception as error:
                 reply = False, f"{type(error).__name__}: {error}"
-            connection.send(reply)
+            connection.sendall(pickle.dumps(reply))
     finally:
         os._exit(1)
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
-import math
+import threading
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
 
 from .. import devices, journal, locks
 from ..build import pool
+from ..build.jobs import Urgency
 from ..build.source import Binary, BuildError
 from ..deadline import Deadline
 from ..decision import Candidate, Failure
@@ -19,11 +20,12 @@ from ..settings import Settings
 from . import stage, worker
 from .arena import Arena
 from .failures import failure_of
-from .worker import WorkerError
+from .worker import Result, WorkerError
 
 TIMEOUT_S = 10
 """For one candidate, plus a thousand times what a good kernel should take."""
 
+_LEAST_TIMEOUT_S = 2
 _SET_UP_TIMEOUT_S = 180  # importing torch and loading cuBLAS from a cold network disk
 _TURN_PATIENCE_S = 5
 
@@ -44,26 +46,31 @@ class WorkerScreen:
     ) -> None:
         self.trouble: str | None = None
         """Why nothing more can be timed, if the cause is not the deadline."""
+        self.was_hindered = False
+        """Whether a later run would do better: it waited in vain, or met an unexplained fault."""
         self._arena = replace(arena, rivals={})
         self._settings = settings
         self._deadline = deadline
         self._advance = advance
-        self._timeout_s = TIMEOUT_S + arena.guess_us / 1000
         self._binaries: dict[str, Future[Binary]] = {}
-        self._vetted: set[Candidate] | None = None
-        """Those that the running worker can time. ``None`` until it has this problem set up."""
+        self._is_set_up = False
+        self._vetted: set[Candidate] = set()
+        """Those that the running worker can time."""
 
     def binary_of(self, candidate: Candidate) -> Binary:
         return pool.wait_for(self._binaries[candidate.kernel])
 
     def prepare(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
-            pool.prefetch(source_of(candidate), self._settings)
+            pool.build(source_of(candidate), self._settings, Urgency.LIKELY)
 
     def time(self, candidates: Sequence[Candidate]) -> dict[Candidate, float | Failure]:
         for candidate in candidates:
             if candidate.kernel not in self._binaries:
-                self._binaries[candidate.kernel] = pool.build(source_of(candidate), self._settings)
+                source = source_of(candidate)
+                self._binaries[candidate.kernel] = pool.build(
+                    source, self._settings, Urgency.AWAITED
+                )
 
         failures: dict[Candidate, Failure] = {}
         while ready := self._vet_all(candidates, failures):
@@ -75,83 +82,84 @@ class WorkerScreen:
 
     def close(self) -> None:
         """Frees the worker's operands, to make room for the runoff's."""
-        if self._vetted is not None:
-            self._vetted = None
+        if self._is_set_up:
             with contextlib.suppress(WorkerError):
-                worker.shared.call(stage.clear, timeout_s=self._timeout_s)
+                worker.shared.call(stage.clear, timeout_s=TIMEOUT_S)
 
     def _vet_all(
         self, candidates: Sequence[Candidate], failures: dict[Candidate, Failure]
     ) -> list[Candidate]:
         """Those that are ready to be timed. A restart loses the ones before, so they come last."""
-        waiting = [c for c in candidates if c not in failures]
-        passed: list[Candidate] = []
-        while waiting and self._set_up():
-            candidate = waiting.pop(0)
-            if candidate not in (self._vetted or ()) and (failure := self._vet(candidate)):
+        waiting = [c for c in candidates if c not in failures and c not in self._vetted]
+        while waiting and self._set_up() and (candidate := self._first_built(waiting)):
+            waiting.remove(candidate)
+            vetted_before = [c for c in candidates if c in self._vetted]
+            if failure := self._vet(candidate):
                 failures[candidate] = failure
-            elif candidate in (self._vetted or ()):
-                passed.append(candidate)
-            if self._vetted is None:
-                waiting, passed = [*waiting, *passed], []
-        return [c for c in candidates if c in (self._vetted or ()) and c not in failures]
+                waiting += [c for c in vetted_before if c not in self._vetted]
+        return [c for c in candidates if c in self._vetted and c not in failures]
 
     def _set_up(self) -> bool:
         """Whether another candidate can be tried."""
         if self.trouble is not None or self._deadline.left_s == 0:
             return False
-        if self._vetted is None:
+        if not self._is_set_up:
             card = devices.identity(self._arena.device)
             timeout_s = min(_SET_UP_TIMEOUT_S, self._deadline.left_s)
             try:
                 failure = worker.shared.call(stage.set_up, self._arena, card, timeout_s=timeout_s)
             except WorkerError as error:
                 self.trouble = str(error) if self._deadline.left_s else None
+                self.was_hindered = True
                 return False
             if failure is not None:
                 worker.shared.stop()
                 is_short = failure.kind == "out_of_memory"
                 self.trouble = OUT_OF_MEMORY if is_short else f"{failure.name}: {failure.detail}"
-                return False
-            self._vetted = set()
-        return True
+            self._is_set_up = failure is None
+        return self._is_set_up
+
+    def _first_built(self, candidates: Sequence[Candidate]) -> Candidate | None:
+        """Waits for any of their builds to end, but not past the deadline."""
+        builds = [self._binaries[candidate.kernel] for candidate in candidates]
+        patience_s = min(self._deadline.left_s, threading.TIMEOUT_MAX)
+        ended = futures.wait(builds, patience_s, futures.FIRST_COMPLETED).done
+        self.was_hindered |= not ended
+        return next((c for c in candidates if self._binaries[c.kernel] in ended), None)
 
     def _vet(self, candidate: Candidate) -> Failure | None:
-        """Without a failure, it is now among the vetted, unless the time ran out."""
-        left_s = self._deadline.left_s
-        binary = self._binaries[candidate.kernel]
-        if not concurrent.futures.wait([binary], None if math.isinf(left_s) else left_s).done:
-            return None
         self._advance()
-        # A little past the deadline, since ending the worker would lose all that it has vetted.
-        timeout_s = min(self._timeout_s, self._deadline.left_s + 1)
         try:
-            arguments = candidate, self.binary_of(candidate)
-            with turn_on_gpu(self._arena, self._settings, self._deadline.left_s):
-                failure = worker.shared.call(stage.vet, *arguments, timeout_s=timeout_s)
+            failure = self._call(stage.vet, candidate, self.binary_of(candidate))
         except BuildError as error:
             return failure_of(candidate, error, "build")
         except WorkerError as error:
-            self._vetted = None
-            if error.kind == "timeout" and timeout_s < self._timeout_s:
-                return None
             failure = Failure(str(candidate), error.kind, str(error))
         if failure is None:
-            self._vetted = {*(self._vetted or ()), candidate}
+            self._vetted.add(candidate)
         else:
-            worker.shared.stop()  # its context or its memory may be ruined
-            self._vetted = None
+            self._restart()  # its context or its memory may be ruined
             self._report(failure)
         return failure
 
     def _race(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
-        timeout_s = self._timeout_s + len(candidates) * self._arena.guess_us / 1000
         try:
-            with turn_on_gpu(self._arena, self._settings, self._deadline.left_s):
-                return worker.shared.call(stage.time, candidates, timeout_s=timeout_s)
+            return self._call(stage.time, candidates, count=len(candidates))
         except WorkerError:
-            self._vetted = None
+            self._restart()
             raise
+
+    def _call(self, function: Callable[..., Result], *arguments: object, count: int = 1) -> Result:
+        with turn_on_gpu(self._arena, self._settings, self._deadline.left_s):
+            # A hang must leave time to start again, and to time the others.
+            timeout_s = min(TIMEOUT_S, max(_LEAST_TIMEOUT_S, self._deadline.left_s / 2))
+            timeout_s += count * self._arena.guess_us / 1000
+            return worker.shared.call(function, *arguments, timeout_s=timeout_s)
+
+    def _restart(self) -> None:
+        worker.shared.stop()
+        self._is_set_up = False
+        self._vetted.clear()
 
     def _culprits(self, suspects: list[Candidate], error: WorkerError) -> dict[Candidate, Failure]:
         """Those that fail when timed alone. If none does, none of them can be trusted."""
@@ -162,7 +170,9 @@ class WorkerScreen:
                     self._race([suspect])
             except WorkerError as own:
                 culprits[suspect] = Failure(str(suspect), own.kind, str(own))
-        culprits = culprits or {c: Failure(str(c), error.kind, str(error)) for c in suspects}
+        if not culprits:
+            self.was_hindered |= len(suspects) > 1
+            culprits = {c: Failure(str(c), error.kind, str(error)) for c in suspects}
         for failure in culprits.values():
             self._report(failure)
         return culprits

@@ -6,10 +6,12 @@ started with ``subprocess``, which unlike ``multiprocessing`` works in a daemoni
 
 from __future__ import annotations
 
+import array
 import atexit
 import contextlib
 import json
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -18,7 +20,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -66,13 +68,19 @@ class _Server:
             self.process.wait(_EXIT_S)
 
 
+def _receive(connection: socket.socket) -> tuple[bool, Any]:
+    with connection.makefile("rb") as replies:  # no second reply is ever waiting, to be lost
+        reply: tuple[bool, Any] = pickle.load(replies)
+    return reply
+
+
 class Worker:
     """Starts on demand. After a ``WorkerError`` the next call finds a new process."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._server: _Server | None = None
-        self._connection: Connection | None = None
+        self._connection: socket.socket | None = None
         self._is_ready = False
         self._idle: threading.Timer | None = None
 
@@ -101,15 +109,16 @@ class Worker:
         try:
             connection = self._connect()
             if not self._is_ready:  # the server is still importing, which is worth keeping
-                if not connection.poll(timeout_s):
+                if not wait([connection], timeout_s):
                     raise WorkerError("timeout", f"the worker did not start in {timeout_s:.0f} s")
-                self._is_ready, _ = connection.recv()
-            connection.send((function, arguments))
-            if not connection.poll(max(0, end - time.monotonic())):
+                self._is_ready, _ = _receive(connection)
+            # Without the flag, a dead worker would kill a process that does not ignore SIGPIPE.
+            connection.sendall(pickle.dumps((function, arguments)), socket.MSG_NOSIGNAL)
+            if not wait([connection], max(0, end - time.monotonic())):
                 self.stop()
                 raise WorkerError("timeout", f"it did not finish in {timeout_s:.0f} s")
-            has_returned, value = connection.recv()
-        except (EOFError, OSError) as error:
+            has_returned, value = _receive(connection)
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
             raise WorkerError("crash", self._post_mortem(error)) from None
         if not has_returned:
             self.stop()
@@ -148,15 +157,15 @@ class Worker:
         self._server = self._server or _Server()
         return self._server
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> socket.socket:
         server = self._running_server()
         if self._connection is None:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                for end in (ours, theirs):
+            self._connection, theirs = socket.socketpair()
+            with theirs:
+                for end in (self._connection, theirs):
                     end.setblocking(True)
-                socket.send_fds(server.control, [b"+"], [theirs.fileno()])
-                self._connection = Connection(ours.detach())
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs.fileno()])
+                server.control.sendmsg([b"+"], [rights], socket.MSG_NOSIGNAL)
         return self._connection
 
     def _disconnect(self) -> None:

@@ -19,7 +19,6 @@ MAX_REPLACEMENTS = 4
 """How many failed candidates are made up for. Any more use up their place under the cap."""
 
 _BATCH = 8
-_NEIGHBOURS_PER_ROUND = 3
 
 
 class Screen(Protocol):
@@ -57,11 +56,11 @@ class _Exploration:
         self._rounds_left = plan.search.max_refine_iters if plan.kept_for_refinement else 0
 
     def run(self) -> Findings:
-        self._screen.prepare(self._plan.certain)
+        self._screen.prepare(self._plan.first_builds)
         while not self._found.cut_short and (batch := self._next_batch()):
             self._time(batch)
             # Only a guess, until the ranked batches end, but it is built while they are timed.
-            self._screen.prepare(self._neighbours()[: min(self._room, _NEIGHBOURS_PER_ROUND)])
+            self._screen.prepare(self._neighbours())
         return self._found
 
     @property
@@ -73,16 +72,20 @@ class _Exploration:
         plan, room = self._plan, self._room
         if room > plan.kept_for_refinement:
             room -= plan.kept_for_refinement
-        elif near := self._neighbours()[: min(room, _NEIGHBOURS_PER_ROUND)]:
+        elif near := self._neighbours():
             self._rounds_left -= 1
             return dict.fromkeys(near, "refinement")
-        waiting = self._untried(dict.fromkeys([*plan.opening, *plan.within_reach, *plan.ranked]))
+        in_order = [*plan.certain, *plan.opening, *plan.within_reach, *plan.ranked]
+        waiting = self._untried(dict.fromkeys(in_order))
         return {c: plan.opening.get(c, "ranked") for c in waiting[: min(room, _BATCH)]}
 
     def _neighbours(self) -> list[Candidate]:
+        """For the next round of refinement, which gets an even share of the places left."""
         if not (self._rounds_left and self._found.leaders):
             return []
-        return self._untried(geometry.neighbours(self._found.leaders[0], self._plan.within_reach))
+        near = geometry.neighbours(self._found.leaders[0], self._plan.within_reach)
+        places = min(self._room, self._plan.kept_for_refinement)
+        return self._untried(near)[: -(-places // self._rounds_left)]
 
     def _untried(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         return [c for c in candidates if c not in self._tried and c.kernel not in self._unbuilt]

@@ -78,15 +78,19 @@ class Plan:
     @property
     def certain(self) -> list[Candidate]:
         """The part of the opening that is timed whatever the times turn out to be."""
-        return list(self.opening)[: len(self.opening) - self.kept_for_refinement]
+        certain = list(self.opening)[: len(self.opening) - self.kept_for_refinement]
+        return sorted(certain, key=_builds_slowly)  # the others are timed meanwhile
+
+    @property
+    def first_builds(self) -> list[Candidate]:
+        """With every slow kernel, since a second wave of those would take another minute."""
+        return [*self.certain, *filter(_builds_slowly, self.opening)]
 
     @functools.cached_property
     def within_reach(self) -> list[Candidate]:
         """Where refinement and a warm start may lead: never to one more slow build."""
         built = {candidate.kernel for candidate in self.opening}
-        return [
-            c for c in self.ranked if c.kernel in built or FAMILIES[c.family].max_builds is None
-        ]
+        return [c for c in self.ranked if c.kernel in built or not _builds_slowly(c)]
 
     @property
     def worth_idle_cores(self) -> list[Candidate]:
@@ -111,6 +115,10 @@ class Plan:
                 order: list[tuple[Candidate, Phase]] = [first, (start, "warm_start"), *rest]
                 return replace(self, opening=dict(order[: len(self.opening)]))
         return self
+
+
+def _builds_slowly(candidate: Candidate) -> bool:
+    return FAMILIES[candidate.family].max_builds is not None
 
 
 def _opening(ranked: list[Candidate], search: Search) -> dict[Candidate, Phase]:

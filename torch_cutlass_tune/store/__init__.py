@@ -43,6 +43,16 @@ def recent_entries(cache_dir: Path) -> list[Entry]:
     return [entry for file in files if (entry := _read_once(*file)) is not None]
 
 
+def contents(cache_dir: Path) -> str:
+    """Changes when an entry is added or removed."""
+    files = (
+        file
+        for path, _ in _listing(cache_dir / "decisions", "")
+        for file in _listing(path, ".json")
+    )
+    return digest([path.parts[-2:] for path, _ in files])
+
+
 def lock(cache_dir: Path, key: Key, patience_s: float) -> contextlib.AbstractContextManager[bool]:
     """Held while a key is tuned, so that processes which start together tune it once."""
     return locks.one_of([cache_dir / "locks" / f"{digest(asdict(key))}.lock"], patience_s)
