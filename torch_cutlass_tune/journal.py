@@ -21,7 +21,7 @@ class Stats:
     store_hits: int = 0
     """Decisions reused from the store or from one of Inductor's cached graphs."""
     tuning_seconds: float = 0.0
-    """Wall clock spent waiting for our builds, timing and checking."""
+    """Wall clock spent ranking, waiting for the worker and our builds, timing and checking."""
 
 
 _lock = threading.RLock()

@@ -18,8 +18,7 @@ from ..kernels.cute.kernel import Kernel
 from ..problem import Gpu
 from . import sweep
 
-# Rough values from the card's data sheet. Starting from the fitted ones would carry over whatever
-# shapes those were fitted to.
+# The shipped rates, roughly. So a fit may keep a trace of the shapes that those have seen.
 _START = cost.Rates(0.6, 1, 0.005, 0.5, 500, 1, 0.05, 2000, 500, 3e-4, 0.5, 0.03, 1e-5)
 _PULL_TO_START = 0.01  # settles the rates that a sweep says little about
 
