@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from concurrent.futures import Future
 from unittest.mock import Mock
 
@@ -154,7 +155,11 @@ def test_slow_builds_hold_up_no_others_and_a_search_without_them_is_not_kept(sta
         assert compile_again(stand_in) == (False, 12, True)
 
 
-def test_a_time_limit_of_centuries_is_no_error(stand_in):
+def test_a_time_limit_of_centuries_is_no_error(stand_in, monkeypatch):
+    build = Future()  # it ends only once the search has begun to wait for it
+    monkeypatch.setattr(pool, "build", lambda *_: build)
+    ending = threading.Timer(0.5, build.set_result, [None])
+    stand_in.worker.before = lambda function, *_: function is stage.set_up and ending.start()
     assert compile_again(stand_in, cutlass_tune_time_limit_s=1e18) == (False, 3, True)
 
 

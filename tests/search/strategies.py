@@ -7,7 +7,7 @@ from torch_cutlass_tune.settings import Search
 _widths = st.integers(1, 2000).map(lambda eighths: 8 * eighths)
 
 problems = st.builds(Problem.linear, st.integers(1, 20000), _widths, _widths)
-swizzle_lists = st.sets(st.sampled_from(SWIZZLES), min_size=1).map(lambda s: tuple(sorted(s)))
+swizzle_lists = st.lists(st.sampled_from(SWIZZLES), min_size=1, max_size=6).map(tuple)
 searches = st.builds(
     Search,
     cap=st.none() | st.integers(1, 60),

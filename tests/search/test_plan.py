@@ -79,6 +79,10 @@ def test_the_next_splits_are_neighbours():
     assert {candidate.split for candidate in geometry.neighbours(centre, ranked)} == {3, 6}
 
 
+def test_with_both_families_both_are_timed():
+    assert {c.family for c in Plan.make(LARGE, H100, Search(families=BOTH)).certain} == set(BOTH)
+
+
 def test_a_small_cap_is_not_spent_on_one_kernel():
     assert len({c.kernel for c in Plan.make(LARGE, H100, Search(10, SWIZZLES)).opening}) >= 4
 

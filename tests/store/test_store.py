@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import ROOT
 from torch_cutlass_tune import store
-from torch_cutlass_tune.problem import Operand
+from torch_cutlass_tune.problem import Operand, Problem
 
 DATA = ROOT / "tests" / "data"
 SAMPLE = DATA / f"decision_format_{store.FORMAT}.json"
@@ -42,6 +42,14 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0} | finalist for finalist in decision["finalists"]]
     assert json.loads(path.read_text()) == expected
+
+
+def test_the_samples_of_earlier_formats_say_what_they_did():
+    first, second = (store.read(DATA / f"decision_format_{version}.json") for version in (1, 2))
+    assert first.key.problem == Problem.linear(8192, 2304, 768)
+    assert first.decision.candidate.kernel.startswith("cutlass_tune_cute_sm90_bf16_tn")
+    assert second.conditions.search.families == ("collective",)
+    assert any(measurement.split > 1 for measurement in second.decision.measured)
 
 
 def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_dir):
