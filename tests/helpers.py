@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch._inductor.exc import InductorError
 
+import torch_cutlass_tune as tune
 from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
 
 ROOT = Path(__file__).parent.parent
@@ -109,3 +110,14 @@ def our_kernels_profiled(call):
         call()
         torch.cuda.synchronize()
     return {event.name for event in profile.events() if event.name.startswith("cutlass_tune_")}
+
+
+def tune_and_check_an_mm():
+    """For a new process: compiles one GEMM, checks that our kernel computes it, and says how."""
+    tune.enable()
+    a, b = torch.randn(2, 512, 512, dtype=torch.bfloat16, device="cuda")
+    compiled = torch.compile(lambda a, b: a @ b, mode="max-autotune-no-cudagraphs")
+    assert_matches(compiled(a, b), a.double() @ b.double())
+    (decision,) = tune.decisions()
+    assert our_kernels_in(lambda: compiled(a, b)) == {decision.candidate.kernel}
+    return decision

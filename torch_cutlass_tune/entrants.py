@@ -40,9 +40,8 @@ def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> Plan | str:
 
     plan = Plan.make(problem, gpu, search, can_build)
     if settings.on_miss == "error" and (missing or rejections):
-        return (
-            plan  # nothing will be built, and a miss must not pass for a GEMM that is not covered
-        )
+        # Nothing will be built, and a miss must not pass for a GEMM that is not covered.
+        return plan
     if not plan.ranked and missing.keys() == {f.name for f in generator.families(gpu, search)}:
         reason = "; ".join(missing.values())
         journal.warn_once(f"GEMMs take the stock path, because {reason}")

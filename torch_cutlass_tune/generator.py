@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from .decision import Candidate
 from .kernels import FAMILIES
@@ -58,6 +59,11 @@ def rank(problem: Problem, gpu: Gpu, search: Search) -> list[Candidate]:
         for candidate, time_us in family.estimates(problem, gpu, search.swizzles)
         if is_allowed(candidate.kernel, search)
     ]
+    return in_order(estimates)
+
+
+def in_order(estimates: Iterable[tuple[Candidate, float]]) -> list[Candidate]:
+    """Most promising first, given each candidate's predicted time."""
     repeats: Counter[str] = Counter()
     scores = {}
     for candidate, time_us in sorted(estimates, key=lambda estimate: estimate[1]):

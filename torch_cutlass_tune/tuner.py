@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,7 @@ from . import devices, fingerprint, journal, recall, store
 from .build import pool
 from .build.jobs import Urgency
 from .deadline import PER_PROCESS, Deadline, spending
-from .decision import Decision
+from .decision import Decision, Failure
 from .files import digest
 from .kernels import source_of
 from .levels import LEVELS
@@ -150,14 +150,14 @@ class Tuning:
             journal.count(timings=len(found.measured))
             self.provisional |= screen.was_hindered
             if screen.trouble or (found.cut_short and not found.leaders):
-                return self._skip(screen.trouble or _out_of_time(deadline), found)
+                return self._skip(screen.trouble or _out_of_time(deadline), found.failures)
             if not found.leaders and {f.kind for f in found.failures} == {"out_of_memory"}:
-                return self._skip(OUT_OF_MEMORY, found)
+                return self._skip(OUT_OF_MEMORY, found.failures)
             decision = self._runoff(found, screen, deadline)
         torch.cuda.empty_cache()
 
         if decision.source == "skipped":
-            return self._skip(decision.reason, replace(found, failures=list(decision.failures)))
+            return self._skip(decision.reason, decision.failures)
         if not found.cut_short:
             return decision
         # If timing alone used up its own limit, this is the search that was asked for.
@@ -179,10 +179,10 @@ class Tuning:
                 raise
             return Decision.skipped(arena.problem, OUT_OF_MEMORY, tuple(found.failures))
 
-    def _skip(self, reason: str, found: Findings | None = None) -> Decision:
+    def _skip(self, reason: str, failures: Sequence[Failure] = ()) -> Decision:
         self.provisional = True
         journal.warn_once(f"{self._arena.problem} is not tuned: {reason}")
-        return Decision.skipped(self._arena.problem, reason, tuple(found.failures) if found else ())
+        return Decision.skipped(self._arena.problem, reason, tuple(failures))
 
 
 def release() -> None:

@@ -312,13 +312,8 @@ def test_libraries_that_were_built_ahead_run_without_nvcc():
 def test_a_second_process_builds_nothing_and_times_nothing(tmp_path):
     script = """
         import json, torch, torch_cutlass_tune as tune
-        from tests.helpers import assert_matches, our_kernels_in
-        tune.enable()
-        a, b = torch.randn(2, 512, 512, dtype=torch.bfloat16, device="cuda")
-        compiled = torch.compile(lambda a, b: a @ b, mode="max-autotune-no-cudagraphs")
-        assert_matches(compiled(a, b), a.double() @ b.double())
-        (decision,) = tune.decisions()
-        assert our_kernels_in(lambda: compiled(a, b)) == {decision.candidate.kernel}
+        from tests.helpers import tune_and_check_an_mm
+        decision = tune_and_check_an_mm()
         hits = torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"]
         print(json.dumps([decision.source, tune.stats().builds, tune.stats().timings, hits]))
     """

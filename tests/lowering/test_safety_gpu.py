@@ -138,15 +138,10 @@ def test_reserved_sms_are_left_out_of_the_key_and_the_grid(cache_dir):
 
 
 _SCRIPT = """
-    import json, multiprocessing, torch, torch_cutlass_tune as tune
-    from tests.helpers import assert_matches, our_kernels_in
+    import json, multiprocessing
+    from tests.helpers import tune_and_check_an_mm
     def work():
-        tune.enable()
-        a, b = torch.randn(2, 512, 512, dtype=torch.bfloat16, device="cuda")
-        compiled = torch.compile(lambda a, b: a @ b, mode="max-autotune-no-cudagraphs")
-        assert_matches(compiled(a, b), a.double() @ b.double())
-        (decision,) = tune.decisions()
-        assert our_kernels_in(lambda: compiled(a, b)) == {decision.candidate.kernel}
+        decision = tune_and_check_an_mm()
         print(json.dumps([decision.source, decision.choice]), flush=True)
 """
 _ONLY_OURS = {

@@ -4,7 +4,6 @@ import atexit
 import ctypes
 import functools
 import math
-from collections import Counter
 
 import nvMatmulHeuristics as nv
 
@@ -53,12 +52,6 @@ def _seconds(candidate, problem):
 
 
 def rank(problem, gpu, search):
-    """As ``generator.rank``, whose penalty for one more order of the same kernel it shares."""
     candidates = sorted(generator.rank(problem, gpu, search), key=str)
     # It answers 0 for a tile that it does not know, such as one of 192 rows.
-    seconds = {candidate: _seconds(candidate, problem) or math.inf for candidate in candidates}
-    repeats, scores = Counter(), {}
-    for candidate in sorted(candidates, key=seconds.get):
-        scores[candidate] = seconds[candidate] * 1.02 ** repeats[candidate.kernel]
-        repeats[candidate.kernel] += 1
-    return sorted(scores, key=scores.get)
+    return generator.in_order((c, _seconds(c, problem) or math.inf) for c in candidates)

@@ -13,7 +13,7 @@ import typer
 
 from .. import journal
 from ..cli.arguments import parse_shape
-from ..lowering.arms import max_autotune_options, nothing_tuned_yet
+from ..lowering.arms import nothing_tuned_yet
 from ..problem import Gpu
 from . import runner
 from .sweep import the_gpu
@@ -26,7 +26,7 @@ _TUNINGS = 10
 def _repeat(case: Case, gpu: Gpu) -> None:
     sets, timer = runner.rotating_inputs(case, gpu, torch.device("cuda", 0))
     function = OPS[case.op].function
-    options = max_autotune_options() | {"cutlass_tune_enabled": True}
+    options = runner.options_of("ours", None)
     samples, choices = {}, []
     for turn in range(_TUNINGS):
         # Dynamo keeps what it has compiled with the code object.

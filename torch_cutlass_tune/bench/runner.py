@@ -51,7 +51,7 @@ class CaseResult:
         )
 
 
-def _options(arm: str, backends: str | None) -> dict[str, Any]:
+def options_of(arm: str, backends: str | None) -> dict[str, Any]:
     options = {} if arm == "default" else max_autotune_options()
     if arm == "ours" and backends is not None:
         options["max_autotune_gemm_backends"] = backends
@@ -84,7 +84,7 @@ def run_case(
     samples, facts = {}, {}
     # Ours goes first, so that it is not the arm that finds Triton's templates already compiled.
     for arm in sorted(arms, key=lambda arm: arm != "ours"):
-        compiled = torch.compile(op.function, dynamic=False, options=_options(arm, backends))
+        compiled = torch.compile(op.function, dynamic=False, options=options_of(arm, backends))
         listed, tuned = len(journal.decisions()), journal.stats().tuning_seconds
         start = time.perf_counter()
         with plain_misses():

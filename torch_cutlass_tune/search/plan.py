@@ -34,7 +34,7 @@ def effective(search: Search, gpu: Gpu) -> Search:
         search,
         cap=cap,
         families=tuple(sorted(family.name for family in families)),
-        time_limit_s=None if limit in (None, math.inf) else float(limit or 0),
+        time_limit_s=None if limit is None or limit == math.inf else float(limit),
     )
     if cap == 1:
         return replace(search, basin_probes=False, max_refine_iters=0, runoff=False)
