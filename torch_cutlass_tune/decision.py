@@ -30,7 +30,7 @@ FailureKind = Literal[
 
 @dataclass(frozen=True)
 class Candidate:
-    """A kernel with its run-time arguments. The name alone is enough to build the kernel."""
+    """A kernel with its run-time arguments. The name, and any epilogue, are enough to build it."""
 
     family: str
     kernel: str
@@ -103,6 +103,10 @@ class Decision:
     measured: tuple[Measurement, ...] = ()
     finalists: tuple[Finalist, ...] = ()
     failures: tuple[Failure, ...] = ()
+    fused: tuple[str, ...] = ()
+    """The ops that run in the epilogue of our kernel."""
+    alternatives: tuple[Finalist, ...] = ()
+    """The times of the GEMM together with the pointwise work after it, fused and not."""
 
     @classmethod
     def skipped(cls, problem: Problem, reason: str, failures: tuple[Failure, ...] = ()) -> Decision:
@@ -123,4 +127,6 @@ class Decision:
             tuple(Measurement(**entry) for entry in fields["measured"]),
             tuple(Finalist(**entry) for entry in fields["finalists"]),
             tuple(Failure(**entry) for entry in fields["failures"]),
+            tuple(fields.get("fused", ())),
+            tuple(Finalist(**entry) for entry in fields.get("alternatives", ())),
         )

@@ -31,7 +31,7 @@ def entrants(problem: Problem, gpu: Gpu, settings: Settings) -> Plan | str:
     rejections: list[str] = []
 
     def can_build(candidate: Candidate) -> bool:
-        obstacle = pool.obstacle(source_of(candidate), settings)
+        obstacle = pool.obstacle(source_of(candidate, problem), settings)
         if isinstance(obstacle, RejectedError):
             rejections.append(str(obstacle).partition("\n")[0])
         elif obstacle is not None:

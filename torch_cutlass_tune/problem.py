@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from .epilogue import Epilogue
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2}
 """The dtypes that are tuned, by their names in torch."""
@@ -20,12 +23,22 @@ class Operand:
     aligned: bool = True
     """Whether the first element is on a 16-byte boundary."""
 
+    @classmethod
+    def broadcast(cls, shape: Sequence[int], strides: Sequence[int], aligned: bool) -> Operand:
+        """Right-aligned and with 0 for a size of 1, which is also how a bias broadcasts."""
+        own = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
+        batch, row, col = [0, 0, 0, *own][-3:]
+        return cls((batch, row, col), aligned)
+
 
 @dataclass(frozen=True)
 class Problem:
     """``out = alpha * (a @ b) + beta * bias``, into a contiguous ``out``.
 
     ``a`` is batch x m x k, ``b`` is batch x k x n, and ``bias`` is expanded to batch x m x n.
+
+    With an ``epilogue``, that takes the product and gives the outputs. The op's bias, alpha and
+    beta are then part of the epilogue.
     """
 
     op: str
@@ -39,6 +52,7 @@ class Problem:
     bias: Operand | None = None
     alpha: float = 1.0
     beta: float = 1.0
+    epilogue: Epilogue | None = None
 
     @classmethod
     def linear(
@@ -73,7 +87,8 @@ class Problem:
             for role in ("a", "b", "bias")
             if fields[role] is not None
         }
-        return cls(**{**fields, **operands})
+        epilogue = fields.get("epilogue") and Epilogue.from_dict(fields["epilogue"])
+        return cls(**{**fields, **operands, "epilogue": epilogue})
 
     @property
     def batched(self) -> bool:
@@ -98,9 +113,21 @@ class Problem:
         first = 0 if self.batched else 1
         return {role: (shape[first:], strides[first:]) for role, (shape, strides) in views.items()}
 
+    def outputs(self) -> list[tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each contiguous tensor that is written."""
+        shape, _ = self.views()["out"]
+        if self.epilogue is None:
+            return [(shape, self.dtype)]
+        return [
+            ((*shape[:-1], self.n * len(out.steps)), out.dtype) for out in self.epilogue.outputs
+        ]
+
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batched else ""
-        return f"{self.op} {batch}{self.m}x{self.n}x{self.k} {self.dtype}"
+        gemm = f"{self.op} {batch}{self.m}x{self.n}x{self.k} {self.dtype}"
+        if self.epilogue is None:
+            return gemm
+        return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.epilogue.ops)}"
 
 
 @dataclass(frozen=True)

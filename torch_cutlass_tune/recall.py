@@ -33,7 +33,7 @@ def matching(
     decision = store.load(settings.cache_dir, key_of(problem, gpu), conditions)
     if decision is None:
         return None
-    usable = _usable(decision, gpu, rivals, settings.search)
+    usable = usable_finalists(decision, gpu, rivals, settings.search)
     return _served(decision, usable) if len(usable) == len(decision.finalists) else None
 
 
@@ -49,7 +49,9 @@ def most_thorough(
             continue
         usable = {
             finalist: candidate
-            for finalist, candidate in _usable(entry.decision, gpu, rivals, settings.search).items()
+            for finalist, candidate in usable_finalists(
+                entry.decision, gpu, rivals, settings.search
+            ).items()
             if candidate is None or _builds_as_before(candidate, entry, gpu, settings)
         }
         if decision := _served(entry.decision, usable) or _judged_again(entry.decision, usable):
@@ -85,7 +87,7 @@ def _distance(one: Problem, other: Problem) -> float:
     return sum(abs(math.log2(a) - math.log2(b)) for a, b in sizes)
 
 
-def _usable(
+def usable_finalists(
     decision: Decision, gpu: Gpu, rivals: Collection[Rival], search: Search
 ) -> dict[Finalist, Candidate | None]:
     """A file's text goes no further unless it names something that this compile could run."""
@@ -95,11 +97,11 @@ def _usable(
         finalist: ours.get(name)
         for finalist in decision.finalists
         if (name := (finalist.backend, finalist.name)) in theirs
-        or (name in ours and _is_offered(ours[name], decision.problem, gpu, search))
+        or (name in ours and is_offered(ours[name], decision.problem, gpu, search))
     }
 
 
-def _is_offered(candidate: Candidate, problem: Problem, gpu: Gpu, search: Search) -> bool:
+def is_offered(candidate: Candidate, problem: Problem, gpu: Gpu, search: Search) -> bool:
     if candidate.family not in (search.families or FAMILIES):
         return False
     family = FAMILIES[candidate.family]
@@ -113,7 +115,7 @@ def _is_offered(candidate: Candidate, problem: Problem, gpu: Gpu, search: Search
 def _builds_as_before(
     candidate: Candidate, entry: store.Entry, gpu: Gpu, settings: Settings
 ) -> bool:
-    source = source_of(candidate)
+    source = source_of(candidate, entry.key.problem)
     if pool.obstacle(source, settings) is not None:
         return False
     toolchain = pool.toolchain_for(source.compiler, gpu.arch)

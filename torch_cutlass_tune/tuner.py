@@ -58,9 +58,9 @@ class Tuning:
             if self.decision is None:
                 worker.shared.warm_up()
                 for candidate in plan.first_builds:
-                    pool.build(source_of(candidate), settings, Urgency.LIKELY)
+                    pool.build(source_of(candidate, arena.problem), settings, Urgency.LIKELY)
                 for candidate in plan.worth_idle_cores:
-                    pool.build(source_of(candidate), settings, Urgency.SPARE)
+                    pool.build(source_of(candidate, arena.problem), settings, Urgency.SPARE)
 
     def finish(self, wait_for_rivals: Callable[[], object] = lambda: None) -> Decision:
         if self.decision is None:

@@ -43,7 +43,7 @@ def rank_and_build(why_not_timed: str) -> None:
         kernels = list({candidate.kernel: candidate for candidate in ranked}.values())
         for candidate in kernels[:_KERNELS_SHOWN]:
             print(f"  {candidate.kernel}")
-            builds[candidate.kernel] = build(source_of(candidate), settings)
+            builds[candidate.kernel] = build(source_of(candidate, problem), settings)
 
     print()
     for name, pending in builds.items():

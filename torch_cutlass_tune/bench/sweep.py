@@ -64,7 +64,7 @@ def time_all(problem: Problem, gpu: Gpu) -> dict[Candidate, float]:
     """All take turns, and then the fastest sixth do again, for longer."""
     settings = current_settings()
     ranked = generator.rank(problem, gpu, settings.search)
-    binaries = {c.kernel: pool.build(source_of(c), settings) for c in ranked}
+    binaries = {c.kernel: pool.build(source_of(c, problem), settings) for c in ranked}
     operands = {role: View(role, *problem.views()[role]) for role in "ab"}
     arena = Arena(problem, gpu, torch.device("cuda", 0), operands)
     bench = GpuBench(arena, lambda candidate: pool.wait_for(binaries[candidate.kernel]))

@@ -76,9 +76,11 @@ def _sources(problem: Problem, gpu: Gpu, settings: Settings, *, every: bool) -> 
         ]
 
     def is_not_rejected(candidate: Candidate) -> bool:
-        return not isinstance(pool.obstacle(source_of(candidate), settings), RejectedError)
+        return not isinstance(pool.obstacle(source_of(candidate, problem), settings), RejectedError)
 
-    return [source_of(c) for c in Plan.make(problem, gpu, search, is_not_rejected).shortlist]
+    return [
+        source_of(c, problem) for c in Plan.make(problem, gpu, search, is_not_rejected).shortlist
+    ]
 
 
 def _build_all(sources: list[Source], settings: Settings) -> None:

@@ -4,6 +4,7 @@ import functools
 
 from ..build.source import Source
 from ..decision import Candidate
+from ..problem import Problem
 from .collective import CollectiveFamily
 from .cute import CuteFamily
 from .family import Family
@@ -12,8 +13,8 @@ from .tiling import Tiling
 FAMILIES: dict[str, Family] = {family.name: family for family in (CuteFamily(), CollectiveFamily())}
 
 
-def source_of(candidate: Candidate) -> Source:
-    return FAMILIES[candidate.family].source(candidate.kernel)
+def source_of(candidate: Candidate, problem: Problem) -> Source:
+    return FAMILIES[candidate.family].source(candidate.kernel, problem)
 
 
 @functools.lru_cache(maxsize=4096)

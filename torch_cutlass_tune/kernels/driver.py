@@ -22,6 +22,10 @@ _SWIZZLES = {
     64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
+_ELEMENTS = {
+    2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+}
 _PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 
 
@@ -144,22 +148,28 @@ def _encoder() -> Any:
 
 
 class TensorMapShape:
-    """All of a TMA descriptor for 16-bit elements but its address. Dimensions are innermost first.
+    """All of a TMA descriptor but its address. Dimensions are innermost first.
 
     ``strides`` are those of the outer dimensions, in elements. The box's inner size sets the
     shared-memory swizzle. Reads outside ``sizes`` give zeros, and writes there are dropped.
     """
 
-    def __init__(self, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        box: Sequence[int],
+        element_bytes: int = 2,
+    ) -> None:
         rank = len(sizes)
-        self._kind = (int(cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16), rank)
+        self._kind = (int(_ELEMENTS[element_bytes]), rank)
         self._geometry = (
             (ctypes.c_uint64 * rank)(*sizes),
-            (ctypes.c_uint64 * (rank - 1))(*(2 * stride for stride in strides)),
+            (ctypes.c_uint64 * (rank - 1))(*(element_bytes * stride for stride in strides)),
             (ctypes.c_uint32 * rank)(*box),
             (ctypes.c_uint32 * rank)(*[1] * rank),
             int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(_SWIZZLES[2 * box[0]]),
+            int(_SWIZZLES[element_bytes * box[0]]),
             int(_PROMOTION),
             int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )

@@ -21,8 +21,12 @@ class LaunchError(RuntimeError):
 class Launcher(Protocol):
     """A candidate, loaded on one device for one problem."""
 
-    def bind(self, a: int, b: int, bias: int, out: int) -> Launch | None:
-        """Fix the operands' addresses. ``None`` if they are less aligned than the kernel needs."""
+    def bind(self, *addresses: int) -> Launch | None:
+        """Fix the operands' addresses. ``None`` if they are less aligned than the kernel needs.
+
+        They are A, B, the bias or 0, and the output. With an epilogue they are A, each weight, the
+        side inputs and the outputs.
+        """
 
 
 class Family(Protocol):
@@ -45,8 +49,11 @@ class Family(Protocol):
     ) -> Iterator[tuple[Candidate, float]]:
         """Every distinct candidate that can run, with a predicted time in microseconds."""
 
-    def source(self, kernel: str) -> Source:
-        """The source of the kernel of that name. ``ValueError`` if there is no such kernel."""
+    def source(self, kernel: str, problem: Problem | None = None) -> Source:
+        """The source of the kernel of that name. ``ValueError`` if there is no such kernel.
+
+        A fused kernel also needs its ``problem``, which holds the epilogue.
+        """
 
     def tiling(self, kernel: str) -> Tiling:
         """The shape of the kernel of that name, by which the search tells which are alike."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ from ..build.source import Binary
 from ..decision import Candidate
 from ..kernels import FAMILIES
 from ..kernels.family import Launcher, LaunchError
-from ..problem import ELEMENT_BYTES, Gpu, Problem
+from ..problem import Gpu, Problem
 from ..search.runoff import Rival
 from .operands import OperandSet, View, make_sets, sets_to_rotate
 from .timer import Timer, guess_us, launches_per_sample
@@ -39,8 +40,10 @@ class Arena:
     gpu: Gpu
     device: torch.device
     operands: Mapping[str, View]
-    """``a``, ``b`` and, if there is one, ``bias``."""
+    """``a``, ``b`` and any ``bias``. With an epilogue, the inputs in ``Launcher.bind``'s order."""
     rivals: Mapping[Rival, RivalRunner] = field(default_factory=dict)
+    sequel: RivalRunner | None = None
+    """Runs after each of our candidates: what the rivals do, beyond the problem itself."""
 
     @property
     def rotation(self) -> int:
@@ -58,7 +61,8 @@ class Arena:
         return Timer(sets, self.launches(sample_us, len(sets)), self.device)
 
     def make_sets(self, count: int) -> list[OperandSet]:
-        theirs = (view for runner in self.rivals.values() for view in runner.views)
+        runners = [*self.rivals.values(), *filter(None, [self.sequel])]
+        theirs = (view for runner in runners for view in runner.views)
         return make_sets(self.problem, (*self.operands.values(), *theirs), self.device, count)
 
     def load(self, candidate: Candidate, binary: Binary) -> Bind:
@@ -81,13 +85,22 @@ class Arena:
     def _work(self) -> tuple[int, int]:
         """Operations, and bytes moved."""
         problem = self.problem
-        outputs = problem.batch * problem.m * problem.n
-        inputs = sum(view.distinct_elements for view in self.operands.values())
-        return 2 * outputs * problem.k, (inputs + outputs) * ELEMENT_BYTES[problem.dtype]
+        products = problem.epilogue.products if problem.epilogue else 1
+        tensors = [(math.prod(shape), dtype) for shape, dtype in problem.outputs()]
+        tensors += [
+            (v.distinct_elements, v.dtype or problem.dtype) for v in {*self.operands.values()}
+        ]
+        operations = 2 * products * problem.batch * problem.m * problem.n * problem.k
+        return operations, sum(count * getattr(torch, dtype).itemsize for count, dtype in tensors)
 
     def _bind(self, launcher: Launcher, operands: OperandSet) -> Callable[[], object]:
         at = {role: operands.tensor(view).data_ptr() for role, view in self.operands.items()}
-        launch = launcher.bind(at["a"], at["b"], at.get("bias", 0), operands.out.data_ptr())
+        inputs = at.values() if self.problem.epilogue else (at["a"], at["b"], at.get("bias", 0))
+        launch = launcher.bind(*inputs, *(out.data_ptr() for out in operands.outputs))
         if launch is None:
             raise LaunchError("the operands are not aligned")
-        return functools.partial(launch, devices.current_stream(operands.out.get_device()))
+        call = functools.partial(launch, devices.current_stream(operands.out.get_device()))
+        if self.sequel is None:
+            return call
+        sequel = self.sequel.bind(operands)
+        return lambda: (call(), sequel())

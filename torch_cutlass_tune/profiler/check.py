@@ -26,7 +26,7 @@ def mismatch(
     atol = abs(problem.alpha) * (1e-3 + problem.k * 2**-26) + 1e-6
 
     wrong = torch.zeros((), dtype=torch.int64, device=out.device)
-    for batch, rows, cols in _blocks(problem):
+    for batch, rows, cols in blocks(problem):
         expected = torch.bmm(a[batch, rows].float(), b[batch, :, cols].float()) * problem.alpha
         if bias is not None and problem.reads_bias:
             expected += bias.expand(shape)[batch, rows, cols].float() * problem.beta
@@ -37,10 +37,14 @@ def mismatch(
     return f"{count} of {out.numel()} elements differ from the reference" if count else None
 
 
-def _blocks(problem: Problem) -> itertools.product[tuple[slice, ...]]:
-    side = max(1, min(4096, _BLOCK_ELEMENTS // problem.k))
+def blocks(problem: Problem, longest_side: int = 4096) -> itertools.product[tuple[slice, ...]]:
+    """Batches, rows and columns, in parts that are small enough to be computed in float32."""
+    side = max(1, min(longest_side, _BLOCK_ELEMENTS // problem.k))
     rows, cols = min(side, problem.m), min(side, problem.n)
-    batches = max(1, _BLOCK_ELEMENTS // max(rows * cols, problem.k * max(rows, cols)))
+    batches = min(
+        2 * longest_side**2 // (rows * cols), _BLOCK_ELEMENTS // (problem.k * max(rows, cols))
+    )
+    batches = max(1, batches)
     return itertools.product(
         *(
             [slice(start, start + step) for start in range(0, size, step)]

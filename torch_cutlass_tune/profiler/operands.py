@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +21,8 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
+    dtype: str | None = None
+    """If it is not the problem's."""
 
     @property
     def end(self) -> int:
@@ -35,11 +37,20 @@ class View:
 @dataclass(frozen=True)
 class OperandSet:
     buffers: dict[str, torch.Tensor]
-    out: torch.Tensor
+    outputs: Sequence[torch.Tensor]
+
+    @property
+    def out(self) -> torch.Tensor:
+        return self.outputs[0]
 
     def tensor(self, view: View) -> torch.Tensor:
         buffer = self.buffers[view.buffer]
         return buffer.as_strided(view.shape, view.strides, buffer.storage_offset() + view.offset)
+
+
+def spread(problem: Problem) -> float:
+    """The standard deviation of the random inputs."""
+    return problem.k**-0.25
 
 
 def sets_to_rotate(bytes_touched: int, l2_bytes: int) -> int:
@@ -51,10 +62,9 @@ def make_sets(
     problem: Problem, views: Iterable[View], device: torch.device, count: int
 ) -> list[OperandSet]:
     """Up to ``count`` sets: fewer where small views of a large buffer would take gigabytes."""
-    shape, _ = problem.views()["out"]
-    dtype = getattr(torch, problem.dtype)
+    outputs = [(shape, getattr(torch, dtype)) for shape, dtype in problem.outputs()]
     return [
-        OperandSet(buffers, torch.empty(shape, dtype=dtype, device=device))
+        OperandSet(buffers, [torch.empty(s, dtype=dtype, device=device) for s, dtype in outputs])
         for buffers in make_inputs(problem, views, device, count)
     ]
 
@@ -64,18 +74,21 @@ def make_inputs(
 ) -> list[dict[str, torch.Tensor]]:
     """The buffers of ``make_sets``, without outputs."""
     lengths: dict[str, int] = {}
+    dtypes = {}
     for view in views:
+        dtypes[view.buffer] = getattr(torch, view.dtype or problem.dtype)
         # Rounded up, so that every set is aligned as a fresh allocation is.
         lengths[view.buffer] = max(lengths.get(view.buffer, 0), -(-view.end // 256) * 256)
     count = max(1, min(count, 2**28 // sum(lengths.values())))
 
-    dtype = getattr(torch, problem.dtype)
     generator = torch.Generator(device).manual_seed(0)  # the user's random state stays as it is
-    # Real data, since zeros draw less power and so run faster. The product has variance 1.
-    pools = {
-        name: torch.empty(count, length, dtype=dtype, device=device).normal_(
-            std=problem.k**-0.25, generator=generator
-        )
-        for name, length in lengths.items()
-    }
+
+    def random(length: int, dtype: torch.dtype) -> torch.Tensor:
+        pool = torch.empty(count, length, dtype=dtype, device=device)
+        if dtype.is_floating_point and dtype.itemsize > 1:
+            # Real data, since zeros draw less power and so run faster. The product has variance 1.
+            return pool.normal_(std=spread(problem), generator=generator)
+        return pool.random_(generator=generator) if dtype == torch.bool else pool.fill_(1)
+
+    pools = {name: random(length, dtypes[name]) for name, length in lengths.items()}
     return [{name: pool[i] for name, pool in pools.items()} for i in range(count)]

@@ -48,7 +48,7 @@ class WorkerScreen:
         """Why nothing more can be timed, if the cause is not the deadline."""
         self.was_hindered = False
         """Whether a later run would do better: it waited in vain, or met an unexplained fault."""
-        self._arena = replace(arena, rivals={})
+        self._arena = replace(arena, rivals={}, sequel=None)
         self._settings = settings
         self._deadline = deadline
         self._advance = advance
@@ -62,12 +62,12 @@ class WorkerScreen:
 
     def prepare(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
-            pool.build(source_of(candidate), self._settings, Urgency.LIKELY)
+            pool.build(source_of(candidate, self._arena.problem), self._settings, Urgency.LIKELY)
 
     def time(self, candidates: Sequence[Candidate]) -> dict[Candidate, float | Failure]:
         for candidate in candidates:
             if candidate.kernel not in self._binaries:
-                source = source_of(candidate)
+                source = source_of(candidate, self._arena.problem)
                 self._binaries[candidate.kernel] = pool.build(
                     source, self._settings, Urgency.AWAITED
                 )

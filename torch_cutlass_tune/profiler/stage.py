@@ -15,6 +15,7 @@ import torch
 from .. import devices
 from ..build.source import Binary
 from ..decision import Candidate, Failure
+from . import check_fused
 from .arena import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena
 from .check import mismatch
 from .failures import failure_of
@@ -59,10 +60,13 @@ class _Stage:
         inputs = make_inputs(arena.problem, arena.operands.values(), arena.device, arena.rotation)
         self._outputs = GuardedOutputs(arena.problem, arena.device, len(inputs))
         self._sets = list(map(OperandSet, inputs, self._outputs.tensors))
+        if arena.problem.epilogue:
+            for role in ("a", "b", "second_b")[: 1 + arena.problem.epilogue.products]:
+                check_fused.make_exact(arena.problem, inputs[0][arena.operands[role].buffer])
         self._timer = arena.timer(self._sets, SCREEN_SAMPLE_US)
         self._samples: dict[Candidate, Any] = {}
         self._checksums = self._sum_inputs()
-        self._known_good: torch.Tensor | None = None
+        self._known_good: list[torch.Tensor] = []
         # Loading cuBLAS for the reference, and finding memory for it, is no candidate's fault.
         self._mismatch()
 
@@ -87,19 +91,21 @@ class _Stage:
         if self._sum_inputs() != self._checksums:
             return Failure(str(candidate), "out_of_bounds", "it wrote into its inputs")
         # Most kernels add in the same order, and a comparison costs far less than the reference.
-        out = self._sets[0].out
-        if self._known_good is not None and torch.equal(out, self._known_good):
+        outputs = self._sets[0].outputs
+        if self._known_good and all(map(torch.equal, outputs, self._known_good)):
             return None
         if fault := self._mismatch():
             return Failure(str(candidate), "wrong_result", fault)
-        if self._known_good is None:
+        if not self._known_good:
             with contextlib.suppress(torch.OutOfMemoryError):
-                self._known_good = out.clone()
+                self._known_good = [out.clone() for out in outputs]
         return None
 
     def _mismatch(self) -> str | None:
         operands = self._sets[0]
         tensors = {role: operands.tensor(view) for role, view in self._arena.operands.items()}
+        if self._arena.problem.epilogue:
+            return check_fused.mismatch(self._arena.problem, [*tensors.values()], operands.outputs)
         return mismatch(
             self._arena.problem, tensors["a"], tensors["b"], tensors.get("bias"), operands.out
         )

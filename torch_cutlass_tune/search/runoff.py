@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
 from ..decision import Backend, Candidate, Decision, Failure, Finalist
 from ..levels import LEVELS
@@ -25,9 +25,9 @@ _NEEDED: dict[Backend, str] = {
 
 @dataclass(frozen=True)
 class Rival:
-    """One of stock Inductor's choices."""
+    """One of stock Inductor's choices, or against a fused kernel, a whole alternative to it."""
 
-    backend: Literal["aten", "triton"]
+    backend: Backend
     name: str
 
     def __str__(self) -> str:

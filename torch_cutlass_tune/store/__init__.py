@@ -55,11 +55,11 @@ def contents(cache_dir: Path) -> str:
 
 def lock(cache_dir: Path, key: Key, patience_s: float) -> contextlib.AbstractContextManager[bool]:
     """Held while a key is tuned, so that processes which start together tune it once."""
-    return locks.one_of([cache_dir / "locks" / f"{digest(asdict(key))}.lock"], patience_s)
+    return locks.one_of([cache_dir / "locks" / f"{key.name}.lock"], patience_s)
 
 
 def _directory(cache_dir: Path, key: Key) -> Path:
-    return cache_dir / "decisions" / digest(asdict(key))
+    return cache_dir / "decisions" / key.name
 
 
 def _path(cache_dir: Path, key: Key, conditions: Conditions) -> Path:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ..decision import Decision
+from ..files import digest
 from ..problem import Problem
 from ..settings import Search
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,14 @@ class Key:
     problem: Problem
     gpu: str
     sms: int
+
+    @property
+    def name(self) -> str:
+        """The same in every format."""
+        fields = asdict(self)
+        if self.problem.epilogue is None:
+            del fields["problem"]["epilogue"]
+        return digest(fields)
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,15 @@ def read(path: Path) -> Entry | None:
         )
         hash(entry)  # fails for a list or an object in the place of a plain value
         return entry if _is_sound(entry) else None
-    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ):
         return None
 
 

@@ -31,6 +31,8 @@ class CollectiveFamily:
         if gpu.arch not in tensor_op_space.SHARED_KIB:
             archs = ", ".join(tensor_op_space.SHARED_KIB)
             return f"{gpu.name} is {gpu.arch}, and the collective kernels need one of {archs}"
+        if problem.epilogue:
+            return "the collective kernels have no generated epilogues"
         if reason := operands.refusal(problem) or operands.stride_refusal(problem, 1):
             return reason
         if gpu.arch == HOPPER and builder_space.covers(problem, gpu):
@@ -50,7 +52,7 @@ class CollectiveFamily:
             for swizzle, raster, split, time_us in space.estimates(kernel, problem, gpu, swizzles):
                 yield Candidate(self.name, kernel.name, swizzle, raster, split=split), time_us
 
-    def source(self, kernel: str) -> Source:
+    def source(self, kernel: str, problem: Problem | None = None) -> Source:
         return parse(kernel).source()
 
     def tiling(self, kernel: str) -> Tiling:

@@ -38,7 +38,8 @@ class CollectiveLauncher:
         self._call = call_for(kernel, candidate, problem, driver.sm_count(device, sms))
         self._planned: tuple[library.Plan, driver.Kernel] | None = None
 
-    def bind(self, a: int, b: int, bias: int, out: int) -> Launch | None:
+    def bind(self, *addresses: int) -> Launch | None:
+        a, b, bias, out = addresses
         if any(x % size for x, size in zip((a, b, bias, out), self._alignments, strict=True)):
             return None
         call = Call.from_buffer_copy(self._call)

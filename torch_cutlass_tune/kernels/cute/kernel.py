@@ -28,15 +28,16 @@ _NAME = re.compile(
 )
 
 _SOURCE = """\
-{prelude}#include "gemm.cuh"
+{prelude}#include "{epilogue}"
+#include "gemm.cuh"
 
 using namespace cutlass_tune;
-using C = Config<{arguments}>;
+{declarations}
 static_assert(sizeof(SharedStorage<C>) <= {shared_bytes} && kThreads == {threads});
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void {name}(
-    const __grid_constant__ Params params) {{
-  gemm<C>(params);
+    const __grid_constant__ C::Arguments params) {{
+  gemm<C, Finish>(params);
 }}
 """
 
@@ -79,7 +80,9 @@ class Kernel(Tiling):
         is_one_box = self.a_k_major and self.cluster_n == 1
         return min(self.tile_m, problem.m) if is_one_box else self.tile_m
 
-    def source(self) -> Source:
+    @property
+    def config(self) -> str:
+        """Its type in config.cuh."""
         element, atom_type = _ELEMENTS[self.element]
         arguments = [
             element,
@@ -90,12 +93,21 @@ class Kernel(Tiling):
             *(self.stages, self.store_buffers),
             f"BiasKind::{self.bias.capitalize()}",
         ]
+        return f"Config<{', '.join(map(str, arguments))}>"
+
+    def source(self) -> Source:
+        declarations = f"using C = {self.config};\nusing Finish = Epilogue<C>;"
+        return self.source_with(self.name, "epilogue.cuh", declarations)
+
+    def source_with(self, name: str, epilogue: str, declarations: str) -> Source:
+        """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
         extended = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
         text = _SOURCE.format(
             prelude=extended if self.needs_extended_atoms else "",
-            arguments=", ".join(map(str, arguments)),
+            epilogue=epilogue,
+            declarations=declarations,
             shared_bytes=self.shared_bytes,
             threads=THREADS,
-            name=self.name,
+            name=name,
         )
-        return Source(self.name, text, ARCH, Path(__file__).with_name("csrc"))
+        return Source(name, text, ARCH, Path(__file__).with_name("csrc"))

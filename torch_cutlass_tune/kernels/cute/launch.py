@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from dataclasses import replace
 
 from ...build.source import Binary
 from ...decision import Candidate
@@ -15,21 +16,29 @@ from .kernel import THREADS, Kernel
 # struct Params in config.cuh: four tensor maps, then these scalars, padded to 64 bytes.
 _MAP_BYTES = driver.TENSOR_MAP_BYTES
 _SCALARS = struct.Struct("<Q3q2f9i")
-_PARAMS_BYTES = 640
+PARAMS_BYTES = 640
 
 _BIAS_ALIGNMENT = {"none": 1, "row": 4, "matrix": 4, "strided": 2}
 
 
-class CuteLauncher:
+class MainLoop:
+    """A loaded kernel, and all of its ``Params`` but the output."""
+
     def __init__(
-        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+        self,
+        kernel: Kernel,
+        candidate: Candidate,
+        problem: Problem,
+        binary: Binary,
+        device: int,
+        sms: int | None,
     ) -> None:
-        kernel = Kernel.parse(candidate.kernel)
         a, b = operands.views(problem)
-        self._device = device
-        blocks = kernel.clusters(problem, driver.sm_count(device, sms)) * kernel.cluster_size
-        self._kernel = driver.Kernel(
-            driver.load_cubin(binary.code, kernel.name, device),
+        products = problem.epilogue.products if problem.epilogue else 1
+        wide = replace(problem, n=problem.n * products)
+        blocks = kernel.clusters(wide, driver.sm_count(device, sms)) * kernel.cluster_size
+        self.kernel = driver.Kernel(
+            driver.load_cubin(binary.code, candidate.kernel, device),
             device,
             driver.Geometry(
                 (blocks, 1, 1), (kernel.cluster_size, 1, 1), THREADS, kernel.shared_bytes
@@ -37,14 +46,8 @@ class CuteLauncher:
             dependent=True,
         )
         rows = kernel.rows_loaded(problem)
-        self._maps = [
-            _operand_map(a, rows, kernel.tile_k, sharers=kernel.cluster_n),
-            _operand_map(b, kernel.tile_n, kernel.tile_k, sharers=kernel.cluster_m),
-            _output_map(problem, 64),
-        ]
-        if kernel.tile_n % 64:
-            self._maps.append(_output_map(problem, 16 if kernel.tile_n % 32 else 32))
-        self._bias_alignment = _BIAS_ALIGNMENT[kernel.bias]
+        self._a = operand_map(a, rows, kernel.tile_k, sharers=kernel.cluster_n)
+        self._b = operand_map(b, kernel.tile_n // products, kernel.tile_k, sharers=kernel.cluster_m)
         self._scalars = (
             *operands.bias_strides(problem),
             *(problem.alpha, problem.beta),
@@ -54,18 +57,38 @@ class CuteLauncher:
             2 * (rows + kernel.tile_n) * kernel.tile_k,
         )
 
-    def bind(self, a: int, b: int, bias: int, out: int) -> Launch | None:
+    def fill(self, params: ctypes.Array[ctypes.c_char], a: int, b: int, bias: int = 0) -> None:
+        """Needs a current context."""
+        self._a.encode(ctypes.addressof(params), a)
+        self._b.encode(ctypes.addressof(params) + _MAP_BYTES, b)
+        _SCALARS.pack_into(params, 4 * _MAP_BYTES, bias, *self._scalars)
+
+
+class CuteLauncher:
+    def __init__(
+        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+    ) -> None:
+        kernel = Kernel.parse(candidate.kernel)
+        self._device = device
+        self._loop = MainLoop(kernel, candidate, problem, binary, device, sms)
+        self._output_maps = [_output_map(problem, 64)]
+        if kernel.tile_n % 64:
+            self._output_maps.append(_output_map(problem, 16 if kernel.tile_n % 32 else 32))
+        self._bias_alignment = _BIAS_ALIGNMENT[kernel.bias]
+
+    def bind(self, *addresses: int) -> Launch | None:
+        a, b, bias, out = addresses
         if (a | b | out) % ALIGNMENT_BYTES or bias % self._bias_alignment:
             return None
-        params = driver.new_params(_PARAMS_BYTES)
+        params = driver.new_params(PARAMS_BYTES)
         with driver.on_device(self._device):
-            for i, (shape, address) in enumerate(zip(self._maps, (a, b, out, out), strict=False)):
-                shape.encode(ctypes.addressof(params) + i * _MAP_BYTES, address)
-        _SCALARS.pack_into(params, 4 * _MAP_BYTES, bias, *self._scalars)
-        return self._kernel.bind(params)
+            self._loop.fill(params, a, b, bias)
+            for i, shape in enumerate(self._output_maps, 2):
+                shape.encode(ctypes.addressof(params) + i * _MAP_BYTES, out)
+        return self._loop.kernel.bind(params)
 
 
-def _operand_map(
+def operand_map(
     view: operands.OperandView, extent: int, tile_k: int, sharers: int
 ) -> driver.TensorMapShape:
     """The box is one block's slice of one panel of OperandTile in operand.cuh."""

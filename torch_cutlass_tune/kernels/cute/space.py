@@ -57,7 +57,9 @@ def bias_kind(problem: Problem) -> str:
     return "matrix" if row else "row"
 
 
-def kernels(problem: Problem) -> Iterator[Kernel]:
+def kernels(problem: Problem, products: int = 1) -> Iterator[Kernel]:
+    """With two ``products``, each gets half of a tile's width."""
+    wide = replace(problem, n=problem.n * products)
     a, b = operands.views(problem)
     element = operands.ELEMENTS[problem.dtype]
     layout = operands.layout(a, b)
@@ -65,7 +67,7 @@ def kernels(problem: Problem) -> Iterator[Kernel]:
     for schedule, m, n, k, stages in _TILES:
         single = Kernel(element, layout, m, n, k, 1, 1, schedule, stages, bias)
         # An N-major B is loaded in panels of at least 32 columns.
-        if not b.k_major and n % 32:
+        if n // products % (16 if b.k_major else 32):
             continue
         if single.accumulators > _MAX_ACCUMULATORS[bias]:
             continue
@@ -74,7 +76,7 @@ def kernels(problem: Problem) -> Iterator[Kernel]:
             if cluster_n > 1 and single.rows_loaded(problem) < m:
                 continue
             kernel = replace(single, cluster_m=cluster_m, cluster_n=cluster_n)
-            if kernel.cluster_is_busy(problem):
+            if kernel.cluster_is_busy(wide):
                 yield kernel
 
 

@@ -42,6 +42,7 @@ template <class Element_,
           int ClusterN, Schedule Schedule_, int Stages, int StoreBuffers, BiasKind Bias>
 struct Config {
   using Element = Element_;
+  using Arguments = Params;
   using Atom = Mma<MajorA, MajorB, gmma::ScaleIn::One, gmma::ScaleIn::One>;
 
   static constexpr gmma::Major kMajorA = MajorA, kMajorB = MajorB;
@@ -51,6 +52,9 @@ struct Config {
   static constexpr bool kPingPong = Schedule_ == Schedule::PingPong;
   static constexpr int kStages = Stages, kStoreBuffers = StoreBuffers;
   static constexpr BiasKind kBias = Bias;
+  // In a gated pair, each half of B's tile comes from its own weight, and the output is half as
+  // wide.
+  static constexpr int kProducts = 1, kOutN = TileN;
 
   static constexpr int kConsumerRows = kPingPong ? TileM : TileM / 2;
   static constexpr int kSlabs = kConsumerRows / 64;  // a wgmma covers a slab of 64 rows

@@ -1,7 +1,8 @@
 // A consumer: one warpgroup that multiplies stages into registers and stores finished tiles.
 #pragma once
 
-#include "epilogue.cuh"
+#include "pipeline.cuh"
+#include "scheduler.cuh"
 
 namespace cutlass_tune {
 
@@ -30,15 +31,15 @@ CUTLASS_DEVICE void multiply_stage(const SharedStorage<C>& smem, int stage, int 
 }
 
 // `warp` counts consumer warps from 0, and is uniform across the warp.
-template <class C>
-CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
+template <class C, class Epilogue>
+CUTLASS_DEVICE void consume(const typename C::Arguments& p, SharedStorage<C>& smem, int warp) {
   const Scheduler<C> scheduler(p);
   const int blocks = k_blocks<C>(p);
   const int group = warp / 4;
   const int first_row = C::kPingPong ? 0 : group * C::kConsumerRows;
   const unsigned stride = scheduler.stride() * (C::kPingPong ? 2 : 1);
 
-  Epilogue<C> epilogue(p, smem.store[warp][0]);
+  Epilogue epilogue(p, smem, warp);
   RingPosition<C::kStages> ring;
   uint32_t turn_phase = group == 0;  // the first warpgroup starts without being handed the turn
   unsigned item = scheduler.first();
@@ -50,7 +51,7 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
   for (; item < scheduler.items(); item += stride) {
     Tile origin = scheduler.tile(item);
     origin.row += first_row + warp % 4 * 16;
-    const BiasReader<C> bias(p, origin);
+    auto inputs = epilogue.begin(origin);
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
     typename C::Accumulator acc = {};  // or these assemblers serialise the MMAs
 #else
@@ -82,9 +83,9 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
       CUTLASS_PRAGMA_UNROLL
       for (float& value : slab) cute::warpgroup_fence_operand(value);
     }
-    epilogue.store(acc, bias, origin);
+    epilogue.store(acc, inputs, origin);
   }
-  epilogue.drain();
+  if (lane_id() == 0) cute::tma_store_wait<0>();  // shared memory must stay until TMA has read it
 }
 
 }  // namespace cutlass_tune

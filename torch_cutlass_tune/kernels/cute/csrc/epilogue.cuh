@@ -1,48 +1,28 @@
-// The epilogue: out = alpha * accumulator + beta * bias, rounded once.
+// The plain epilogue: out = alpha * accumulator + beta * bias, rounded once.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include "bias.cuh"
 #include "pipeline.cuh"
+#include "staging.cuh"
 
 namespace cutlass_tune {
-
-// Two 16-bit elements in one register.
-template <class Element>
-struct Packed;
-
-template <>
-struct Packed<__nv_bfloat16> {
-  CUTLASS_DEVICE static uint32_t from(float2 v) {
-    const __nv_bfloat162 pair = __float22bfloat162_rn(v);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-  CUTLASS_DEVICE static float2 widen(uint32_t bits) {
-    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)};
-  }
-};
-
-template <>
-struct Packed<__half> {
-  CUTLASS_DEVICE static uint32_t from(float2 v) {
-    const __half2 pair = __float22half2_rn(v);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-  CUTLASS_DEVICE static float2 widen(uint32_t bits) {
-    return __half22float2(reinterpret_cast<const __half2&>(bits));
-  }
-};
 
 // Each warp stages its own 16 rows of a slab and stores them by TMA, so warps never wait for one
 // another. Columns go out 64 at a time, and the rest of the tile in narrower pieces.
 template <class C>
 class Epilogue {
  public:
-  CUTLASS_DEVICE Epilogue(const Params& p, char* buffers) : p_(p), buffers_(buffers) {}
+  CUTLASS_DEVICE static void prefetch_maps(const Params& p) {
+    cute::prefetch_tma_descriptor(&p.out);
+    if constexpr (C::kTileN % 64 != 0) cute::prefetch_tma_descriptor(&p.out_tail);
+  }
 
-  // `origin` is the first element of this warp's rows in the first slab.
+  CUTLASS_DEVICE Epilogue(const Params& p, SharedStorage<C>& smem, int warp)
+      : p_(p), buffers_(smem.store[warp][0]) {}
+
+  // Before the main loop. `origin` is the first element of this warp's rows in the first slab.
+  CUTLASS_DEVICE BiasReader<C> begin(const Tile& origin) const { return {p_, origin}; }
+
   CUTLASS_DEVICE void store(const typename C::Accumulator& acc, const BiasReader<C>& bias,
                             const Tile& origin) {
     constexpr int kWide = C::kTileN / 64 * 64;
@@ -60,11 +40,6 @@ class Epilogue {
     }
   }
 
-  // Shared memory must stay until TMA has read it.
-  CUTLASS_DEVICE void drain() const {
-    if (lane_id() == 0) cute::tma_store_wait<0>();
-  }
-
  private:
   CUTLASS_DEVICE uint32_t combine(float x, float y, uint32_t bias) const {
     float2 v{p_.alpha * x, p_.alpha * y};
@@ -79,7 +54,6 @@ class Epilogue {
   CUTLASS_DEVICE void store_piece(const cute::TmaDescriptor& map,
                                   const typename C::Accumulator& acc, const BiasReader<C>& bias,
                                   const Tile& origin, int slab, int col) {
-    // For each 8 columns a lane holds a pair in one row, then a pair 8 rows below.
     uint32_t pairs[Cols / 4];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < Cols / 4; ++i) {
@@ -95,14 +69,7 @@ class Epilogue {
     __syncwarp();
     char* buffer = buffers_ + next_ * kStoreBufferBytes;
     next_ = next_ + 1 == C::kStoreBuffers ? 0 : next_ + 1;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < Cols / 16; ++i) {
-      int at = (lane_id() % 16 * Cols + i * 16 + lane_id() / 16 * 8) * kElementBytes;
-      at ^= (at >> 7 & (Cols / 8 - 1)) << 4;  // TMA's swizzle for lines of this width
-      cute::SM90_U32x4_STSM_N::copy(pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2],
-                                    pairs[4 * i + 3],
-                                    *reinterpret_cast<cute::uint128_t*>(buffer + at));
-    }
+    Staged<typename C::Element, Cols>::write(pairs, buffer);
     cute::tma_store_fence();
     __syncwarp();
     if (lane_id() == 0) {

@@ -6,8 +6,8 @@
 
 namespace cutlass_tune {
 
-template <class C>
-CUTLASS_DEVICE void gemm(const Params& p) {
+template <class C, class Epilogue>
+CUTLASS_DEVICE void gemm(const typename C::Arguments& p) {
   // Blocks start with 168 registers a thread. Larger accumulators take the producer's.
   constexpr int kAccumulators = C::kSlabs * C::kSlabRegisters;
   constexpr bool kRebalance = kAccumulators > 96;
@@ -22,8 +22,7 @@ CUTLASS_DEVICE void gemm(const Params& p) {
   if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&p.a);
     cute::prefetch_tma_descriptor(&p.b);
-    cute::prefetch_tma_descriptor(&p.out);
-    if constexpr (C::kTileN % 64 != 0) cute::prefetch_tma_descriptor(&p.out_tail);
+    Epilogue::prefetch_maps(p);
   }
   __syncwarp();
   if constexpr (C::kClusterSize > 1) {
@@ -41,7 +40,7 @@ CUTLASS_DEVICE void gemm(const Params& p) {
   } else {
     if constexpr (kRebalance) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     wait_for_previous_kernel();
-    consume<C>(p, smem, warp - 4);
+    consume<C, Epilogue>(p, smem, warp - 4);
   }
 }
 

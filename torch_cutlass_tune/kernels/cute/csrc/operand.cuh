@@ -11,27 +11,32 @@ namespace cutlass_tune {
 // A tile is a row of panels, each one swizzle span wide along the contiguous dimension:
 //   K-major:  TileK / 64 panels of Extent lines
 //   MN-major: Extent / kSpan panels of TileK lines
-template <gmma::Major Major, int Extent, int TileK, int Sharers>
+//
+// It is filled from `Parts` tensors, which lie one after the other along the extent.
+template <gmma::Major Major, int Extent, int TileK, int Sharers, int Parts = 1>
 struct OperandTile {
   static constexpr bool kKMajor = Major == gmma::Major::K;
-  static constexpr int kSpan = kKMajor || Extent % 64 == 0 ? 64 : 32;
+  static constexpr int kSpan = kKMajor || Extent / Parts % 64 == 0 ? 64 : 32;
   static constexpr int kLineBytes = kSpan * kElementBytes;
   static constexpr int kLines = kKMajor ? Extent : TileK;
   static constexpr int kPanels = (kKMajor ? TileK : Extent) / kSpan;
   static constexpr int kPanelBytes = kLines * kLineBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;
-  static constexpr int kSliceLines = kLines / Sharers;
+  static constexpr int kPartLines = kKMajor ? kLines / Parts : kLines;
+  static constexpr int kPartPanels = kKMajor ? kPanels : kPanels / Parts;
+  static constexpr int kSliceLines = kPartLines / Sharers;
 
-  static_assert(kBytes == Extent * TileK * kElementBytes);
+  static_assert(Parts * kPartPanels * kPartLines * kSpan == Extent * TileK);
   static_assert(kSliceLines % 8 == 0, "a slice must start where the swizzle pattern repeats");
 
   CUTLASS_DEVICE static void load(const cute::TmaDescriptor& map, uint64_t* barrier, char* tile,
-                                  int mn, int k, int batch, int rank) {
+                                  int mn, int k, int batch, int rank, int part = 0) {
+    tile += part * (kKMajor ? kPartLines * kLineBytes : kPartPanels * kPanelBytes);
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int first_line = Sharers > 1 ? rank * kSliceLines : 0;
     const int outer = (kKMajor ? mn : k) + first_line;
     CUTLASS_PRAGMA_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
+    for (int panel = 0; panel < kPartPanels; ++panel) {
       char* to = tile + panel * kPanelBytes + first_line * kLineBytes;
       const int inner = (kKMajor ? k : mn) + panel * kSpan;
       if constexpr (Sharers > 1) {
@@ -61,6 +66,6 @@ struct OperandTile {
 template <class C>
 using TileA = OperandTile<C::kMajorA, C::kTileM, C::kTileK, C::kClusterN>;
 template <class C>
-using TileB = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::kClusterM>;
+using TileB = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::kClusterM, C::kProducts>;
 
 }  // namespace cutlass_tune

@@ -6,6 +6,7 @@
 namespace cutlass_tune {
 
 constexpr int kStoreBufferBytes = 16 * 64 * kElementBytes;  // a warp's 16 rows by 64 columns
+constexpr int kMaxSlots = 8;  // into which a fused epilogue divides a warp's buffers
 
 template <int Stages>
 struct RingPosition {
@@ -35,6 +36,7 @@ struct SharedStorage {
   cutlass::arch::ClusterTransactionBarrier full[C::kStages];  // the stage's bytes have landed
   cutlass::arch::ClusterBarrier empty[C::kStages];  // every reader in the cluster is done with it
   cutlass::arch::ClusterBarrier turn[2];            // ping-pong: the tensor cores are yours
+  cutlass::arch::ClusterTransactionBarrier landed[kConsumerWarps][kMaxSlots];  // see fused.cuh
 
   CUTLASS_DEVICE void init_barriers() {
     constexpr int kReaders = (C::kPingPong ? kConsumerWarps / 2 : kConsumerWarps) * C::kClusterSize;

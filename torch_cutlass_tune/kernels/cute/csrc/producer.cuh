@@ -7,7 +7,7 @@
 namespace cutlass_tune {
 
 template <class C>
-CUTLASS_DEVICE void produce(const Params& p, SharedStorage<C>& smem) {
+CUTLASS_DEVICE void produce(const typename C::Arguments& p, SharedStorage<C>& smem) {
   const Scheduler<C> scheduler(p);
   const int blocks = k_blocks<C>(p);
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
@@ -24,6 +24,10 @@ CUTLASS_DEVICE void produce(const Params& p, SharedStorage<C>& smem) {
                      scheduler.rank());
       TileB<C>::load(p.b, full, smem.b[ring.stage], tile.col, k, tile.batch * p.b_batched,
                      scheduler.rank());
+      if constexpr (C::kProducts == 2) {
+        TileB<C>::load(p.second_b(), full, smem.b[ring.stage], tile.col, k,
+                       tile.batch * p.second_b_batched, scheduler.rank(), 1);
+      }
     }
   }
   let_next_kernel_start();

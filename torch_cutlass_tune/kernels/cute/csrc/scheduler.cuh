@@ -17,7 +17,7 @@ class Scheduler {
  public:
   CUTLASS_DEVICE explicit Scheduler(const Params& p) : p_(p) {
     const unsigned along_m = (p.m - 1) / (C::kTileM * C::kClusterM) + 1;
-    const unsigned along_n = (p.n - 1) / (C::kTileN * C::kClusterN) + 1;
+    const unsigned along_n = (p.n - 1) / (C::kOutN * C::kClusterN) + 1;
     along_ = p.raster_along_n ? along_n : along_m;
     across_ = p.raster_along_n ? along_m : along_n;
   }
@@ -41,7 +41,7 @@ class Scheduler {
 
     const int m = (p_.raster_along_n ? across : along) * C::kClusterM + rank() % C::kClusterM;
     const int n = (p_.raster_along_n ? along : across) * C::kClusterN + rank() % C::kClusterN;
-    return {int(batch), m * C::kTileM, n * C::kTileN};
+    return {int(batch), m * C::kTileM, n * C::kOutN};
   }
 
  private:

@@ -1,0 +1,128 @@
+"""Frozen records of the pointwise work that is fused after a GEMM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1}
+"""What an epilogue can read. It can write all but ``bool``."""
+
+MAX_STEPS, MAX_SIDES, MAX_STORES = 128, 6, 4
+
+SOURCES = ("product", "side", "constant")
+ROUNDINGS = ("bfloat16", "float16")
+ARITY = {
+    **dict.fromkeys(ROUNDINGS, 1),
+    **dict.fromkeys(("neg", "abs", "reciprocal", "sqrt", "rsqrt", "sign", "relu"), 1),
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log1p"), 1),
+    **dict.fromkeys(("tanh", "sigmoid", "erf", "erfc", "floor", "ceil", "trunc", "round"), 1),
+    **dict.fromkeys(("add", "sub", "mul", "div", "minimum", "maximum"), 2),
+    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge"), 2),
+    "where": 3,
+}
+"""The ops on float32, named as in torch. A truth value is 0 or 1."""
+
+
+class Step(NamedTuple):
+    """One value. As text: ``product 0``, ``side 1``, ``constant 0.5``, or ``mul 3 4``."""
+
+    op: str
+    args: tuple[int, ...] = ()
+    """The places of earlier steps."""
+    number: float = 0
+    """For a source: which product or side input, or the constant."""
+
+    @classmethod
+    def parse(cls, text: str) -> Step:
+        op, *words = text.split()
+        if op in SOURCES and len(words) == 1:
+            return cls(op, (), float(words[0]) if op == "constant" else int(words[0]))
+        if ARITY.get(op) != len(words):
+            raise ValueError(f"{text!r} is not a step of an epilogue")
+        return cls(op, tuple(map(int, words)))
+
+    def __str__(self) -> str:
+        return " ".join(map(str, (self.op, *(self.args or [self.number]))))
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor read as rows of columns. The rows of all batches are counted through.
+
+    Element (row, col) lies at ``offset + row // period * strides[0] + row % period * strides[1]
+    + col * strides[2]``, so a broadcast over the batch of a 3-D linear needs no copy.
+    """
+
+    dtype: str
+    strides: tuple[int, int, int]
+    period: int
+    offset: int = 0
+    aligned: bool = True
+    """Whether the tensor starts on a 16-byte boundary."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """A contiguous tensor. Two steps lie side by side, as in the product with a stacked weight."""
+
+    dtype: str
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    steps: tuple[str, ...]
+    sides: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    second_b: Input | None = None
+    """The weight of ``product 1`` in a gated pair. Its rows are K."""
+    followed_by: str = ""
+    """Names the work that Inductor would have put in one kernel with this, such as a norm."""
+
+    def __post_init__(self) -> None:
+        counts = {"product": self.products, "side": len(self.sides)}
+        for place, step in enumerate(self.parsed):
+            is_known = step.op not in counts or step.number in range(counts[step.op])
+            if not is_known or any(arg not in range(place) for arg in step.args):
+                raise ValueError(f"step {place}, {str(step)!r}, reads what is not there")
+        if not self.outputs or any(
+            dtype == "bool" or dtype not in DTYPE_BYTES or step not in range(len(self.steps))
+            for dtype, step in self.stores
+        ):
+            raise ValueError(f"an epilogue cannot write {self.outputs}")
+        if any(side.dtype not in DTYPE_BYTES for side in self.sides):
+            raise ValueError(f"an epilogue cannot read {self.sides}")
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Epilogue:
+        def read(entry: dict[str, Any]) -> Input:
+            return Input(**{**entry, "strides": tuple(entry["strides"])})
+
+        return cls(
+            tuple(map(str, fields["steps"])),
+            tuple(map(read, fields["sides"])),
+            tuple(Output(entry["dtype"], tuple(entry["steps"])) for entry in fields["outputs"]),
+            fields["second_b"] and read(fields["second_b"]),
+            fields["followed_by"],
+        )
+
+    @property
+    def parsed(self) -> list[Step]:
+        return [Step.parse(text) for text in self.steps]
+
+    @property
+    def products(self) -> int:
+        return 2 if self.second_b else 1
+
+    @property
+    def stores(self) -> list[tuple[str, int]]:
+        """The dtype and the step of each M x N matrix that is written."""
+        return [(output.dtype, step) for output in self.outputs for step in output.steps]
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """What is computed, each op once, and any dtype other than 16-bit that is written."""
+        names = [step.op for step in self.parsed if step.op not in (*SOURCES, *ROUNDINGS)]
+        names += [dtype for dtype, _ in self.stores if dtype not in ROUNDINGS or not names]
+        return tuple(dict.fromkeys(names))

@@ -1,0 +1,83 @@
+"""Compares a fused kernel's outputs with torch's own ops, element by element.
+
+An epilogue can magnify any difference: think of a comparison, or of a division by almost zero. So
+the operands are made such that every order of summation gives the same product, and an element
+that still differs is judged by how far slight errors in the steps move the reference.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+from collections.abc import Sequence
+
+import torch
+
+from .. import evaluate
+from ..epilogue import ROUNDINGS, SOURCES, Epilogue, Step
+from ..problem import Problem
+from .check import blocks
+from .operands import spread
+
+_BLOCK_SIDE = 2048
+_STEP_ERROR = 2.0**-17  # far above that of the kernel's functions, and far below a 16-bit rounding
+_TRIALS = 3
+
+_EXACT = {*SOURCES, *ROUNDINGS, "floor", "ceil", "trunc", "round", "sign", "where", "relu", "abs"}
+_EXACT |= {"eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum", "neg"}
+
+
+def make_exact(problem: Problem, operand: torch.Tensor) -> None:
+    """Rounds to small multiples of a power of two, whose products float32 sums without error."""
+    unit = 2.0 ** math.floor(math.log2(spread(problem) / 4))
+    operand.div_(unit).round_().mul_(unit)
+
+
+def mismatch(
+    problem: Problem, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> str | None:
+    """What is wrong with ``outputs``, for operands that ``make_exact`` has seen."""
+    assert problem.epilogue is not None
+    stores = list(evaluate.stores_of(problem, outputs))
+    count = 0
+    for batches, rows, cols in blocks(problem, _BLOCK_SIDE):
+        sources = evaluate.inputs_of_block(problem, inputs, (batches, rows, cols))
+        count += _count_wrong(problem.epilogue, sources, [s[batches, rows, cols] for s in stores])
+    total = sum(store.numel() for store in stores)
+    return f"{count} of {total} elements differ from the reference" if count else None
+
+
+def _count_wrong(
+    epilogue: Epilogue,
+    sources: tuple[list[torch.Tensor], list[torch.Tensor]],
+    actual: list[torch.Tensor],
+) -> int:
+    expected = evaluate.results(epilogue, *sources)
+    wrong = [~_is_near(*pair, 0) for pair in zip(actual, expected, strict=True)]
+    draw = random.Random(0).uniform
+    for _ in range(_TRIALS):
+        errors = [draw(-1, 1) * _STEP_ERROR for _ in epilogue.steps]
+        for sign in (1, -1):
+            if not any(mask.any() for mask in wrong):
+                return 0
+            moved = evaluate.results(epilogue, *sources, functools.partial(_disturb, errors, sign))
+            for mask, found, wanted, other in zip(wrong, actual, expected, moved, strict=True):
+                leeway = 2 * (other - wanted).abs().nan_to_num(0, 0)
+                mask &= ~(_is_near(found, wanted, leeway) | _is_near(found, other, 0))
+    return sum(int(mask.sum()) for mask in wrong)
+
+
+def _disturb(
+    errors: list[float], sign: int, place: int, step: Step, value: torch.Tensor
+) -> torch.Tensor:
+    return value if step.op in _EXACT else value * (1 + sign * errors[place])
+
+
+def _is_near(
+    actual: torch.Tensor, expected: torch.Tensor, leeway: torch.Tensor | float
+) -> torch.Tensor:
+    rtol = max(2 * torch.finfo(actual.dtype).eps, 1e-4)
+    is_close = (actual.float() - expected).abs() <= rtol * expected.abs() + (leeway + 1e-5)
+    is_same = (actual == expected.to(actual.dtype)) | (actual.isnan() & expected.isnan())
+    return (is_close & expected.isfinite()) | is_same
