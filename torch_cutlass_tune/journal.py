@@ -22,6 +22,8 @@ class Stats:
     """Decisions reused from the store or from one of Inductor's cached graphs."""
     tuning_seconds: float = 0.0
     """Wall clock spent ranking, waiting for the worker and our builds, timing and checking."""
+    fusions: int = 0
+    """Decisions for a kernel of ours with pointwise work fused into it."""
 
 
 _lock = threading.RLock()
@@ -55,7 +57,12 @@ def stats(*, reset: bool = False) -> Stats:
 
 
 def count(
-    *, builds: int = 0, timings: int = 0, store_hits: int = 0, tuning_seconds: float = 0.0
+    *,
+    builds: int = 0,
+    timings: int = 0,
+    store_hits: int = 0,
+    tuning_seconds: float = 0.0,
+    fusions: int = 0,
 ) -> None:
     global _stats
     with _lock:
@@ -64,12 +71,14 @@ def count(
             _stats.timings + timings,
             _stats.store_hits + store_hits,
             _stats.tuning_seconds + tuning_seconds,
+            _stats.fusions + fusions,
         )
 
 
 def record(decision: Decision) -> None:
     with _lock:
         _decisions.append(decision)
+        count(fusions=bool(decision.fused))
     log.info(
         "%s: %s (%s): %s",
         decision.problem,

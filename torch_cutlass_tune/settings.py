@@ -9,6 +9,7 @@ from typing import Literal
 from .levels import DEFAULT_LEVEL
 
 OnMiss = Literal["tune", "fallback", "error"]
+Fuse = bool | Literal["always"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Settings:
     on_miss: OnMiss = "tune"
     stock_fallback: bool = True
     total_time_limit_s: float | None = None
+    fuse_epilogues: Fuse = True
 
     @property
     def why_not_tuning(self) -> str | None:

@@ -1,6 +1,7 @@
 import pytest
 from torch._inductor import config as inductor
 
+from .fake_cuda import lower  # noqa: F401
 from .stand_in import StandIn
 
 

@@ -6,13 +6,14 @@ Only compiling, launching, the clock and the worker's process are replaced.
 
 import contextlib
 import ctypes
+import math
 from concurrent.futures import Future
 from pathlib import Path
 
 import torch
 
 from tests.helpers import H100
-from torch_cutlass_tune import devices, runtime
+from torch_cutlass_tune import devices, evaluate, runtime
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.nvcc_toolchain import Nvcc
 from torch_cutlass_tune.build.toolchain import Toolchain
@@ -44,9 +45,12 @@ class StandIn:
         monkeypatch.setattr(pool, "build", lambda *_: built)
         monkeypatch.setattr(runtime, "build", lambda source, settings: built)
         for family in FAMILIES.values():
-            monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: Launcher(self, c, p))
+            monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: self.load(c, p))
         monkeypatch.setattr(arena, "Timer", lambda sets, *rest: Timer(self, sets))
         monkeypatch.setattr(arena, "sets_to_rotate", lambda *_: 2)
+
+    def load(self, candidate, problem):
+        return (FusedLauncher if problem.epilogue else Launcher)(self, candidate, problem)
 
     def launches_of(self, call):
         self.launched.clear()
@@ -84,6 +88,12 @@ class InProcessWorker:
     shut_down = stop
 
 
+def tensor_at(address, dtype, view):
+    dtype = getattr(torch, dtype)
+    memory = (ctypes.c_uint8 * (view.end * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).as_strided(view.shape, view.strides)
+
+
 class Launcher:
     """Sees what a kernel sees: addresses, and the problem's strides."""
 
@@ -92,9 +102,7 @@ class Launcher:
 
     def tensor(self, role, address):
         shape, strides = self.problem.views()[role]
-        memory = (ctypes.c_uint16 * View("", shape, strides).end).from_address(address)
-        flat = torch.frombuffer(memory, dtype=getattr(torch, self.problem.dtype))
-        return flat.as_strided(shape, strides)
+        return tensor_at(address, self.problem.dtype, View("", shape, strides))
 
     def bind(self, a, b, bias, out):
         def launch(stream):
@@ -105,6 +113,31 @@ class Launcher:
             self.stand_in.launched.append(self.candidate)
 
         return None if (a | b | out) % 16 else launch
+
+
+class FusedLauncher(Launcher):
+    def bind(self, a, b, *rest):
+        problem, epilogue = self.problem, self.problem.epilogue
+        rows = [problem.batch * problem.k] * (epilogue.products - 1)
+        rows += [problem.batch * problem.m] * len(epilogue.sides)
+        others = [*filter(None, [epilogue.second_b]), *epilogue.sides]
+
+        def launch(stream):
+            inputs = [self.tensor("a", a), self.tensor("b", b)]
+            for address, x, count in zip(rest, others, rows, strict=False):
+                view = View("", (count // x.period, x.period, problem.n), x.strides, x.offset)
+                inputs.append(tensor_at(address, x.dtype, view))
+            outputs = [
+                tensor_at(address, dtype, View("", (math.prod(shape),), (1,)))
+                for address, (shape, dtype) in zip(
+                    rest[len(others) :], problem.outputs(), strict=True
+                )
+            ]
+            evaluate.run(problem, inputs, outputs)
+            self.stand_in.corrupt(self.candidate, outputs[-1])
+            self.stand_in.launched.append(self.candidate)
+
+        return None if (a | b) % 16 else launch
 
 
 class Timer:

@@ -26,6 +26,7 @@ cutlass_tune_runoff: bool
 cutlass_tune_time_limit_s: float | None
 cutlass_tune_total_time_limit_s: float | None
 cutlass_tune_stock_fallback: bool
+cutlass_tune_fuse_epilogues: bool | str
 cutlass_tune_on_miss: str
 cutlass_tune_enabled: bool
 cutlass_tune_cache_dir: str | os.PathLike[str]

@@ -25,6 +25,7 @@ RUNOFF = "cutlass_tune_runoff"
 TIME_LIMIT = "cutlass_tune_time_limit_s"
 TOTAL_TIME_LIMIT = "cutlass_tune_total_time_limit_s"
 STOCK_FALLBACK = "cutlass_tune_stock_fallback"
+FUSE_EPILOGUES = "cutlass_tune_fuse_epilogues"
 ON_MISS = "cutlass_tune_on_miss"
 
 
@@ -80,6 +81,10 @@ def _is_family_list(value: Any) -> bool:
     )
 
 
+def _is_switch(value: Any) -> bool:
+    return type(value) in (bool, int) and value in (0, 1)
+
+
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and str(value).strip() != ""
 
@@ -104,7 +109,7 @@ def _switch(name: str, default: bool) -> Setting:
         name,
         default,
         "True or False, or 1 or 0",
-        lambda value: type(value) in (bool, int) and value in (0, 1),
+        _is_switch,
         _parse_switch,
     )
 
@@ -167,6 +172,13 @@ SETTINGS = {
         _seconds(TIME_LIMIT),
         _seconds(TOTAL_TIME_LIMIT),
         _switch(STOCK_FALLBACK, True),
+        Setting(
+            FUSE_EPILOGUES,
+            True,
+            "True, False or 'always'",
+            lambda value: _is_switch(value) or (isinstance(value, str) and value == "always"),
+            lambda text: "always" if text.lower() == "always" else _parse_switch(text),
+        ),
         Setting(
             ON_MISS,
             "tune",

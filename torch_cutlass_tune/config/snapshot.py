@@ -39,6 +39,7 @@ def current_settings() -> Settings:
         on_miss=_value(schema.ON_MISS),
         stock_fallback=bool(_value(schema.STOCK_FALLBACK)),
         total_time_limit_s=_value(schema.TOTAL_TIME_LIMIT),
+        fuse_epilogues=_value(schema.FUSE_EPILOGUES),
     )
 
 

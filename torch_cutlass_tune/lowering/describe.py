@@ -27,7 +27,7 @@ def problem_of(kernel_inputs: Any, op: str) -> Problem:
     """Symbolic sizes appear as their example values."""
     nodes = nodes_by_role(kernel_inputs, op)
     *batch, m, k = map(_hint, nodes["a"].get_size())
-    scalars = {}
+    scalars: dict[str, Any] = {}
     if "bias" in nodes:
         scalars = {name: _number(kernel_inputs.get_scalar(name)) for name in ("alpha", "beta")}
     return Problem(
@@ -44,11 +44,15 @@ def problem_of(kernel_inputs: Any, op: str) -> Problem:
     )
 
 
+def strides_of(node: Any) -> tuple[int, ...]:
+    return tuple(map(_hint, node.get_stride()))
+
+
 def view_of(node: Any) -> View:
     return View(
         node.get_name(),
         tuple(map(_hint, node.get_size())),
-        tuple(map(_hint, node.get_stride())),
+        strides_of(node),
         _hint(node.get_layout().offset),
     )
 
@@ -67,7 +71,15 @@ def refusal(kernel_inputs: Any, op: str) -> str | None:
         numbers += [kernel_inputs.get_scalar("alpha"), kernel_inputs.get_scalar("beta")]
     if not all(_simplified(number).is_number for number in numbers):
         return "its shapes are dynamic; compile with dynamic=False to tune each shape"
+    return compile_refusal()
 
+
+def is_autotuning() -> bool:
+    return bool(config.max_autotune or config.max_autotune_gemm)
+
+
+def compile_refusal() -> str | None:
+    """Why every GEMM of this graph is left to stock Inductor, if that is so."""
     graph: Any = V.graph
     unsupported = {
         "AOTInductor": graph.aot_mode,
@@ -99,11 +111,8 @@ def _has_layout(node: Any) -> bool:
 def _operand(node: Any) -> Operand:
     if not _has_layout(node):
         return Operand((0, 0, 0))
-    # Right-aligned and with 0 for a size of 1, this is also how a bias broadcasts.
     view = view_of(node)
-    strides = [0 if size == 1 else s for size, s in zip(view.shape, view.strides, strict=True)]
-    batch, row, col = [0, 0, 0, *strides][-3:]
-    return Operand((batch, row, col), aligned=not ir.is_unaligned(node))
+    return Operand.broadcast(view.shape, view.strides, aligned=not ir.is_unaligned(node))
 
 
 def _simplified(value: Any) -> Any:

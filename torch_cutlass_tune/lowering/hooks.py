@@ -10,11 +10,12 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import utils
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import FxGraphCache, FxGraphHashDetails
+from torch._inductor.graph import GraphLowering
 
 from .. import devices, fingerprint, store
 from ..config import entries
 from ..config.snapshot import current_settings, is_enabled
-from . import backends, caches, ledger, seam
+from . import backends, caches, fusion, ledger, seam
 
 
 @functools.cache
@@ -22,6 +23,7 @@ def install() -> None:
     entries.set_default(entries.FINGERPRINT, fingerprint.sources())
     caches.watch_for_fresh_cache()
     _hook_choices()
+    _hook_lowering()
     _hook_backend_list()
     _hook_cache_key()
     _hook_graph_cache()
@@ -41,6 +43,19 @@ def _hook_choices() -> None:
         return [*stock(self, kernel_inputs, templates, op_name, *args, **kwargs), *ours]
 
     InductorChoices.get_template_configs = get_template_configs
+
+
+def _hook_lowering() -> None:
+    # Not as `post_grad_custom_post_pass`, which is the user's slot too.
+    stock = GraphLowering.run
+
+    @functools.wraps(stock)
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_enabled():
+            fusion.fuse_epilogues(self)
+        return stock(self, *args, **kwargs)
+
+    GraphLowering.run = run
 
 
 def _hook_backend_list() -> None:

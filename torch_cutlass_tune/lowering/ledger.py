@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 from collections.abc import Callable
@@ -41,7 +42,7 @@ class Ledger:
         self._tunings: dict[object, Tuning] = {}
         self._templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
-        self._recorded: set[str] = set()
+        self.is_lent = False
         schedule = graph._update_scheduler
 
         # Only after scheduling is every winner known, and is there a module to write into.
@@ -77,20 +78,28 @@ class Ledger:
     def add(self, site: Site) -> None:
         self._gemms.append(site)
 
-    def add_skipped(self, decision: Decision) -> None:
+    def add_settled(self, decision: Decision) -> None:
         self._gemms.append(decision)
+
+    def lend_to(self, graph: Any) -> Ledger:
+        """For a graph that is only timed. It shares our tunings, and records nothing."""
+        ledger = copy.copy(self)
+        ledger._gemms, ledger.is_lent = [], True
+        setattr(graph, _ATTRIBUTE, ledger)
+        return ledger
+
+    def decisions(self) -> list[Decision]:
+        """Those that are known, each once."""
+        outcomes = (gemm.outcome if isinstance(gemm, Site) else gemm for gemm in self._gemms)
+        texts = {json.dumps(d.to_dict()): d for d in outcomes if d is not None}
+        return list(texts.values())
 
     def _close(self, graph: Any) -> None:
         is_python = not (graph.cpp_wrapper or graph.fx_wrapper)
-        for gemm in self._gemms:
-            decision = gemm.outcome if isinstance(gemm, Site) else gemm
-            if decision is None:
-                continue
-            text = json.dumps(decision.to_dict())
-            if text not in self._recorded:
-                self._recorded.add(text)
-                journal.record(decision)
+        for decision in self.decisions():
+            journal.record(decision)
             if is_python:
+                text = json.dumps(decision.to_dict())
                 write_at_top(graph.wrapper_code, f"{RUNTIME}.restore({text!r})")
         if any(tuning.provisional for tuning in self._tunings.values()):
             write_at_top(graph.wrapper_code, PROVISIONAL)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch._inductor import config, ir
 from torch._inductor.select_algorithm import get_algorithm_selector_cache
+from torch._inductor.virtualized import V
 
 from .. import devices
 from ..decision import Decision
@@ -20,6 +21,7 @@ from . import backends, describe, rivals
 from .caches import compile_settings
 from .deferred import DeferredChoice, can_defer
 from .ledger import Ledger
+from .pins import MARK, Pin
 from .site import Site
 
 
@@ -31,6 +33,7 @@ class Entry(ir.ChoiceCaller):
         layout = kernel_inputs.output_layout(flexible=False)
         super().__init__("cutlass_tune", list(self.nodes.values()), layout, "tuned CUTLASS GEMM")
         self.settings = compile_settings()
+        self.pin: Pin = getattr(V.graph.current_node, "meta", {}).get(MARK, Pin())
         self.problem = describe.problem_of(kernel_inputs, op)
         self.gpu = devices.gpu_of(layout.device)
         self.plan = self._plan(kernel_inputs, op)
@@ -56,11 +59,11 @@ class Entry(ir.ChoiceCaller):
 def enter(kernel_inputs: Any, op: str) -> list[Entry]:
     """The choices that we add to stock Inductor's."""
     # "mm-ah" is AutoHeuristic's second look at an mm that we have already entered.
-    if not (config.max_autotune or config.max_autotune_gemm) or op == "mm-ah":
+    if not describe.is_autotuning() or op == "mm-ah":
         return []
     entry = Entry(kernel_inputs, op)
     if config.distributed_max_autotune_gemm:  # its choices bypass preprocessing
-        Ledger.current().add_skipped(Decision.skipped(entry.problem, str(entry.plan)))
+        Ledger.current().add_settled(Decision.skipped(entry.problem, str(entry.plan)))
         return []
 
     # Last, so that the user's own filters see every choice; again, in case they were cleared.
@@ -83,7 +86,7 @@ def _resolve(choices: list[Any]) -> list[Any]:
 
     plan = entry.plan if isinstance(entry.plan, str) else rivals.refusal(contenders) or entry.plan
     if isinstance(plan, str) or isinstance(entry.gpu, str):
-        ledger.add_skipped(Decision.skipped(entry.problem, str(plan)))
+        ledger.add_settled(Decision.skipped(entry.problem, str(plan)))
         return stock_path
 
     named = rivals.by_name(contenders)
@@ -98,7 +101,7 @@ def _resolve(choices: list[Any]) -> list[Any]:
     site = Site(entry, arena, named, tuning, wait_for_rivals)
     ledger.add(site)
     is_declined = tuning.decision is not None and tuning.decision.winner is None
-    if can_defer(contenders) and not is_declined:
+    if can_defer(contenders) and not is_declined and entry.pin.backend is None:
         return [DeferredChoice(site, stock)]
     winner = site.winner()
     return stock_path if winner is None else [winner]

@@ -11,6 +11,7 @@ from ..decision import Decision
 from ..kernels.cost import RATES
 from ..problem import ELEMENT_BYTES
 from ..profiler.arena import Arena
+from ..recall import usable_finalists
 from ..search.runoff import Rival
 from ..tuner import Tuning
 from .nodes import CutlassChoice
@@ -35,11 +36,16 @@ class Site:
         self.outcome: Decision | None = None
         """What is lowered here. It stays ``None`` if the GEMM turns out to be unused."""
         self._rivals = rivals
+        self._pin, self._search = entry.pin, entry.settings.search
         self._wait_for_rivals = wait_for_rivals
 
     @functools.cached_property
     def _decision(self) -> Decision:
-        self.outcome = self.tuning.finish(self._wait_for_rivals)
+        alone = self.tuning.finish(self._wait_for_rivals)
+        usable = functools.partial(
+            usable_finalists, alone, self.arena.gpu, self._rivals, self._search
+        )
+        self.outcome = self._pin.applied_to(alone, usable)
         return self.outcome
 
     @functools.cached_property

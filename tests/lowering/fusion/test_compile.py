@@ -1,0 +1,217 @@
+"""Through torch.compile, with the CPU stand-in."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import config as inductor
+from torch._inductor.utils import fresh_cache
+
+import torch_cutlass_tune as tune
+from torch_cutlass_tune import store
+from torch_cutlass_tune.lowering.fusion.alternatives import Alternative
+
+from ..stand_in import FusedLauncher
+from .cases import MODE, Compiles, fused
+from .chains import assert_agrees
+
+
+class TestForced(Compiles):
+    device = "cpu"
+
+    @pytest.fixture
+    def backend(self, stand_in):
+        self.launched = lambda call: {c.kernel for c in stand_in.launches_of(call)}
+
+
+def bias_relu(x, w, b):
+    return F.linear(x, w, b).relu()
+
+
+def is_fused(candidate):
+    return "_fused_" in candidate.kernel or "_gated_" in candidate.kernel
+
+
+@pytest.fixture
+def run(stand_in):
+    def run(function=bias_relu, *, fused_us=4.0, plain_us=5.0, **settings):
+        """Whether each of our kernels that one call launches is fused. The library takes 10 us."""
+        torch.compiler.reset()
+        tune.decisions(reset=True)
+        tune.stats(reset=True)
+        stand_in.time_of = lambda candidate: fused_us if is_fused(candidate) else plain_us
+        inputs = [torch.randn(shape).bfloat16() for shape in ((40, 64), (72, 64), (72,))]
+        with inductor.patch(fx_graph_cache=False, **settings):
+            compiled = torch.compile(function, mode=MODE)
+            assert_agrees(compiled(*inputs), function, inputs)
+        return list(map(is_fused, stand_in.launches_of(lambda: compiled(*inputs))))
+
+    return run
+
+
+def alternatives():
+    (decision,) = tune.decisions()
+    return {(f.name if "+" in f.name else "fused"): f.time_us for f in decision.alternatives}
+
+
+@pytest.mark.parametrize(
+    ("fused_us", "plain_us", "winner", "launched"),
+    [
+        (4, 5, "cutlass", [True]),
+        (6, 5, "cutlass", [False]),
+        (9.95, 11, "aten", []),
+        (9, 11, "cutlass", [True]),
+    ],
+)
+def test_the_fastest_whole_alternative_is_lowered(run, fused_us, plain_us, winner, launched):
+    assert run(fused_us=fused_us, plain_us=plain_us) == launched
+    (decision,) = tune.decisions()
+    assert (decision.winner, bool(decision.fused)) == (winner, launched == [True])
+    assert alternatives() == {
+        "fused": fused_us,
+        "cutlass + pointwise": plain_us,
+        "aten + pointwise": 10,
+    }
+    assert ("not fused with add, relu" in decision.reason) == (launched != [True])
+    assert (tune.stats().timings, tune.stats().fusions) == (6, launched == [True])
+
+
+def test_the_whole_decides_which_backend_runs_the_gemm(run, stand_in, monkeypatch):
+    compile_alternative = Alternative.compile
+
+    def slow_down_afterwards(self):
+        compile_alternative(self)
+        stand_in.time_of = lambda _: 20.0
+
+    monkeypatch.setattr(Alternative, "compile", slow_down_afterwards)
+    assert run(fused_us=20) == []
+    (decision,) = tune.decisions()
+    assert (decision.winner, decision.candidate) == ("aten", None)
+    assert "the GEMM alone went to cutlass" in decision.reason
+
+
+def test_a_norm_that_follows_runs_in_every_alternative(run, monkeypatch):
+    bind, ran = Alternative._bind, {}
+
+    def watched(self, operands):
+        call = bind(self, operands)
+        return lambda: ran.setdefault(self._backend, call())
+
+    def with_norm(x, w, b):
+        return F.layer_norm(bias_relu(x, w, b), (72,))
+
+    monkeypatch.setattr(Alternative, "_bind", watched)
+    assert run(with_norm) == [True]
+    assert ran.keys() == {"cutlass", "aten", None}
+    for (result,) in ran.values():
+        torch.testing.assert_close(result, ran["aten"][0], atol=0.05, rtol=0.05)
+    assert fused()[0].problem.epilogue.followed_by.startswith("var_mean ")
+
+    run()
+    assert fused()[0].source == "tuned"  # without the norm it is another contest
+
+
+@pytest.mark.parametrize(
+    "settings", [{"cutlass_tune_stock_fallback": False}, {"max_autotune_gemm_backends": "CUTLASS"}]
+)
+def test_without_the_stock_fallback_only_our_two_forms_compete(run, settings):
+    assert run(fused_us=30, plain_us=20, **settings) == [False]
+    assert alternatives() == {"fused": 30, "cutlass + pointwise": 20}
+
+
+def test_always_skips_the_contest_and_false_never_fuses(run):
+    assert run(fused_us=99, cutlass_tune_fuse_epilogues="always") == [True]
+    assert (alternatives(), tune.stats().timings) == ({"fused": 99}, 3)
+    assert run(cutlass_tune_fuse_epilogues=False) == [False]
+    assert (alternatives(), tune.stats().timings) == ({}, 3)
+
+
+@pytest.mark.parametrize("fused_us", [4, 6])
+@pytest.mark.parametrize("level", [0, 2])
+def test_a_stored_contest_is_served_without_timing_or_compiling_it(
+    run, monkeypatch, fused_us, level
+):
+    launched, times = run(fused_us=fused_us), alternatives()
+    monkeypatch.setattr(Alternative, "compile", lambda _: pytest.fail("compiled"))
+    assert run(fused_us=99, cutlass_tune_level=level) == launched
+    assert (alternatives(), tune.stats().timings) == (times, 0)
+    assert tune.decisions()[0].source == "stored"
+
+
+def test_a_miss_leaves_the_gemm_to_its_own_stored_decision(run):
+    run(cutlass_tune_fuse_epilogues=False)
+    assert run(cutlass_tune_level=0) == [False]
+    assert "not fused with add, relu: it needs a decision" in tune.decisions()[0].reason
+    with pytest.raises(Exception, match=r"bfloat16 \+ add, relu .* needs a decision"):
+        run(cutlass_tune_on_miss="error")
+
+
+def test_a_cached_graph_runs_its_fused_kernel_and_lists_it(stand_in):
+    inputs = [torch.randn(shape).bfloat16() for shape in ((40, 64), (72, 64), (72,))]
+    with inductor.patch(cutlass_tune_fuse_epilogues="always"):
+        first = torch.compile(bias_relu, mode=MODE)(*inputs)
+        (tuned,) = tune.decisions(reset=True)
+        torch.compiler.reset()
+        torch._inductor.codecache.PyCodeCache.cache_clear()
+        compiled = torch.compile(bias_relu, mode=MODE)
+        assert torch.equal(compiled(*inputs), first)
+    assert stand_in.launches_of(lambda: compiled(*inputs)) == [tuned.candidate]
+    assert [(d.source, d.fused, d.problem) for d in tune.decisions()] == [
+        ("stored", tuned.fused, tuned.problem)
+    ]
+
+
+def test_equal_layers_and_the_gemm_alone_are_each_tuned_once_without_the_store(run):
+    def layers(x, w, b):
+        return bias_relu(x, w, b), bias_relu(x * 2, w, b)
+
+    with fresh_cache():
+        assert run(layers, fused_us=6) == [False, False]
+    assert tune.stats().timings == 6
+
+
+def test_a_gated_pair_that_loses_runs_as_two_gemms(run):
+    def swiglu(x, w, b):
+        return F.silu(F.linear(x, w)) * F.linear(x, -w)
+
+    assert run(swiglu) == [True]
+    assert run(swiglu, fused_us=6, autotune_local_cache=False) == [False, False]
+
+
+def test_a_wrong_fused_kernel_is_rejected_and_the_gemm_is_tuned_alone(run, stand_in):
+    stand_in.corrupt = lambda candidate, out: out[-1:].add_(1) if is_fused(candidate) else None
+    assert run() == [False]
+    (decision,) = tune.decisions()
+    assert {failure.kind for failure in decision.failures} == {"wrong_result"}
+    assert "not fused with add, relu: no CUTLASS candidate worked" in decision.reason
+
+
+def test_a_fusion_is_not_kept_if_the_library_could_not_be_set_against_it(run, monkeypatch):
+    monkeypatch.setattr("torch_cutlass_tune.lowering.fusion.alternatives.PyCodeCache", None)
+    assert run() == [False]
+    assert "ATen could not be timed: launch: Inductor could not" in tune.decisions()[0].reason
+
+
+def test_the_collective_family_alone_says_why_it_does_not_fuse(run):
+    assert run(cutlass_tune_families=["collective"]) == [False]
+    assert "add 'cute' to cutlass_tune_families" in tune.decisions()[0].reason
+
+
+def test_operands_that_arrive_misaligned_run_on_aten(run, monkeypatch, caplog):
+    run()
+    monkeypatch.setattr(FusedLauncher, "bind", lambda *_: None)
+    torch._inductor.codecache.PyCodeCache.cache_clear()
+    assert run() == []
+    assert "+ add, relu runs on ATen" in caplog.text
+
+
+@pytest.mark.parametrize("step", ["mul 0 9", "side 7", "system 0", "constant x)", ""])
+def test_an_entry_with_a_damaged_epilogue_is_a_miss(run, cache_dir, step):
+    run(cutlass_tune_fuse_epilogues="always")
+    (path,) = (cache_dir / "decisions").glob("*/*.json")
+    fields = json.loads(path.read_text())
+    assert store.read(path).decision.problem == fused()[0].problem
+    fields["decision"]["problem"]["epilogue"]["steps"][2] = step
+    path.write_text(json.dumps(fields))
+    assert store.read(path) is None

@@ -1,0 +1,49 @@
+"""A function's regions, found without Inductor's passes and without lowering."""
+
+import torch
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from torch_cutlass_tune import evaluate
+from torch_cutlass_tune.kernels.cute.fused_kernel import Program
+from torch_cutlass_tune.lowering.fusion.extract import Surroundings
+from torch_cutlass_tune.lowering.fusion.flow import Flow
+from torch_cutlass_tune.lowering.fusion.regions import find_regions
+
+
+class Traced:
+    def __init__(self, function, *inputs):
+        flat = lambda *args: function(*args)  # noqa: E731
+        self.module = make_fx(flat, select_decomp_table(), tracing_mode="fake")(*inputs)
+        self.module.graph.eliminate_dead_code()
+        self.flow = Flow(self.module.graph)
+        self.regions = list(find_regions(self.module.graph, self.flow, lambda _: True))
+        self.inputs = inputs
+
+    @property
+    def region(self):
+        (region,) = self.regions
+        return region
+
+    @property
+    def epilogue(self):
+        return self.region.traced_problem().epilogue
+
+    @property
+    def readers(self):
+        return [kind for kind, _ in Program.of(self.region.traced_problem()).readers]
+
+    @property
+    def followed_by(self):
+        return Surroundings(self.region, self.flow).description.rpartition(" ")[0]
+
+    def run(self):
+        """With each value that a region writes taken from its epilogue."""
+        stock = torch.fx.Interpreter(self.module, garbage_collect_values=False)
+        stock.run(*self.inputs)
+        written = {}
+        for region in self.regions:
+            outputs = [torch.full_like(stock.env[node], torch.nan) for node in region.written]
+            evaluate.run(region.traced_problem(), [stock.env[x] for x in region.inputs], outputs)
+            written |= dict(zip(region.written, outputs, strict=True))
+        return torch.fx.Interpreter(self.module).run(*self.inputs, initial_env=written)

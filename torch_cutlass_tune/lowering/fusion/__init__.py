@@ -1,0 +1,60 @@
+"""Fuses the pointwise work after a graph's GEMMs into them, where that wins.
+
+It runs on the finished graph, after all of Inductor's passes and the user's, just before lowering.
+A region that loses stays as it is, and its GEMMs are pinned to the backend that won.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.pattern_matcher import stable_topological_sort
+
+from ... import devices, generator
+from ...problem import Gpu, Problem
+from .. import describe
+from ..caches import compile_settings
+from ..ledger import Ledger
+from ..pins import MARK, Pin
+from .contest import Contest
+from .flow import Flow, value_of
+from .products import Gemm
+from .regions import find_regions
+from .rewrite import rewrite
+
+
+def fuse_epilogues(lowering: Any) -> None:
+    """``lowering`` is the current ``GraphLowering``, which has not run yet."""
+    graph = lowering.graph
+    if not describe.is_autotuning() or getattr(config, "fallback_by_default", False):
+        return
+    used = {value_of(gemm.node).device for gemm in map(Gemm.of, graph.nodes) if gemm}
+    gpus = {device: gpu for device in used if isinstance(gpu := devices.gpu_of(device), Gpu)}
+    if not gpus or describe.compile_refusal() or Ledger.current().is_lent:
+        return
+    settings = compile_settings()
+    if not settings.fuse_epilogues:
+        return
+
+    def can_run(problem: Problem) -> bool:
+        return any(generator.rank(problem, gpu, settings.search) for gpu in gpus.values())
+
+    flow = Flow(graph)
+    contests = [
+        Contest(region, flow, gpus[device], settings)
+        for region in find_regions(graph, flow, functools.cache(can_run))
+        if (device := value_of(region.inputs[0]).device) in gpus
+    ]
+    outcomes = [(contest, contest.outcome()) for contest in contests]
+    # From the back, since a region's inputs may be nodes that an earlier one replaces.
+    for contest, decision in reversed(outcomes):
+        if decision.candidate is not None:
+            rewrite(graph, contest.region, decision, contest.gpu, settings.search)
+        else:
+            for gemm in contest.region.products.gemms:
+                gemm.node.meta[MARK] = Pin(decision.winner, decision)
+    if any(decision.candidate for _, decision in outcomes):
+        stable_topological_sort(graph)
+        lowering.garbage_collect_values = False  # its list of last uses is out of date

@@ -1,0 +1,89 @@
+"""Has Inductor compile the alternatives to a fused kernel, and runs them under our timer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from ...deadline import spending
+from ...decision import Backend
+from ...kernels.family import LaunchError
+from ...problem import ALIGNMENT_BYTES
+from ...profiler.arena import RivalRunner
+from ...profiler.operands import OperandSet, View
+from ..ledger import Ledger
+from .aten_ops import dtype_of
+from .extract import Excerpt
+from .flow import value_of
+
+# Pointwise kernels get the few configurations of a plain compile: tuning them takes many seconds.
+_SETTINGS = {
+    "max_autotune": False,
+    "max_autotune_gemm": True,
+    "max_autotune_pointwise": False,
+    "coordinate_descent_tuning": False,
+    "graph_partition": False,
+    "triton.cudagraphs": False,
+}
+
+
+def view_of(node: Node) -> View:
+    value = value_of(node)
+    offset = int(value.storage_offset()) % ALIGNMENT_BYTES
+    return View(node.name, tuple(value.shape), tuple(value.stride()), offset, dtype_of(node))
+
+
+class Alternative:
+    """An excerpt whose GEMMs, if it has any, go to ``backend``.
+
+    It reads those of its inputs that are among ``written`` from the fused kernel's outputs.
+    """
+
+    def __init__(
+        self, excerpt: Excerpt, backend: Backend | None = None, written: Sequence[Node] = ()
+    ) -> None:
+        self._excerpt, self._backend, self._written = excerpt, backend, list(written)
+        self._call: Callable[[list[Any]], object] | str = "it was not compiled"
+
+    @property
+    def runner(self) -> RivalRunner:
+        views = tuple(view_of(node) for node in self._excerpt.inputs if node not in self._written)
+        return RivalRunner(views, self._bind)
+
+    def compile(self) -> None:
+        """Tunes its GEMMs on the way. A failure is left to the contest, which records it."""
+        examples = list(map(value_of, self._excerpt.inputs))
+        graph = GraphLowering(
+            self._excerpt.module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True
+        )
+        ledger = Ledger.current().lend_to(graph)
+        try:
+            with V.set_graph_handler(graph), config.patch(_SETTINGS):
+                graph.run(*examples)
+                for decision in ledger.decisions():
+                    if decision.winner != self._backend:
+                        self._call = f"{self._backend} has no kernel for it: {decision.reason}"
+                        return
+                with spending():
+                    code, _ = graph.codegen()
+                    key, path = PyCodeCache.write(code.value)
+                    self._call = PyCodeCache.load_by_key_path(key, path, attrs=graph.constants).call
+        except Exception as error:  # Inductor and Triton raise many kinds
+            self._call = f"Inductor could not compile it: {error!r}"
+
+    def _bind(self, operands: OperandSet) -> Callable[[], object]:
+        if isinstance(call := self._call, str):
+            raise LaunchError(call)
+        tensors = [
+            operands.outputs[self._written.index(node)].view(value_of(node).shape)
+            if node in self._written
+            else operands.tensor(view_of(node))
+            for node in self._excerpt.inputs
+        ]
+        return lambda: call(list(tensors))  # it empties the list

@@ -1,0 +1,56 @@
+"""Reads tensors of any shape as the rows and columns of a GEMM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from ...epilogue import Input
+from ...problem import ALIGNMENT_BYTES, Operand
+from .aten_ops import dtype_of
+from .flow import value_of
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    aligned: bool
+
+    @classmethod
+    def traced(cls, node: Node) -> Layout:
+        value = value_of(node)
+        is_aligned = value.storage_offset() * value.element_size() % ALIGNMENT_BYTES == 0
+        return cls(tuple(value.shape), tuple(value.stride()), dtype_of(node), is_aligned)
+
+    def as_operand(self) -> Operand:
+        return Operand.broadcast(self.shape, self.strides, self.aligned)
+
+    def as_side(self, frame: tuple[int, ...], batch: int, m: int, width: int) -> Input | None:
+        """When it is broadcast to ``frame``, which is then viewed as rows of ``width``.
+
+        ``None`` if its columns are not evenly spaced, or its rows take more than two strides.
+        """
+        own = [0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True)]
+        strides = [0] * (len(frame) - len(own)) + own
+        runs: list[tuple[int, int]] = []  # of evenly spaced elements, innermost first
+        for size, stride in zip(frame[::-1], strides[::-1], strict=False):
+            if runs and stride == runs[-1][0] * runs[-1][1]:
+                runs[-1] = (runs[-1][0] * size, runs[-1][1])
+            elif size > 1:
+                runs.append((size, stride))
+        if not runs or runs[0][0] % width:
+            return None
+        (length, col), *rows = runs
+        if length > width:
+            rows.insert(0, (length // width, col * width))
+
+        if len(rows) == 2:
+            (period, row), (_, outer) = rows
+            return Input(self.dtype, (outer, row, col), period, aligned=self.aligned)
+        if len(rows) > 2:
+            return None
+        row = rows[0][1] if rows and batch * m > 1 else 0
+        return Input(self.dtype, (m * row if batch > 1 else 0, row, col), m, aligned=self.aligned)

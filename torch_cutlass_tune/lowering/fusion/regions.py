@@ -1,0 +1,182 @@
+"""Finds what each GEMM's kernel could compute, and which of that it has to write."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import networkx
+from torch.fx import Graph, Node
+
+from ...epilogue import MAX_SIDES, MAX_STEPS, MAX_STORES, Epilogue, Input, Output, Step
+from ...problem import Problem
+from .aten_ops import UnknownError, dtype_of
+from .flow import Flow, is_static, is_stored, is_view, op_of, value_of
+from .layouts import Layout
+from .products import Gemm, Products
+from .translate import MAX_DEPTH, Side, Translator
+
+
+@dataclass(frozen=True)
+class Region:
+    products: Products
+    members: tuple[Node, ...]
+    """The GEMMs' results and all that can be computed from them in the epilogue, in order."""
+    written: tuple[Node, ...]
+    """The members that go to memory. Inductor computes any other that is used from these."""
+    absorbed: frozenset[Node]
+    steps: tuple[str, ...]
+    sides: tuple[Side, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def inputs(self) -> list[Node]:
+        """In the order in which the kernel takes them."""
+        return [self.products.gemms[0].a, *self.products.weights, *(s.node for s in self.sides)]
+
+    def problem(self, layouts: Sequence[Layout], followed_by: str = "") -> Problem | None:
+        """Given how ``inputs`` lie in memory, unless a side input cannot be read so."""
+        gemm, (batch, m, n) = self.products.gemms[0], self.products.shape
+        a, b, *second = layouts[: 1 + len(self.products.weights)]
+        sides = [
+            side.as_input(layout, self.products.shape)
+            for side, layout in zip(self.sides, layouts[2 + len(second) :], strict=True)
+        ]
+        if None in sides:
+            return None
+        k, second_b = a.shape[-1], None
+        for layout in second:
+            strides = layout.as_operand().strides
+            offset = n * strides[2] if self.products.stacked else 0
+            second_b = Input(layout.dtype, strides, k, offset, layout.aligned)
+        epilogue = Epilogue(
+            self.steps, (*filter(None, sides),), self.outputs, second_b, followed_by
+        )
+        op = op_of(gemm.node).__name__
+        return Problem(
+            op, a.dtype, batch, m, n, k, a.as_operand(), b.as_operand(), epilogue=epilogue
+        )
+
+    def traced_problem(self, followed_by: str = "") -> Problem:
+        problem = self.problem(list(map(Layout.traced, self.inputs)), followed_by)
+        assert problem is not None
+        return problem
+
+
+def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -> Iterator[Region]:
+    """In the graph's order. A gated form is only taken if we ``can_run`` it."""
+    gemms = [gemm for gemm in map(Gemm.of, graph.nodes) if gemm is not None]
+    siblings = defaultdict(list)
+    for gemm in gemms:
+        siblings[gemm.input_key, flow.stretch[gemm.node]].append(gemm)
+
+    kept: set[Node] = set()
+    for gemm in gemms:
+        others = siblings[gemm.input_key, flow.stretch[gemm.node]]
+        if gemm not in others:
+            continue  # it is the second of a pair
+        others.remove(gemm)
+        place = flow.place[gemm.node]
+        forms = [Products((gemm, x)) for x in others if flow.last_kernel_before[x.b] < place]
+        forms += [Products((gemm,), stacked=True)] if gemm.shape[2] % 2 == 0 else []
+        gated = (_region(products, flow, kept) for products in forms)
+        usable = (r for r in gated if r and _mixes_products(r) and can_run(r.traced_problem()))
+        if region := next(usable, None) or _region(Products((gemm,)), flow, kept):
+            for partner in region.products.gemms[1:]:
+                others.remove(partner)
+            kept.update(region.written)
+            yield region
+
+
+def _region(products: Products, flow: Flow, kept: Collection[Node]) -> Region | None:
+    """The longest chain that fits in a kernel, unless that is just the GEMM."""
+    results = [gemm.result for gemm in products.gemms]
+    members = _grow(products, flow, kept)
+    while len(members) > len(results):
+        written = _cheapest_to_write(members, results)
+        if set(written) <= set(results):
+            return None
+        translator = Translator(products, set(members), flow, kept)
+        try:
+            outputs = tuple(Output(dtype_of(node), translator.places(node)) for node in written)
+        except UnknownError:  # too deep
+            outputs = ()
+        steps, sides = tuple(translator.steps.texts), tuple(translator.sides)
+        stores = sum(len(output.steps) for output in outputs)
+        if outputs and len(steps) <= MAX_STEPS and len(sides) <= MAX_SIDES and stores <= MAX_STORES:
+            absorbed = frozenset(translator.absorbed)
+            return Region(products, tuple(members), written, absorbed, steps, sides, outputs)
+        members.pop()
+    return None
+
+
+def _grow(products: Products, flow: Flow, kept: Collection[Node]) -> list[Node]:
+    """The results, and then the other members in the graph's order."""
+    members = dict.fromkeys(gemm.result for gemm in products.gemms)
+    translator = Translator(products, members, flow, kept)
+    stretch = flow.stretch[products.gemms[0].node]
+    size = math.prod(products.shape)
+
+    def fits(node: Node) -> bool:
+        if not is_static(node):  # a split into halves
+            return bool(node.users) and None not in map(products.half_taken_by, node.users)
+        value = value_of(node)
+        if value.numel() not in (size, 2 * size):
+            return False
+        if not (is_view(node) or value.is_contiguous()):
+            return False
+        try:
+            translator.places(node)
+        except UnknownError:
+            return False
+        return True
+
+    waiting = sorted({(flow.place[user], user) for result in members for user in result.users})
+    seen = {node for _, node in waiting}
+    while waiting and len(members) < MAX_DEPTH:
+        _, node = heapq.heappop(waiting)
+        if node.op != "call_function" or flow.stretch[node] != stretch:
+            continue
+        members[node] = None
+        if not fits(node):
+            del members[node]
+            continue
+        for user in node.users.keys() - seen:
+            seen.add(user)
+            heapq.heappush(waiting, (flow.place[user], user))
+    return list(members)
+
+
+def _cheapest_to_write(members: Sequence[Node], results: Collection[Node]) -> tuple[Node, ...]:
+    """What must be in memory, and the fewest further bytes from which the rest can be computed.
+
+    That is a minimum cut. Of equal ones it is the latest, which leaves most work in the epilogue.
+    """
+    inside = set(members)
+    network = networkx.DiGraph()
+    network.add_nodes_from(("GEMM", "users"))
+    required = set()
+    for node in members:
+        can_write = node in results or not (is_view(node) or dtype_of(node) == "bool")
+        if can_write and is_stored(node):
+            required.add(node)
+        cost = {"capacity": 0 if node in required else value_of(node).nbytes} if can_write else {}
+        network.add_edge((node, "in"), (node, "out"), **cost)
+        for user in node.users:
+            network.add_edge((node, "out"), (user, "in") if user in inside else "users")
+    network.add_edges_from(("GEMM", (result, "in")) for result in results)
+    _, (before, _) = networkx.minimum_cut(network, "GEMM", "users")
+    cut = {node for node in members if (node, "in") in before and (node, "out") not in before}
+    return tuple(node for node in members if node in cut | required)
+
+
+def _mixes_products(region: Region) -> bool:
+    """Whether anything is computed from both products."""
+    sources: list[set[float]] = []
+    for step in map(Step.parse, region.steps):
+        own = {step.number} if step.op == "product" else set()
+        sources.append(own.union(*(sources[arg] for arg in step.args)))
+    return any(len(products) == 2 for products in sources)

@@ -1,0 +1,108 @@
+"""Puts a fused kernel that has won into the graph, and lowers it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch.fx import Graph, Node
+
+from ... import recall, runtime
+from ...decision import Decision
+from ...problem import Gpu
+from ...settings import Search
+from .. import describe
+from ..ledger import Ledger
+from ..nodes import CutlassGemm
+from .flow import is_fusible, value_of
+from .layouts import Layout
+from .regions import Region
+
+
+def rewrite(graph: Graph, region: Region, decision: Decision, gpu: Gpu, search: Search) -> None:
+    """The new node may come before its inputs, so the graph must be sorted afterwards."""
+    gemms = [gemm.node for gemm in region.products.gemms]
+    with graph.inserting_before(gemms[0]):
+        fused = graph.call_function(_lowering(region, decision, gpu, search), (*region.inputs,))
+        fused.meta = {**gemms[0].meta, "val": tuple(map(value_of, region.written))}
+        for index, old in enumerate(region.written):
+            new = graph.call_function(operator.getitem, (fused, index))
+            new.meta = dict(old.meta)
+            old.replace_all_uses_with(new)
+            if old in (strides := V.graph.user_visible_output_strides):
+                strides[new] = strides[old]
+    _erase_unused(graph, [*gemms, *region.members], gemms)
+
+
+def _erase_unused(graph: Graph, suspects: Iterable[Node], gemms: Sequence[Node]) -> None:
+    waiting = list(suspects)
+    while waiting:
+        node = waiting.pop()
+        is_unused = not (node._erased or node.users or node.is_impure())
+        if is_unused and (node in gemms or is_fusible(node)):
+            waiting += node.all_input_nodes
+            graph.erase_node(node)
+
+
+def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> Callable[..., Any]:
+    tuned, candidate = decision.problem, decision.candidate
+    assert candidate is not None
+    assert tuned.epilogue is not None
+    followed_by = tuned.epilogue.followed_by
+    traced = list(map(Layout.traced, region.inputs))
+    written = list(map(value_of, region.written))
+
+    def cutlass_tune_fused(*boxes: Any) -> list[Any]:
+        Ledger.current().add_settled(decision)
+        inputs = [_in_memory(box, layout) for box, layout in zip(boxes, traced, strict=True)]
+        # Inductor may have padded or moved an input. Mostly the same kernel can still read it.
+        found = list(map(_layout_of, inputs, traced))
+        problem = region.problem(found, followed_by)
+        if problem != tuned and not (
+            problem and recall.is_offered(candidate, problem, gpu, search)
+        ):
+            problem = tuned
+            inputs = [
+                node if has == wanted else _copied(node, wanted)
+                for node, has, wanted in zip(inputs, found, traced, strict=True)
+            ]
+        assert problem is not None
+
+        *others, last = written
+        results = [
+            lowering.empty_strided(x.shape, None, dtype=x.dtype, device=x.device) for x in others
+        ]
+        layout = ir.FixedLayout(last.device, last.dtype, list(last.shape))
+        spec = runtime.spec_of(problem, candidate, gpu.sms)
+        kernel = CutlassGemm(layout, inputs, spec, runtime.FusedGemm, also_writes=results)
+        return [*results, ir.TensorBox.create(kernel)]
+
+    cutlass_tune_fused._inductor_lowering_function = True  # type: ignore[attr-defined]
+    return cutlass_tune_fused
+
+
+def _in_memory(box: Any, traced: Layout) -> Any:
+    node = ir.ExternKernel.realize_input(box)
+    if isinstance(node.get_layout(), ir.FlexibleLayout):
+        if 0 in traced.strides:  # a broadcast that Inductor has written out
+            ir.as_storage_and_layout(node, freeze=True)
+        else:
+            ir.as_storage_and_layout(node, freeze=True, exact_strides=traced.strides)
+    return node
+
+
+def _layout_of(node: Any, traced: Layout) -> Layout:
+    strides = describe.strides_of(node)
+    return Layout(traced.shape, strides, traced.dtype, not ir.is_unaligned(node))
+
+
+def _copied(node: Any, traced: Layout) -> Any:
+    copy = lowering.clone(
+        ir.TensorBox(node) if isinstance(node, ir.StorageBox) else ir.TensorBox.create(node)
+    )
+    return ir.ExternKernel.realize_input(
+        ir.ExternKernel.require_exact_strides(copy, traced.strides)
+    )

@@ -1,0 +1,177 @@
+"""Turns the nodes after a GEMM into the steps and side inputs of an epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from torch._inductor import config
+from torch.fx import Node
+
+from ...epilogue import DTYPE_BYTES, Input
+from . import aten_ops
+from .aten_ops import Steps, UnknownError, constant_of, dtype_of
+from .flow import (
+    Flow,
+    base_of,
+    first_input,
+    is_fusible,
+    is_reshape,
+    is_static,
+    is_stored,
+    is_view,
+    value_of,
+)
+from .layouts import Layout
+from .products import Products
+
+MAX_DEPTH = 64
+"""Of a chain. Each link takes several of Python's frames."""
+
+Frame = tuple[int, ...]
+"""The shape, of as many elements as the product, to which a tensor is broadcast."""
+
+Half = int | None
+"""Which half is meant, of a tensor that is twice as wide as the output."""
+
+
+@dataclass(frozen=True)
+class Side:
+    node: Node
+    frame: Frame
+    half: Half
+
+    def as_input(self, layout: Layout, shape: tuple[int, int, int]) -> Input | None:
+        batch, m, n = shape
+        found = layout.as_side(self.frame, batch, m, n if self.half is None else 2 * n)
+        return found and replace(found, offset=(self.half or 0) * n * found.strides[2])
+
+
+class Translator:
+    """``members`` depend on the products. ``kept`` are written by earlier fused kernels."""
+
+    def __init__(
+        self, products: Products, members: Collection[Node], flow: Flow, kept: Collection[Node]
+    ) -> None:
+        self.steps = Steps()
+        self.sides: list[Side] = []
+        self.absorbed: set[Node] = set()
+        """Work on the side inputs that the epilogue does too."""
+        self._products, self._members, self._flow, self._kept = products, members, flow, kept
+        self._first = products.gemms[0].node
+        self._places: dict[tuple[Node, Frame, Half], int] = {}
+        self._depth = 0
+
+    def places(self, member: Node) -> tuple[int, ...]:
+        """One step, or one for each half. Raises ``UnknownError``."""
+        frame = tuple(value_of(member).shape)
+        is_wide = math.prod(frame) > math.prod(self._products.shape)
+        return tuple(self._place(member, frame, half) for half in ((0, 1) if is_wide else (None,)))
+
+    def _place(self, node: Node, frame: Frame, half: Half) -> int:
+        if not is_static(node) or self._depth > MAX_DEPTH:
+            raise UnknownError
+        if value_of(node).numel() == math.prod(frame):
+            frame = tuple(value_of(node).shape)
+        elif node in self._members:
+            raise UnknownError  # the product itself would be broadcast
+        if (node, frame, half) not in self._places:
+            self._depth += 1
+            try:
+                translate = self._member if node in self._members else self._outsider
+                self._places[node, frame, half] = translate(node, frame, half)
+            finally:
+                self._depth -= 1
+        return self._places[node, frame, half]
+
+    def _member(self, node: Node, frame: Frame, half: Half) -> int:
+        for index, gemm in enumerate(self._products.gemms):
+            if node is gemm.result:
+                place = self.steps.scaled(self.steps.source("product", half or index), gemm.alpha)
+                if gemm.bias is not None:
+                    bias = self._place(gemm.bias, tuple(value_of(gemm.node).shape), half)
+                    place = self.steps.add("add", place, self.steps.scaled(bias, gemm.beta))
+                # As if it had gone through memory, so that results do not depend on who won.
+                return self.steps.rounded(place, dtype_of(node))
+        if (taken := self._products.half_taken_by(node)) is not None:
+            whole = first_input(node)
+            whole = whole if is_static(whole) else first_input(whole)
+            return self._place(whole, tuple(value_of(whole).shape), taken)
+        if half is not None and (parts := self._products.halves_joined_by(node)):
+            return self._place(parts[half], tuple(value_of(parts[half]).shape), None)
+        return self._computed(node, frame, half)
+
+    def _computed(self, node: Node, frame: Frame, half: Half) -> int:
+        if is_reshape(node) and tuple(value_of(node).shape) == frame:
+            return self._place(first_input(node), frame, half)
+        place = aten_ops.translate(node, self.steps, lambda arg: self._place(arg, frame, half))
+        return (
+            self.steps.rounded(place, dtype_of(node)) if config.emulate_precision_casts else place
+        )
+
+    def _outsider(self, node: Node, frame: Frame, half: Half) -> int:
+        flow = self._flow
+        if (constant := constant_of(node)) is not None:
+            self.absorbed.add(node)
+            return self.steps.constant(constant)
+        if flow.last_kernel_before[node] >= flow.place[self._first]:
+            raise UnknownError  # it is not there yet when the GEMM runs
+        if self._is_worth_absorbing(node, frame):
+            before = len(self.steps.texts), list(self.sides), set(self.absorbed), dict(self._places)
+            try:
+                place = self._computed(node, frame, half)
+            except UnknownError:
+                self.steps.truncate(before[0])
+                self.sides, self.absorbed, self._places = before[1:]
+            else:
+                self.absorbed.add(node)
+                return place
+        return self._side(Side(node, frame, half))
+
+    def _side(self, side: Side) -> int:
+        node, base = side.node, base_of(side.node)
+        if (
+            dtype_of(node) not in DTYPE_BYTES
+            or value_of(node).device != value_of(self._first).device
+        ):
+            raise UnknownError
+        if side.as_input(Layout.traced(node), self._products.shape) is None:
+            raise UnknownError
+        # Such a matrix, like dropout's noise, would be written to memory for our sake alone.
+        if self._is_lazy(base) and not self._is_early(base) and self._is_large(base):
+            raise UnknownError
+        self.sides.append(side)
+        return self.steps.source("side", len(self.sides) - 1, dtype_of(node))
+
+    def _is_worth_absorbing(self, node: Node, frame: Frame) -> bool:
+        if is_view(node):
+            return is_reshape(node) and tuple(value_of(node).shape) == frame
+        if not self._is_lazy(node) or self._flow.stretch[node] != self._flow.stretch[self._first]:
+            return False
+        # Otherwise a residual would be summed anew from all the layers before it.
+        return not self._is_early(node) or self._has_one_large_source(node)
+
+    def _is_lazy(self, node: Node) -> bool:
+        """Whether it may not be in memory when the GEMM runs."""
+        is_written = node in self._kept or (self._is_early(node) and is_stored(node))
+        return is_fusible(node) and not is_written
+
+    def _is_early(self, node: Node) -> bool:
+        """Whether something needs it before the GEMM anyway."""
+        return self._flow.first_kernel_after[node] <= self._flow.place[self._first]
+
+    def _is_large(self, node: Node) -> bool:
+        return not is_static(node) or value_of(node).numel() >= math.prod(self._products.shape)
+
+    def _has_one_large_source(self, node: Node) -> bool:
+        waiting, seen, sources = [node], {node}, 0
+        while waiting and sources < 2 and len(seen) <= MAX_DEPTH:
+            node = waiting.pop()
+            if self._is_lazy(node):
+                inputs = {base_of(x) for x in node.all_input_nodes} - seen
+                waiting += filter(self._is_large, inputs)
+                seen |= inputs
+            else:
+                sources += 1
+        return not waiting and sources < 2
