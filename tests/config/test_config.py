@@ -51,6 +51,7 @@ BAD = [
     *(("cutlass_tune_level", value, "0 to 4") for value in (-1, 5, "2", True, None)),
     *(("cutlass_tune_max_refine_iters", value, "0 or more") for value in (-1, 1.5, None)),
     *(("cutlass_tune_on_miss", value, "'fallback' or 'error'") for value in ("raise", [], None)),
+    *(("cutlass_tune_fuse_epilogues", value, "False or 'always'") for value in ("never", 2, None)),
     *(
         (f"cutlass_tune_{name}", value, "True or False")
         for name in ("basin_probes", "runoff", "stock_fallback")
@@ -110,6 +111,8 @@ def test_families_are_read_however_a_list_is_written(text, monkeypatch):
         ("total_time_limit_s", "600", 600),
         ("stock_fallback", "0", False),
         ("on_miss", "Error", "error"),
+        ("fuse_epilogues", "Always", "always"),
+        ("fuse_epilogues", "0", False),
     ],
 )
 def test_each_search_setting_is_read_from_the_environment(name, text, value, monkeypatch):

@@ -25,7 +25,7 @@ def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     sample = DATA / f"decision_format_{version}.json"
     store.save(cache_dir, store.read(sample))
@@ -33,15 +33,24 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
 
     expected = json.loads(sample.read_text()) | {"format": store.FORMAT}
     conditions, decision = expected["conditions"], expected["decision"]
-    conditions["kernels"] = conditions["tuner"] = conditions.pop("sources")
-    conditions["search"].setdefault("families", None)
-    conditions["search"].update(
-        level=2, basin_probes=False, max_refine_iters=0, runoff=True, time_limit_s=None
-    )
+    if version < 3:
+        conditions["kernels"] = conditions["tuner"] = conditions.pop("sources")
+        conditions["search"].setdefault("families", None)
+        conditions["search"].update(
+            level=2, basin_probes=False, max_refine_iters=0, runoff=True, time_limit_s=None
+        )
+    decision.update(fused=[], alternatives=[])
+    decision["problem"]["epilogue"] = None
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0} | finalist for finalist in decision["finalists"]]
     assert json.loads(path.read_text()) == expected
+
+
+def test_a_gemm_without_an_epilogue_keeps_the_directory_that_format_3_gave_it():
+    assert (
+        store.read(DATA / "decision_format_3.json").key.name == "523600dffd553aaaa04c0c5c028173a0"
+    )
 
 
 def test_the_samples_of_earlier_formats_say_what_they_did():
@@ -79,7 +88,7 @@ def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_d
         lambda text: text[:200],
         lambda text: "",
         lambda text: "[]",
-        lambda text: text.replace('"format": 3', '"format": 99'),
+        lambda text: text.replace(f'"format": {store.FORMAT}', '"format": 99'),
         lambda text: text.replace('"swizzle": 2', '"swizzle": 0'),
         lambda text: text.replace('"finalists"', '"other"'),
         lambda text: text.replace('"batch": 1', '"batch": 2'),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch._inductor import ir
@@ -25,21 +24,12 @@ def write_at_top(wrapper: Any, line: str) -> None:
 
 
 class CutlassGemm(ir.ExternKernelOut):
-    """``also_writes`` are further outputs, which are handed to it after the inputs."""
+    runner: type = runtime.Gemm
 
-    def __init__(
-        self,
-        layout: Any,
-        inputs: list[Any],
-        spec: str,
-        runner: type = runtime.Gemm,
-        also_writes: Sequence[Any] = (),
-    ) -> None:
+    def __init__(self, layout: Any, inputs: list[Any], spec: str) -> None:
         name = f"cutlass_tune_{digest(spec)[:10]}"
-        super().__init__(layout, [*inputs, *also_writes], python_kernel_name=name)
-        self.definition = f"{name} = {RUNTIME}.{runner.__name__}({spec!r})"
-        nothing = ir.NoneLayout(device=layout.device)
-        self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in also_writes]
+        super().__init__(layout, inputs, python_kernel_name=name)
+        self.definition = f"{name} = {RUNTIME}.{self.runner.__name__}({spec!r})"
 
     def codegen(self, wrapper: Any) -> None:
         write_at_top(wrapper, self.definition)

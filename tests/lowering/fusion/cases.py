@@ -3,11 +3,14 @@
 A subclass gives ``device``, and ``launched``: the names of our kernels that a call launches.
 """
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import config as inductor
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import run_and_get_code
 
 import torch_cutlass_tune as tune
 
@@ -101,6 +104,17 @@ class Compiles:
     def test_all_inputs_may_share_one_buffer(self):
         square = self.new(128, 128) / 4
         self.check(lambda a, b, c: (a @ b).tanh() * a + c, square, square.T, square[0])
+
+    @pytest.mark.parametrize("other_use", [None, "returned", "read later", "as A", "transposed"])
+    def test_it_writes_over_a_side_input_only_if_nothing_else_needs_it(self, other_use):
+        def function(x, w):
+            side = w @ x
+            y = ((side if other_use == "as A" else side.cos()) @ w).relu()
+            y = y * (side.T if other_use == "transposed" else side)
+            return {"returned": (y, side), "read later": side @ y}.get(other_use, y)
+
+        _, (code,) = run_and_get_code(self.check, function, *self.new(2, 64, 64) / 8)
+        assert bool(re.search(r"(buf\d+), out=\1\)", code)) == (other_use is None)
 
     def test_an_input_that_inductor_has_padded_is_read_where_it_lies(self):
         def function(x, w, v):

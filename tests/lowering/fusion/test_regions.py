@@ -120,6 +120,11 @@ def test_alpha_beta_and_the_bias_of_a_batch_become_steps():
     assert (traced.readers, traced.region.traced_problem().batch) == (["Row"], 3)
 
 
+def test_the_cast_of_a_bias_is_part_of_the_epilogue():
+    traced = checked(lambda x, w, b: F.linear(x, w, b.to(x.dtype)).relu(), X, W, new(48).float())
+    assert [side.dtype for side in traced.epilogue.sides] == ["float32"]
+
+
 def test_a_bias_is_not_read_with_beta_0():
     bias = torch.full((48,), torch.nan, dtype=torch.bfloat16)
     traced = checked(lambda c, x, w: torch.addmm(c, x, w.T, beta=0).relu(), bias, X[0], W)

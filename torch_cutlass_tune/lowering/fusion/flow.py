@@ -88,6 +88,12 @@ def base_of(node: Node) -> Node:
     return node
 
 
+def placement(node: Node) -> tuple[object, object]:
+    """The stream and the memory pool that the user has put it in, if any."""
+    annotations = node.meta.get("custom", {})
+    return annotations.get("stream"), annotations.get("mempool")
+
+
 def _is_barrier(node: Node) -> bool:
     if node.op != "call_function":
         return False
@@ -100,16 +106,16 @@ class Flow:
     def __init__(self, graph: Graph) -> None:
         self.place = {node: place for place, node in enumerate(graph.nodes)}
         self.stretch: dict[Node, int] = {}
-        """No work may move out of its stretch, which ends at a mutation or a change of stream."""
+        """No work may move out of its stretch, which ends at a mutation or a new placement."""
         self.last_kernel_before: dict[Node, int] = {}
         """The place of the last kernel that it depends on, or is."""
         self.first_kernel_after: dict[Node, float] = {}
         """The place of the first kernel that depends on it."""
 
-        stretch, stream = 0, None
+        stretch, here = 0, None
         for node, place in self.place.items():
-            before, stream = stream, node.meta.get("custom", {}).get("stream")
-            stretch += stream != before or _is_barrier(node)
+            before, here = here, placement(node)
+            stretch += here != before or _is_barrier(node)
             self.stretch[node] = stretch
             stretch += _is_barrier(node)
             if node.op == "call_function" and not is_fusible(node):

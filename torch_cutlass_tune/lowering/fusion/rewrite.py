@@ -16,7 +16,7 @@ from ...problem import Gpu
 from ...settings import Search
 from .. import describe
 from ..ledger import Ledger
-from ..nodes import CutlassGemm
+from .call import FusedCall
 from .flow import is_fusible, value_of
 from .layouts import Layout
 from .regions import Region
@@ -77,7 +77,7 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
         ]
         layout = ir.FixedLayout(last.device, last.dtype, list(last.shape))
         spec = runtime.spec_of(problem, candidate, gpu.sms)
-        kernel = CutlassGemm(layout, inputs, spec, runtime.FusedGemm, also_writes=results)
+        kernel = FusedCall(layout, inputs, spec, len(inputs) - len(region.sides), results)
         return [*results, ir.TensorBox.create(kernel)]
 
     cutlass_tune_fused._inductor_lowering_function = True  # type: ignore[attr-defined]

@@ -154,7 +154,9 @@ class Translator:
 
     def _is_lazy(self, node: Node) -> bool:
         """Whether it may not be in memory when the GEMM runs."""
-        is_written = node in self._kept or (self._is_early(node) and is_stored(node))
+        is_our_bias = len(node.users) == 1 and any(node is x.bias for x in self._products.gemms)
+        is_stored_early = self._is_early(node) and is_stored(node) and not is_our_bias
+        is_written = node in self._kept or is_stored_early
         return is_fusible(node) and not is_written
 
     def _is_early(self, node: Node) -> bool:

@@ -1,0 +1,79 @@
+"""A fused kernel as a call in Inductor's generated code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch._inductor import config, ir
+from torch._inductor.codegen.wrapper import can_match_buffer_size
+from torch._inductor.virtualized import V
+
+from ... import runtime
+from ..nodes import CutlassGemm, write_at_top
+from .flow import placement
+
+
+class FusedCall(CutlassGemm):
+    """``also_writes`` are its outputs but the last. The inputs from ``first_side`` on are sides.
+
+    Like the pointwise kernel that it replaces, it writes over a side input that is read for the
+    last time. Otherwise a fused gradient would raise the peak of memory.
+    """
+
+    runner = runtime.FusedGemm
+
+    def __init__(
+        self, layout: Any, inputs: list[Any], spec: str, first_side: int, also_writes: Sequence[Any]
+    ) -> None:
+        super().__init__(layout, [*inputs, *also_writes], spec)
+        nothing = ir.NoneLayout(device=layout.device)
+        self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in also_writes]
+        self._sides = range(first_side, len(inputs))
+
+    def should_allocate(self) -> bool:
+        return False  # it is left to `codegen`
+
+    def codegen(self, wrapper: Any) -> None:
+        for index in self._sides:
+            if (buffer := self._dying_buffer(self.inputs[index], wrapper)) is not None:
+                write_at_top(wrapper, self.definition)
+                args = self.codegen_args()
+                wrapper.writeline(
+                    f"{self.python_kernel_name}({', '.join(args)}, out={args[index]})"
+                )
+                wrapper.codegen_inplace_reuse(buffer, self)
+                return
+        wrapper.codegen_allocation(self)
+        super().codegen(wrapper)
+
+    def _dying_buffer(self, side: Any, wrapper: Any) -> Any | None:
+        """The buffer that ``side`` fills, if Inductor may hand it on as soon as we have run."""
+        graph, name = V.graph, side.get_name()
+        node = graph.scheduler.name_to_node[self.get_operation_name()]
+        buffers = [
+            graph.graph_inputs_original.get(x.get_name()) or graph.get_buffer(x.get_name())
+            for x in self.inputs
+        ]
+        own = [buffer for buffer in buffers if buffer.get_name() == name]
+        is_alone = len(own) == 1 and all(
+            type(buffer.get_output_spec()) is ir.FixedLayout
+            and not buffer.get_inputs_that_alias_output()
+            for buffer in buffers
+        )
+        layout = side.get_layout()
+        lies_as_the_output = (
+            layout.is_contiguous()
+            and (layout.offset, layout.dtype) == (0, self.get_dtype())
+            and side.get_numel() == self.get_numel()
+            and not ir.is_unaligned(side)
+        )
+        is_free = config.inplace_buffers and name in node.last_usage and wrapper.can_reuse(own[0])
+        if is_alone and lies_as_the_output and is_free and not _is_annotated(graph):
+            return own[0] if can_match_buffer_size(own[0], self) else None
+        return None
+
+
+def _is_annotated(graph: Any) -> bool:
+    """With several streams or memory pools, the order of the code does not say what is free."""
+    return any(placement(node) != (None, None) for node in graph.graph.nodes)
