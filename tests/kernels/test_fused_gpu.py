@@ -155,6 +155,15 @@ def test_the_exact_gelu_is_exact_to_float32():
     assert ((actual[span] - exact).abs() <= 3e-7 * values[span].abs().double()).all()
 
 
+@pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.sigmoid])
+def test_the_fast_functions_are_far_more_exact_than_a_16_bit_rounding(function):
+    values, actual = passed_through(lambda y: function(y.float()), torch.float16)
+    span = values.abs() < 8
+    torch.testing.assert_close(
+        actual[span].double(), function(values[span].double()), rtol=4e-6, atol=0
+    )
+
+
 def test_a_float16_product_overflows_as_in_eager():
     x = torch.full((8, 8), 200.0, dtype=torch.float16, device=CUDA)
     (actual,) = Fused(lambda x, w: F.linear(x, w) / 1000, x, x).run()

@@ -46,7 +46,7 @@ def rows(result: CaseResult) -> list[str]:
             f"{arm.error:.1e}",
             f"{arm.compile_seconds:.1f}",
             f"{arm.tuning_seconds:.1f}" if name == "ours" else "-",
-            ", ".join(decision.winner or "skipped" for decision in arm.decisions),
+            ", ".join("fused" if d.fused else d.winner or "skipped" for d in arm.decisions),
         ).rstrip()
         for i, (name, arm) in enumerate(result.arms.items())
     ]

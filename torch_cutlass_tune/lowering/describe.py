@@ -66,12 +66,15 @@ def refusal(kernel_inputs: Any, op: str) -> str | None:
         return "the GEMM is empty"  # Inductor lays out the inputs of any other
     if len({kernel_inputs.out_dtype(), *(node.get_dtype() for node in nodes)}) > 1:
         return "the inputs and the output differ in dtype"
-    numbers = [x for n in nodes for x in (*n.get_size(), *n.get_stride(), n.get_layout().offset)]
-    if len(nodes) == 3:
-        numbers += [kernel_inputs.get_scalar("alpha"), kernel_inputs.get_scalar("beta")]
-    if not all(_simplified(number).is_number for number in numbers):
+    scalars = map(kernel_inputs.get_scalar, ("alpha", "beta") if len(nodes) == 3 else ())
+    if not (all(map(is_static, nodes)) and all(_simplified(x).is_number for x in scalars)):
         return "its shapes are dynamic; compile with dynamic=False to tune each shape"
     return compile_refusal()
+
+
+def is_static(node: Any) -> bool:
+    numbers = (*node.get_size(), *node.get_stride(), node.get_layout().offset)
+    return all(_simplified(number).is_number for number in numbers)
 
 
 def is_autotuning() -> bool:

@@ -130,6 +130,31 @@ class Compiles:
 
         self.check(function, self.new(40, 64), self.new(64, 64) / 8)
 
+    def test_an_input_may_be_part_of_a_concatenation_that_grows(self):
+        def function(x, w, past):
+            y = x.sin()
+            return torch.cat([y, past], dim=1), (y @ w).relu()
+
+        compiled = torch.compile(function, mode=MODE)
+        for length in (16, 48, 8):
+            inputs = self.new(40, 64), self.new(64, 64), self.new(40, length)
+            torch._dynamo.mark_dynamic(inputs[2], 1)
+            assert_agrees(compiled(*inputs), function, inputs)
+        self.assert_fused_kernels_run(lambda: compiled(*inputs))
+
+    def test_a_whole_llama_is_fused_and_gives_eagers_logits(self):
+        transformers = pytest.importorskip("transformers")
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=96)
+        model = transformers.LlamaForCausalLM(config).to(self.device, torch.bfloat16).eval()
+        tokens = torch.randint(96, (2, 40), device=self.device)
+        compiled = torch.compile(model, mode=MODE)
+        with torch.no_grad():
+            actual, eager = compiled(tokens).logits, model(tokens).logits
+            self.assert_fused_kernels_run(lambda: compiled(tokens), len(fused()))
+            assert_as_exact_as_eager(actual, eager, model.double()(tokens).logits)
+        assert [decision.problem.epilogue.products for decision in fused()].count(2) == 1
+
     def test_fusion_works_inside_a_branch(self):
         def function(x, w, b):
             return torch.cond(

@@ -38,7 +38,7 @@ class TestForced(Compiles):
 @pytest.mark.parametrize("part", range(8))
 def test_random_chains_agree_with_eager(part):
     @seed(part)
-    @settings(max_examples=5)
+    @settings(max_examples=6)
     @given(chains())
     def check(chain):
         torch.compiler.reset()
@@ -50,8 +50,7 @@ def test_random_chains_agree_with_eager(part):
         (decision,) = tune.decisions()
         assert not decision.failures
         assert our_kernels_in(lambda: compiled(*inputs)) == {decision.candidate.kernel}
-        # Inductor makes a sum with the bare product into an addmm's bias.
-        assert decision.fused or (decision.problem.op, len(chain.links)) == ("addmm", 1)
+        assert decision.fused
 
     check()
 

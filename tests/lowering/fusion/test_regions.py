@@ -159,12 +159,54 @@ def sliced_swiglu(x, weight):
 
 @pytest.mark.parametrize(
     ("function", "rest"),
-    [(swiglu, (W, W.flip(0))), (stacked_geglu, (W, new(48))), (sliced_swiglu, (W.T.contiguous(),))],
+    [
+        (swiglu, (W, W.flip(0))),
+        (stacked_geglu, (W, new(48))),
+        (sliced_swiglu, (W.T.contiguous(),)),
+        (lambda x, w: F.glu(F.linear(x, w)), (W,)),
+        (lambda x, w: torch.mul(*F.linear(x, w).unflatten(-1, (2, -1)).unbind(-2)), (W,)),
+    ],
 )
 def test_a_gated_pair_writes_neither_gate_nor_up_and_reads_its_weights_in_place(function, rest):
     traced = checked(function, X, *rest)
     assert (traced.epilogue.products, len(traced.epilogue.stores)) == (2, 1)
     assert {base_of(weight).op for weight in traced.region.products.weights} == {"placeholder"}
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        lambda y: y[..., ::2] * y[..., 1::2],
+        lambda y: y[0] * y[1],
+        lambda y: y[..., 8:32] * y[..., 24:],
+        lambda y: F.glu(y, dim=1),
+    ],
+)
+def test_other_parts_of_a_product_are_not_taken_for_its_halves(gate):
+    assert not Traced(lambda x, w: gate(F.linear(x, w)), X, W).regions
+
+
+def test_gemms_that_each_pad_their_input_are_paired():
+    def function(x, gate, up):
+        first, second = ((F.pad(x, (0, 0, 0, 3)) @ w)[:-3] for w in (gate, up))
+        return F.silu(first) * second
+
+    assert checked(function, new(21, 8), *new(2, 8, 16)).epilogue.products == 2
+
+
+def test_gemms_whose_inputs_were_cast_on_either_side_of_a_mutation_are_not_paired():
+    def function(x, gate, up):
+        before = x.bfloat16()
+        x.copy_(-x)
+        after = x.bfloat16()
+        return F.silu(F.linear(before, gate)) * F.linear(after, up)
+
+    assert Traced(function, X.float(), W, -W).epilogue.products == 1
+
+
+def test_work_between_two_gemms_that_are_no_pair_goes_to_the_second():
+    traced = checked(lambda x, y, w: F.silu(F.linear(x, w)) * F.linear(y, w), X, -X, W)
+    assert {"exp", "mul"} <= set(traced.epilogue.ops)
 
 
 def test_a_stacked_product_that_is_needed_is_written_whole():

@@ -9,7 +9,7 @@ from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ...deadline import spending
 from ...decision import Backend
@@ -59,8 +59,9 @@ class Alternative:
     def compile(self) -> None:
         """Tunes its GEMMs on the way. A failure is left to the contest, which records it."""
         examples = list(map(value_of, self._excerpt.inputs))
+        module = GraphModule({}, self._excerpt.graph)
         graph = GraphLowering(
-            self._excerpt.module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True
+            module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True
         )
         ledger = Ledger.current().lend_to(graph)
         try:

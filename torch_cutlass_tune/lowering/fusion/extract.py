@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from ...files import digest
 from .aten_ops import constant_of
@@ -36,13 +36,13 @@ _SAFE_NAMES = (
 
 @dataclass(frozen=True)
 class Excerpt:
-    module: GraphModule
+    graph: Graph
     inputs: list[Node]
     """The nodes of the whole graph that its placeholders stand for."""
 
     @property
     def computes(self) -> bool:
-        return any(n.op == "call_function" and not is_view(n) for n in self.module.graph.nodes)
+        return any(n.op == "call_function" and not is_view(n) for n in self.graph.nodes)
 
 
 class Surroundings:
@@ -69,7 +69,7 @@ class Surroundings:
         """Of the sequel. Contests that agree in this and in their problem have the same outcome."""
         if not self.sequel.computes:
             return ""
-        nodes = list(self.sequel.module.graph.nodes)
+        nodes = list(self.sequel.graph.nodes)
         places = {node: place for place, node in enumerate(nodes)}
         lines = [
             (
@@ -157,7 +157,7 @@ class Surroundings:
                 outputs[-1] = graph.call_function(aten.clone.default, (outputs[-1],))
                 outputs[-1].meta["val"] = value_of(node)
         graph.output(tuple(outputs))
-        return Excerpt(GraphModule({}, graph), inputs)
+        return Excerpt(graph, inputs)
 
 
 def _is_safe(node: Node) -> bool:

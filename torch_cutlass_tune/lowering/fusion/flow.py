@@ -82,9 +82,14 @@ def is_stored(node: Node) -> bool:
     return any(is_stored(user) if is_view(user) else not is_fusible(user) for user in node.users)
 
 
+def viewed_by(view: Node) -> Node:
+    source = first_input(view)
+    return first_input(source) if view.target is operator.getitem else source
+
+
 def base_of(node: Node) -> Node:
     while is_view(node):
-        node = first_input(node)
+        node = viewed_by(node)
     return node
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
+from ...files import digest
 from ...problem import ELEMENT_BYTES
 from .aten_ops import dtype_of
-from .flow import aten, first_input, is_reshape, is_static, op_of, value_of
+from .flow import Flow, aten, is_fusible, is_static, is_view, op_of, value_of, viewed_by
+from .layouts import Layout
 
 _GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_RECIPE_DEPTH = 5
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,9 @@ class Gemm:
         batch, m, n = (1, *value_of(self.result).shape)[-3:]
         return batch, m, n
 
-    @property
-    def input_key(self) -> object:
-        """Equal where two GEMMs multiply the same A, even through separate views or casts."""
-        key, node = [], self.a
-        while is_reshape(node) or op_of(node) is torch.ops.prims.convert_element_type:
-            if not is_static(first_input(node)):
-                break
-            key.append((dtype_of(node), tuple(value_of(node).shape)))
-            node = first_input(node)
-        return node, tuple(key), self.shape
+    def sibling_key(self, flow: Flow) -> object:
+        """Equal where two GEMMs could share a kernel, even if each views, casts or pads A anew."""
+        return _recipe(self.a, flow, _RECIPE_DEPTH), self.shape, flow.stretch[self.node]
 
 
 @dataclass(frozen=True)
@@ -78,17 +72,26 @@ class Products:
 
     def half_taken_by(self, node: Node) -> int | None:
         """Which half of a stacked result's columns it is, if it is one."""
-        if not (self.stacked and is_static(node) and node.all_input_nodes):
+        if not (self.stacked and is_static(node) and is_view(node)):
             return None
-        n, view = self.shape[2], first_input(node) if node.target is operator.getitem else node
-        if not is_static(view.args[0] if view.args else None):
+        (batch, m, n), whole = self.shape, viewed_by(node)
+        if op_of(node) is aten.as_strided or not is_static(whole):
             return None
-        whole, part = value_of(view.args[0]), value_of(node)
-        is_cut = op_of(view) in (aten.slice, aten.split, aten.split_with_sizes)
-        if not is_cut or whole.shape != (*part.shape[:-1], 2 * n) or part.shape[-1] != n:
+        part, both = value_of(node), value_of(whole)
+        if not (both.is_contiguous() and both.numel() == 2 * part.numel() == 2 * batch * m * n):
             return None
-        start = part.storage_offset() - whole.storage_offset()
-        return {0: 0, n: 1}.get(int(start)) if part.stride(-1) == whole.stride(-1) == 1 else None
+        found = Layout.traced(node)
+        wanted = Layout(self.shape, (2 * m * n, 2 * n, 1), dtype_of(whole), found.aligned)
+        if found.as_side(found.shape, batch, m, n) != wanted.as_side(self.shape, batch, m, n):
+            return None
+        return {0: 0, n: 1}.get(int(part.storage_offset() - both.storage_offset()))
+
+    def is_glu(self, node: Node) -> bool:
+        """Whether it is torch's own gate, on the halves of a stacked result."""
+        if not self.stacked or node.target is not aten.glu.default:
+            return False
+        width = self.shape[2]
+        return (value_of(node).shape[-1], value_of(node.args[0]).shape[-1]) == (width, 2 * width)
 
     def halves_joined_by(self, node: Node) -> list[Node]:
         """If it sets two tensors of the output's shape side by side, as a stacked gradient is."""
@@ -99,6 +102,14 @@ class Products:
         is_even = all(value_of(part).shape == half for part in parts)
         is_uncast = all(dtype_of(part) == dtype_of(node) for part in parts)
         return list(parts) if is_even and is_uncast else []
+
+
+def _recipe(node: Node, flow: Flow, depth: int) -> str:
+    """Equal for nodes that compute the same. Across a mutation, nothing does."""
+    if depth == 0 or not is_fusible(node):
+        return node.name
+    args = map_arg((node.args, node.kwargs), lambda arg: _recipe(arg, flow, depth - 1))
+    return digest([str(node.target), repr(args), flow.stretch[node]])
 
 
 def _unpadded(node: Node) -> Node:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import networkx
@@ -37,6 +37,11 @@ class Region:
         """In the order in which the kernel takes them."""
         return [self.products.gemms[0].a, *self.products.weights, *(s.node for s in self.sides)]
 
+    @property
+    def computed(self) -> set[Node]:
+        """What it writes besides the GEMMs' own results."""
+        return set(self.written) - {gemm.result for gemm in self.products.gemms}
+
     def problem(self, layouts: Sequence[Layout], followed_by: str = "") -> Problem | None:
         """Given how ``inputs`` lie in memory, unless a side input cannot be read so."""
         gemm, (batch, m, n) = self.products.gemms[0], self.products.shape
@@ -66,16 +71,17 @@ class Region:
         return problem
 
 
-def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -> Iterator[Region]:
+def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -> list[Region]:
     """In the graph's order. A gated form is only taken if we ``can_run`` it."""
-    gemms = [gemm for gemm in map(Gemm.of, graph.nodes) if gemm is not None]
+    keys = {gemm: gemm.sibling_key(flow) for gemm in map(Gemm.of, graph.nodes) if gemm is not None}
     siblings = defaultdict(list)
-    for gemm in gemms:
-        siblings[gemm.input_key, flow.stretch[gemm.node]].append(gemm)
+    for gemm, key in keys.items():
+        siblings[key].append(gemm)
 
+    regions: list[Region] = []
     kept: set[Node] = set()
-    for gemm in gemms:
-        others = siblings[gemm.input_key, flow.stretch[gemm.node]]
+    for gemm, key in keys.items():
+        others = siblings[key]
         if gemm not in others:
             continue  # it is the second of a pair
         others.remove(gemm)
@@ -87,8 +93,11 @@ def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -
         if region := next(usable, None) or _region(Products((gemm,)), flow, kept):
             for partner in region.products.gemms[1:]:
                 others.remove(partner)
-            kept.update(region.written)
-            yield region
+            # Work that nothing needs in memory is better done by the last kernel that can take it.
+            regions = [other for other in regions if region.absorbed.isdisjoint(other.written)]
+            regions.append(region)
+            kept.update(region.written if any(map(is_stored, region.computed)) else ())
+    return regions
 
 
 def _region(products: Products, flow: Flow, kept: Collection[Node]) -> Region | None:

@@ -91,7 +91,8 @@ def _in_memory(box: Any, traced: Layout) -> Any:
             ir.as_storage_and_layout(node, freeze=True)
         else:
             ir.as_storage_and_layout(node, freeze=True, exact_strides=traced.strides)
-    return node
+    # A tensor of static shape has symbolic strides if it is part of a growing concatenation.
+    return node if describe.is_static(node) else _copied(node, traced)
 
 
 def _layout_of(node: Any, traced: Layout) -> Layout:

@@ -22,6 +22,7 @@ from .flow import (
     is_stored,
     is_view,
     value_of,
+    viewed_by,
 )
 from .layouts import Layout
 from .products import Products
@@ -65,9 +66,11 @@ class Translator:
 
     def places(self, member: Node) -> tuple[int, ...]:
         """One step, or one for each half. Raises ``UnknownError``."""
-        frame = tuple(value_of(member).shape)
-        is_wide = math.prod(frame) > math.prod(self._products.shape)
-        return tuple(self._place(member, frame, half) for half in ((0, 1) if is_wide else (None,)))
+        is_wide = value_of(member).numel() > math.prod(self._products.shape)
+        return tuple(self._in_own_frame(member, half) for half in ((0, 1) if is_wide else (None,)))
+
+    def _in_own_frame(self, node: Node, half: Half) -> int:
+        return self._place(node, tuple(value_of(node).shape), half)
 
     def _place(self, node: Node, frame: Frame, half: Half) -> int:
         if not is_static(node) or self._depth > MAX_DEPTH:
@@ -95,11 +98,12 @@ class Translator:
                 # As if it had gone through memory, so that results do not depend on who won.
                 return self.steps.rounded(place, dtype_of(node))
         if (taken := self._products.half_taken_by(node)) is not None:
-            whole = first_input(node)
-            whole = whole if is_static(whole) else first_input(whole)
-            return self._place(whole, tuple(value_of(whole).shape), taken)
+            return self._in_own_frame(viewed_by(node), taken)
+        if self._products.is_glu(node):
+            value, gate = (self._in_own_frame(first_input(node), half) for half in (0, 1))
+            return self.steps.add("mul", value, self.steps.add("sigmoid", gate))
         if half is not None and (parts := self._products.halves_joined_by(node)):
-            return self._place(parts[half], tuple(value_of(parts[half]).shape), None)
+            return self._in_own_frame(parts[half], None)
         return self._computed(node, frame, half)
 
     def _computed(self, node: Node, frame: Frame, half: Half) -> int:

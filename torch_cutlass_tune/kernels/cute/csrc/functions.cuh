@@ -1,7 +1,7 @@
 // The functions that generated epilogues call, where CUDA's own are too slow or drop a NaN.
 //
-// Each is good to a few units in the last place of a float, far below a 16-bit rounding. That rules
-// out tanh.approx: its error of 2^-11 is all that would be left of 1 + tanh(x) in a GELU's tail.
+// Their errors are some 1e-6, far below a 16-bit rounding. tanh.approx is not used: its error of
+// 2^-11 is all that would be left of 1 + tanh(x) in a GELU's tail.
 #pragma once
 
 #include "elements.cuh"
