@@ -130,6 +130,13 @@ class Compiles:
 
         self.check(function, self.new(40, 64), self.new(64, 64) / 8)
 
+    def test_an_input_that_inductor_has_misaligned_is_copied(self):
+        def function(x, w, pad):
+            y = x.sin()
+            return torch.cat([pad, y], dim=1), (y @ w).relu()
+
+        self.check(function, self.new(40, 64), self.new(64, 64), self.new(40, 3))
+
     def test_an_input_may_be_part_of_a_concatenation_that_grows(self):
         def function(x, w, past):
             y = x.sin()

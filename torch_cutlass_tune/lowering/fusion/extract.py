@@ -84,6 +84,9 @@ class Surroundings:
         names = [op_of(node).__name__ for node, own in tags if torch.Tag.reduction in own]
         return f"{', '.join(dict.fromkeys(names)) or 'pointwise'} {digest(lines)[:8]}"
 
+    def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=self._flow.place.__getitem__)
+
     def _find_followers(self) -> list[Node]:
         flow, gemms = self._flow, self._region.products.gemms
         device, last = value_of(gemms[0].node).device, flow.place[gemms[-1].node]
@@ -114,9 +117,7 @@ class Surroundings:
         written = set(region.written)
         taken: set[Node] = set()  # by fusible work that is left out
         ends: dict[Node, bool] = {}
-        for node in sorted({*region.members, *self._followers}, key=self._flow.place.__getitem__)[
-            ::-1
-        ]:
+        for node in reversed(self._in_order([*region.members, *self._followers])):
             outside = [user for user in node.users if user not in self._inside]
             is_read = bool(outside) or any(user in taken for user in node.users)
             if node in written or (is_static(node) and not is_view(node) and is_stored(node)):
@@ -146,7 +147,7 @@ class Surroundings:
                 inputs.insert(0, node)
             return copies[node]
 
-        for node in sorted(_ancestors(self._ends, inside), key=self._flow.place.__getitem__):
+        for node in self._in_order(_ancestors(self._ends, inside)):
             copies[node] = graph.node_copy(node, copy_of)
             copies[node].meta = {"val": node.meta.get("val")}
             copies[node].meta |= marks if any(node is gemm.node for gemm in gemms) else {}

@@ -10,9 +10,10 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
-from ... import recall, runtime
+from ... import runtime
 from ...decision import Decision
 from ...problem import Gpu
+from ...recall import is_offered
 from ...settings import Search
 from .. import describe
 from ..ledger import Ledger
@@ -61,9 +62,8 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
         # Inductor may have padded or moved an input. Mostly the same kernel can still read it.
         found = list(map(_layout_of, inputs, traced))
         problem = region.problem(found, followed_by)
-        if problem != tuned and not (
-            problem and recall.is_offered(candidate, problem, gpu, search)
-        ):
+        can_read = problem and (problem == tuned or is_offered(candidate, problem, gpu, search))
+        if not can_read:
             problem = tuned
             inputs = [
                 node if has == wanted else _copied(node, wanted)
@@ -101,9 +101,5 @@ def _layout_of(node: Any, traced: Layout) -> Layout:
 
 
 def _copied(node: Any, traced: Layout) -> Any:
-    copy = lowering.clone(
-        ir.TensorBox(node) if isinstance(node, ir.StorageBox) else ir.TensorBox.create(node)
-    )
-    return ir.ExternKernel.realize_input(
-        ir.ExternKernel.require_exact_strides(copy, traced.strides)
-    )
+    copy = ir.ExternKernel.require_exact_strides(ir.ExternKernel.copy_input(node), traced.strides)
+    return ir.ExternKernel.realize_input(copy)
