@@ -22,7 +22,7 @@ class Layout:
     @classmethod
     def traced(cls, node: Node) -> Layout:
         value = value_of(node)
-        is_aligned = value.storage_offset() * value.element_size() % ALIGNMENT_BYTES == 0
+        is_aligned = int(value.storage_offset()) * value.element_size() % ALIGNMENT_BYTES == 0
         return cls(tuple(value.shape), tuple(value.stride()), dtype_of(node), is_aligned)
 
     def as_operand(self) -> Operand:
