@@ -160,7 +160,7 @@ def test_subgraph_rivals_are_timed():
 
 
 @pytest.mark.parametrize("fusion_pays", [False, True])
-def test_triton_can_still_fuse_the_epilogue(fusion_pays, monkeypatch):
+def test_triton_can_still_fuse_an_epilogue_that_we_cannot(fusion_pays, monkeypatch):
     from torch._inductor.scheduler import Scheduler
 
     # Makes the outcome certain: our GEMM wins alone, and the fused kernel is free or hopeless.
@@ -172,7 +172,7 @@ def test_triton_can_still_fuse_the_epilogue(fusion_pays, monkeypatch):
     fused_ms = 1e-6 if fusion_pays else 1e6
     monkeypatch.setattr(Scheduler, "benchmark_codegened_module", lambda *_: (fused_ms, ""))
     with inductor.patch(max_autotune_gemm_backends="ATEN,TRITON"):
-        (decision,) = check(lambda a, b: (a @ b).relu(), new(64, 64), new(64, 64))
+        (decision,) = check(lambda a, b: (a @ b).asinh(), new(64, 64), new(64, 64), roundings=2)
     assert decision.winner == ("triton" if fusion_pays else "cutlass")
 
 

@@ -27,7 +27,7 @@ from .test_compile_gpu import NO_GRAPHS, _only_ours, check, check_ours, new  # n
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("enabled")]
 
 M, N, K = 512, 512, 256
-_GEMM = "gemm<C>(params);"
+_GEMM = "gemm<C, Finish>(params);"
 _ONE_THREAD = "if (blockIdx.x == 0 && threadIdx.x == 0)"
 _OUT = "(*reinterpret_cast<short* const*>(&params.out))"  # a tensor map starts with its address
 _SPIN = "for (int i = 0; i < 30000; ++i) __nanosleep(1000000);"  # about 30 s, and at most 60
@@ -51,8 +51,9 @@ def faulty(source, fault):
 def spoil(monkeypatch, fault, is_spoilt):
     stock = CuteFamily.source
 
-    def source(self, kernel):
-        return faulty(stock(self, kernel), fault) if is_spoilt(kernel) else stock(self, kernel)
+    def source(self, kernel, problem):
+        sound = stock(self, kernel, problem)
+        return faulty(sound, fault) if is_spoilt(kernel) else sound
 
     monkeypatch.setattr(CuteFamily, "source", source)
 
@@ -68,6 +69,15 @@ def test_a_faulty_kernel_is_rejected_and_the_next_takes_its_place(fault, monkeyp
     assert [(f.name, f.kind) for f in decision.failures] == [(str(favourite), FAULTS[fault][0])]
     assert (decision.winner, len(decision.measured)) == ("cutlass", 1)
     assert decision.candidate.kernel != favourite.kernel
+
+
+@pytest.mark.parametrize("fault", ["wrong", "unwritten"])
+def test_faulty_fused_kernels_leave_the_gemm_to_a_plain_one(fault, monkeypatch):
+    spoil(monkeypatch, fault, lambda kernel: "_fused_" in kernel)
+    with inductor.patch(cutlass_max_profiling_configs=1, cutlass_tune_fuse_epilogues="always"):
+        (decision,) = check(lambda x, w: F.linear(x, w).relu(), new(M, K), new(N, K))
+    assert {failure.kind for failure in decision.failures} == {"wrong_result"}
+    assert (decision.winner, decision.fused) == ("cutlass", ())
 
 
 def test_if_every_kernel_traps_the_compile_succeeds_on_aten(monkeypatch):

@@ -20,6 +20,7 @@ def entry(cache_dir):
 
 
 def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
+    assert {"tanh", "mul"} <= set(entry.key.problem.epilogue.ops)
     assert {"ranked", "probe", "refinement"} <= {m.phase for m in entry.decision.measured}
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
@@ -68,7 +69,9 @@ def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_d
         {"gpu": "another model"},
         {"sms": 114},
         {"problem": replace(problem, dtype="float16")},
-        {"problem": replace(problem, b=Operand((0, problem.n, 1)))},
+        {"problem": replace(problem, b=Operand((0, 2 * problem.n, 1)))},
+        {"problem": replace(problem, epilogue=None)},
+        {"problem": replace(problem, epilogue=replace(problem.epilogue, followed_by=""))},
     ):
         assert store.load(cache_dir, replace(key, **change), conditions) is None
     for change in (

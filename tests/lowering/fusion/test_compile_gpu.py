@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, seed, settings
 from torch._inductor import config as inductor
+from torch._inductor.utils import run_and_get_code
 
 import torch_cutlass_tune as tune
 from tests.helpers import our_kernels_in, our_kernels_profiled
+from torch_cutlass_tune.search.verdict import verdict
 
 from . import models
 from .cases import MODE, Compiles, bias_gelu, fused
@@ -84,6 +86,25 @@ def test_every_alternative_is_timed_and_the_winner_is_what_runs(function, shapes
     ours = {decision.candidate.kernel} if decision.winner == "cutlass" else set()
     assert our_kernels_in(lambda: compiled(*inputs)) == ours
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("backend", ["cutlass", "aten", "triton"])
+def test_an_unfused_form_that_wins_is_what_runs(backend, monkeypatch):
+    def rigged(finalists):
+        forms = [finalist for finalist in finalists if finalist.name == f"{backend} + pointwise"]
+        return (forms[0], "rigged") if forms else verdict(finalists)
+
+    monkeypatch.setattr("torch_cutlass_tune.search.runoff.verdict", rigged)
+    inputs = new(64, 64), new(64, 64) / 8, new(64)
+    with inductor.patch(cutlass_max_profiling_configs=1):
+        compiled = torch.compile(bias_gelu, mode=MODE)
+        actual, (code,) = run_and_get_code(compiled, *inputs)
+    assert_agrees(actual, bias_gelu, inputs)
+    (decision,) = tune.decisions()
+    assert (decision.winner, decision.fused) == (backend, ())
+    assert ("def triton_tem_" in code) == ("def triton_poi_" not in code) == (backend == "triton")
+    ours = {decision.candidate.kernel} if backend == "cutlass" else set()
+    assert our_kernels_in(lambda: compiled(*inputs)) == ours
 
 
 def test_a_training_step_is_replayed_from_cuda_graphs():
