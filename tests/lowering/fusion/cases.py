@@ -16,6 +16,7 @@ import torch_cutlass_tune as tune
 
 from . import models
 from .chains import assert_agrees, assert_as_exact_as_eager
+from .graphs import Graph, accumulated, with_gradients
 
 MODE = "max-autotune-no-cudagraphs"
 
@@ -26,6 +27,16 @@ def fused():
 
 def bias_gelu(x, w, b):
     return F.gelu(F.linear(x, w, b))
+
+
+@torch.library.custom_op("cutlass_tune_tests::fill_with_opposites", mutates_args=["a", "b"])
+def fill_with_opposites(a: torch.Tensor, b: torch.Tensor, x: torch.Tensor) -> None:
+    a.copy_(x)
+    b.copy_(-x)
+
+
+def writes_in_place(code):
+    return bool(re.search(r"(buf\d+)\b.*, out=(reinterpret_tensor\()?\1\b", code))
 
 
 class ReluToTanh(CustomGraphPass):
@@ -114,7 +125,78 @@ class Compiles:
             return {"returned": (y, side), "read later": side @ y}.get(other_use, y)
 
         _, (code,) = run_and_get_code(self.check, function, *self.new(2, 64, 64) / 8)
-        assert bool(re.search(r"(buf\d+), out=\1\)", code)) == (other_use is None)
+        assert writes_in_place(code) == (other_use is None)
+
+    def test_the_last_kernel_of_a_graph_may_write_in_place(self):
+        def function(x, w):
+            side = x @ w
+            return (side.cos() @ side.sin()).relu() + side
+
+        _, (code,) = run_and_get_code(self.check, function, *self.new(2, 64, 64) / 2)
+        assert writes_in_place(code)
+
+    @pytest.mark.filterwarnings("ignore:.*complex operators")
+    def test_it_does_not_write_over_a_side_input_that_an_output_aliases(self):
+        def function(x, w):
+            side = x.to(torch.promote_types(x.dtype, torch.float32)).cumsum(0)
+            alias = torch.view_as_real(torch.view_as_complex(side.view(64, 32, 2)))
+            return alias, (x @ w).relu() * side
+
+        self.check(function, *self.new(2, 64, 64))
+
+    def test_it_does_not_write_over_a_side_input_that_other_tiles_read(self):
+        def function(x, w):
+            positions = x[0] @ w  # as large as the output, but twice as wide
+            y = (x + positions.mean()) @ w
+            return (y + positions)[..., :64] * y[..., 64:]
+
+        inputs = self.new(2, 256, 64), self.new(64, 128) / 8
+        _, (code,) = run_and_get_code(self.check, function, *inputs)
+        assert not writes_in_place(code)
+
+    def test_a_constant_that_was_mutated_is_read_from_memory(self):
+        def function(x, w):
+            total = accumulated(torch.zeros_like(x), x)
+            return (x @ w).relu() + total
+
+        self.check(function, *self.new(2, 64, 64))
+
+    def test_inputs_that_were_made_alike_and_then_mutated_are_no_pair(self):
+        def function(x, w, v):
+            a, b = torch.empty_like(x), torch.empty_like(x)
+            fill_with_opposites(a, b, x)
+            return F.silu(a @ w) * (b @ v)
+
+        self.check(function, *self.new(3, 64, 64))
+
+    def test_two_dropouts_of_one_input_are_no_pair(self):
+        def function(x, w):
+            return (F.dropout(x) @ w - F.dropout(x) @ w).abs()
+
+        inputs = self.new(2, 64, 64)
+        with inductor.patch(fallback_random=True):
+            compiled = torch.compile(function, mode=MODE)
+            assert compiled(*inputs).mean() > 1
+        self.assert_fused_kernels_run(lambda: compiled(*inputs))
+
+    def test_a_pair_may_leave_work_of_the_kernel_before_it_unused(self):
+        def function(x, w, v, scale):
+            h = x @ w
+            return F.silu((h * scale[:, None]) @ w) * ((h * scale[:, None]) @ v)
+
+        self.check(function, *self.new(3, 64, 64) / 4, self.new(64), count=2)
+
+    def test_a_result_may_go_to_an_op_that_inductor_has_made_of_two_gemms(self):
+        self.check(lambda x, y, w, v: (x @ w).relu() @ v + y @ w, *self.new(4, 64, 64))
+
+    @pytest.mark.parametrize("seed", range(8))
+    def test_random_graphs_agree_with_eager(self, seed):
+        is_trained = seed % 4 == 0
+        graph = Graph.random(seed, differentiable=is_trained)
+        wrap = with_gradients if is_trained else lambda function: function
+        compiled, inputs = wrap(torch.compile(graph, mode=MODE)), graph.inputs(self.device)
+        assert_agrees(compiled(*inputs), wrap(graph), inputs)
+        self.assert_fused_kernels_run(lambda: compiled(*inputs), len(fused()) or 1)
 
     def test_an_input_that_inductor_has_padded_is_read_where_it_lies(self):
         def function(x, w, v):

@@ -13,6 +13,7 @@ from torch._inductor import config
 from torch._inductor.pattern_matcher import stable_topological_sort
 
 from ... import devices, generator
+from ...journal import warn_once
 from ...problem import Gpu, Problem
 from .. import describe
 from ..caches import compile_settings
@@ -22,7 +23,7 @@ from .contest import Contest
 from .flow import Flow, value_of
 from .products import Gemm
 from .regions import find_regions
-from .rewrite import rewrite
+from .rewrite import erase_replaced, rewrite
 
 
 def fuse_epilogues(lowering: Any) -> None:
@@ -41,10 +42,15 @@ def fuse_epilogues(lowering: Any) -> None:
     def can_run(problem: Problem) -> bool:
         return any(generator.rank(problem, gpu, settings.search) for gpu in gpus.values())
 
-    flow = Flow(graph)
+    try:
+        flow = Flow(graph)
+        regions = find_regions(graph, flow, functools.cache(can_run))
+    except Exception as error:  # any pass may have written the graph, and we have not changed it
+        warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
+        return
     contests = [
         Contest(region, flow, gpus[device], settings)
-        for region in find_regions(graph, flow, functools.cache(can_run))
+        for region in regions
         if (device := value_of(region.inputs[0]).device) in gpus
     ]
     outcomes = [(contest, contest.outcome()) for contest in contests]
@@ -55,6 +61,7 @@ def fuse_epilogues(lowering: Any) -> None:
         else:
             for gemm in contest.region.products.gemms:
                 gemm.node.meta[MARK] = Pin(decision.winner, decision)
-    if any(decision.candidate for _, decision in outcomes):
+    if winners := [contest.region for contest, decision in outcomes if decision.candidate]:
+        erase_replaced(graph, winners)
         stable_topological_sort(graph)
         lowering.garbage_collect_values = False  # its list of last uses is out of date

@@ -16,7 +16,7 @@ import torch
 from torch.fx import Node
 
 from ...epilogue import ARITY, DTYPE_BYTES, ROUNDINGS, Step
-from .flow import aten, is_static, op_of, value_of
+from .flow import aten, is_static, may_be_mutated, op_of, value_of
 
 _MAX_POWER = 8
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -35,9 +35,10 @@ def dtype_of(node: Node) -> str:
 def constant_of(node: Node) -> float | None:
     """The value that fills the whole tensor, if there is one."""
     place = {aten.full: 1, aten.scalar_tensor: 0}.get(op_of(node))
-    if place is None or not is_static(node) or not isinstance(node.args[place], int | float):
+    if place is None or not is_static(node) or may_be_mutated(node):
         return None
-    return _as_dtype(float(node.args[place]), value_of(node).dtype)  # type: ignore[arg-type]
+    fill = node.args[place]
+    return _as_dtype(float(fill), value_of(node).dtype) if isinstance(fill, int | float) else None
 
 
 def _as_dtype(number: float, dtype: torch.dtype) -> float:

@@ -15,27 +15,34 @@ from .flow import placement
 
 
 class FusedCall(CutlassGemm):
-    """``also_writes`` are its outputs but the last. The inputs from ``first_side`` on are sides.
+    """``also_writes`` are its outputs but the last.
 
     Like the pointwise kernel that it replaces, it writes over a side input that is read for the
-    last time. Otherwise a fused gradient would raise the peak of memory.
+    last time. Otherwise a fused gradient would raise the peak of memory. Only ``whole_sides``, the
+    places of those that are not broadcast, may go so: no other tile reads what one tile writes.
     """
 
     runner = runtime.FusedGemm
 
     def __init__(
-        self, layout: Any, inputs: list[Any], spec: str, first_side: int, also_writes: Sequence[Any]
+        self,
+        layout: Any,
+        inputs: list[Any],
+        spec: str,
+        whole_sides: Sequence[int],
+        also_writes: Sequence[Any],
     ) -> None:
         super().__init__(layout, [*inputs, *also_writes], spec)
         nothing = ir.NoneLayout(device=layout.device)
         self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in also_writes]
-        self._sides = range(first_side, len(inputs))
+        self._whole_sides = whole_sides
 
     def should_allocate(self) -> bool:
         return False  # it is left to `codegen`
 
     def codegen(self, wrapper: Any) -> None:
-        for index in self._sides:
+        V.graph.removed_buffers.discard(self.get_name())  # the kernel writes it, read or not
+        for index in self._whole_sides:
             if (buffer := self._dying_buffer(self.inputs[index], wrapper)) is not None:
                 write_at_top(wrapper, self.definition)
                 args = self.codegen_args()
@@ -43,6 +50,8 @@ class FusedCall(CutlassGemm):
                     f"{self.python_kernel_name}({', '.join(args)}, out={args[index]})"
                 )
                 wrapper.codegen_inplace_reuse(buffer, self)
+                # Inductor drops a reuse that no line follows, even if the graph returns it.
+                wrapper.writeline(f"# {self.get_name()} was written in place")
                 return
         wrapper.codegen_allocation(self)
         super().codegen(wrapper)
@@ -68,7 +77,9 @@ class FusedCall(CutlassGemm):
             and side.get_numel() == self.get_numel()
             and not ir.is_unaligned(side)
         )
-        is_free = config.inplace_buffers and name in node.last_usage and wrapper.can_reuse(own[0])
+        made = graph.scheduler.name_to_buf.get(name)  # unless it is an input of the graph
+        is_dying = name in node.last_usage and (made is None or made.can_free())
+        is_free = config.inplace_buffers and is_dying and wrapper.can_reuse(own[0])
         if is_alone and lies_as_the_output and is_free and not _is_annotated(graph):
             return own[0] if can_match_buffer_size(own[0], self) else None
         return None

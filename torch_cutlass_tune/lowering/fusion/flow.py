@@ -105,6 +105,11 @@ def _is_barrier(node: Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator) or node.is_impure(False)
 
 
+def may_be_mutated(node: Node) -> bool:
+    """If so, its op does not tell its value: readers after the mutation still refer to it."""
+    return any(may_be_mutated(user) if is_view(user) else _is_barrier(user) for user in node.users)
+
+
 class Flow:
     """Here a kernel is any call that is not fusible."""
 

@@ -10,7 +10,17 @@ from torch.fx import Node, map_arg
 from ...files import digest
 from ...problem import ELEMENT_BYTES
 from .aten_ops import dtype_of
-from .flow import Flow, aten, is_fusible, is_static, is_view, op_of, value_of, viewed_by
+from .flow import (
+    Flow,
+    aten,
+    is_fusible,
+    is_static,
+    is_view,
+    may_be_mutated,
+    op_of,
+    value_of,
+    viewed_by,
+)
 from .layouts import Layout
 
 _GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
@@ -95,8 +105,8 @@ class Products:
 
     def halves_joined_by(self, node: Node) -> list[Node]:
         """If it sets two tensors of the output's shape side by side, as a stacked gradient is."""
-        parts: Any = node.args[0]
-        if op_of(node) is not aten.cat or len(parts) != 2 or not all(map(is_static, parts)):
+        parts: Any = node.args[0] if op_of(node) is aten.cat else ()
+        if len(parts) != 2 or not all(map(is_static, parts)):
             return []
         half = (*value_of(node).shape[:-1], self.shape[2])
         is_even = all(value_of(part).shape == half for part in parts)
@@ -105,8 +115,8 @@ class Products:
 
 
 def _recipe(node: Node, flow: Flow, depth: int) -> str:
-    """Equal for nodes that compute the same. Across a mutation, nothing does."""
-    if depth == 0 or not is_fusible(node):
+    """Equal for nodes that compute the same. Random ones do not, nor any across a mutation."""
+    if depth == 0 or not is_fusible(node) or node.is_impure() or may_be_mutated(node):
         return node.name
     args = map_arg((node.args, node.kwargs), lambda arg: _recipe(arg, flow, depth - 1))
     return digest([str(node.target), repr(args), flow.stretch[node]])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from ... import runtime
 from ...decision import Decision
@@ -25,21 +25,22 @@ from .regions import Region
 
 def rewrite(graph: Graph, region: Region, decision: Decision, gpu: Gpu, search: Search) -> None:
     """The new node may come before its inputs, so the graph must be sorted afterwards."""
-    gemms = [gemm.node for gemm in region.products.gemms]
-    with graph.inserting_before(gemms[0]):
+    first = region.products.gemms[0].node
+    with graph.inserting_before(first):
         fused = graph.call_function(_lowering(region, decision, gpu, search), (*region.inputs,))
-        fused.meta = {**gemms[0].meta, "val": tuple(map(value_of, region.written))}
+        fused.meta = {**first.meta, "val": tuple(map(value_of, region.written))}
         for index, old in enumerate(region.written):
             new = graph.call_function(operator.getitem, (fused, index))
             new.meta = dict(old.meta)
             old.replace_all_uses_with(new)
             if old in (strides := V.graph.user_visible_output_strides):
                 strides[new] = strides[old]
-    _erase_unused(graph, [*gemms, *region.members], gemms)
 
 
-def _erase_unused(graph: Graph, suspects: Iterable[Node], gemms: Sequence[Node]) -> None:
-    waiting = list(suspects)
+def erase_replaced(graph: Graph, regions: Sequence[Region]) -> None:
+    """Once all are rewritten, since what one leaves unused may be an input of another."""
+    gemms = {gemm.node for region in regions for gemm in region.products.gemms}
+    waiting = [*gemms, *(member for region in regions for member in region.members)]
     while waiting:
         node = waiting.pop()
         is_unused = not (node._erased or node.users or node.is_impure())
@@ -55,6 +56,8 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
     followed_by = tuned.epilogue.followed_by
     traced = list(map(Layout.traced, region.inputs))
     written = list(map(value_of, region.written))
+    sides = enumerate(region.sides, len(region.inputs) - len(region.sides))
+    whole_sides = [index for index, side in sides if not side.is_broadcast]
 
     def cutlass_tune_fused(*boxes: Any) -> list[Any]:
         Ledger.current().add_settled(decision)
@@ -77,7 +80,7 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
         ]
         layout = ir.FixedLayout(last.device, last.dtype, list(last.shape))
         spec = runtime.spec_of(problem, candidate, gpu.sms)
-        kernel = FusedCall(layout, inputs, spec, len(inputs) - len(region.sides), results)
+        kernel = FusedCall(layout, inputs, spec, whole_sides, results)
         return [*results, ir.TensorBox.create(kernel)]
 
     cutlass_tune_fused._inductor_lowering_function = True  # type: ignore[attr-defined]

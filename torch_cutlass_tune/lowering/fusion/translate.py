@@ -43,6 +43,10 @@ class Side:
     frame: Frame
     half: Half
 
+    @property
+    def is_broadcast(self) -> bool:
+        return value_of(self.node).numel() != math.prod(self.frame)
+
     def as_input(self, layout: Layout, shape: tuple[int, int, int]) -> Input | None:
         batch, m, n = shape
         found = layout.as_side(self.frame, batch, m, n if self.half is None else 2 * n)
