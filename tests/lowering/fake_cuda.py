@@ -97,4 +97,4 @@ def lower(stand_in, monkeypatch):
     return lower
 
 
-CALLS = {"cutlass": "Gemm(", "aten": "extern_kernels.mm(", "triton": "def triton_tem_"}
+CALLS = {"cutlass": ".Gemm(", "aten": "extern_kernels.mm(", "triton": "def triton_tem_"}

@@ -19,6 +19,11 @@ from .chains import assert_agrees, assert_as_exact_as_eager
 from .graphs import Graph, accumulated, with_gradients
 
 MODE = "max-autotune-no-cudagraphs"
+FORCED = {
+    "cutlass_tune_fuse_epilogues": "always",
+    "cutlass_max_profiling_configs": 1,
+    "max_autotune_gemm_backends": "CUTLASS",
+}
 
 
 def fused():
@@ -55,11 +60,7 @@ class ReluToTanh(CustomGraphPass):
 class Compiles:
     @pytest.fixture(autouse=True)
     def _forced(self, backend):
-        with inductor.patch(
-            cutlass_tune_fuse_epilogues="always",
-            cutlass_max_profiling_configs=1,
-            max_autotune_gemm_backends="CUTLASS",
-        ):
+        with inductor.patch(FORCED):
             yield
 
     def new(self, *shape):

@@ -12,16 +12,10 @@ from tests.helpers import our_kernels_in, our_kernels_profiled
 from torch_cutlass_tune.search.verdict import verdict
 
 from . import models
-from .cases import MODE, Compiles, bias_gelu, fused
+from .cases import FORCED, MODE, Compiles, bias_gelu, fused
 from .chains import assert_agrees, chains
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("enabled")]
-
-FORCED = {
-    "cutlass_tune_fuse_epilogues": "always",
-    "cutlass_max_profiling_configs": 1,
-    "max_autotune_gemm_backends": "CUTLASS",
-}
 
 
 def new(*shape):

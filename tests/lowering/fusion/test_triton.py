@@ -29,11 +29,12 @@ def test_what_was_timed_is_what_is_lowered(
     code = lower(lambda a, b: (a @ b).relu(), cutlass=8, aten=10, triton=9, fused=1, wholes=wholes)
 
     def form(code):
-        return [name for name, call in CALLS.items() if call in code], "def triton_poi_" in code
+        calls = {**CALLS, "fused": ".FusedGemm("}
+        return [name for name, call in calls.items() if call in code], "def triton_poi_" in code
 
     timed = [form(call.args[0]) for call in cache.write.call_args_list]
     assert timed == [(["cutlass"], True), (["aten"], True), (["triton"], False)]
-    assert form(code) == ([winner], has_pointwise_kernel)
+    assert form(code) == ([fastest], has_pointwise_kernel)
     (decision,) = tune.decisions()
     assert (decision.winner, bool(decision.fused)) == (winner, fastest == "fused")
     assert tune.stats().timings == 6  # the GEMM alone is tuned once
