@@ -83,13 +83,16 @@ def memory_caching(enabled):
         torch.cuda.memory.caching_allocator_enable(_caching[-1])
 
 
-def our_kernels_in(call):
-    """The names of our kernels that ``call`` launches, read from a capture of it.
+@contextlib.contextmanager
+def carve_out(sms):
+    torch._C._set_sm_carveout_experimental(sms)
+    try:
+        yield
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
 
-    Unlike torch's profiler, this also works under compute-sanitizer.
-    """
-    from cuda.bindings import driver
 
+def _captured(call):
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     torch.cuda.synchronize()
     with memory_caching(True), torch.cuda.stream(torch.cuda.Stream()):
@@ -98,6 +101,27 @@ def our_kernels_in(call):
             call()
         finally:
             graph.capture_end()
+    return graph
+
+
+def blocks_of(call):
+    """The size of the largest grid that ``call`` launches."""
+    from cuda.bindings import driver
+
+    graph = _captured(call)
+    _, nodes, count = driver.cuGraphGetNodes(driver.CUgraph(graph.raw_cuda_graph()), 16)
+    found = map(driver.cuGraphKernelNodeGetParams, nodes[:count])
+    return max(p.gridDimX * p.gridDimY * p.gridDimZ for status, p in found if status == 0)
+
+
+def our_kernels_in(call):
+    """The names of our kernels that ``call`` launches, read from a capture of it.
+
+    Unlike torch's profiler, this also works under compute-sanitizer.
+    """
+    from cuda.bindings import driver
+
+    graph = _captured(call)
     with tempfile.NamedTemporaryFile("r") as dot:
         handle = driver.CUgraph(graph.raw_cuda_graph())
         assert driver.cuGraphDebugDotPrint(handle, dot.name.encode(), 1) == (0,)

@@ -6,12 +6,13 @@ from .journal import decisions, stats
 __all__ = ["config", "decisions", "disable", "enable", "stats"]
 
 
-def enable() -> None:
+def enable(*, always: bool | None = None) -> None:
     """Let tuned CUTLASS kernels compete in every later max-autotune compile. Idempotent.
 
     This turns ``cutlass_tune_enabled`` on by default; a value that you set yourself stays.
+    With ``always=True`` they also compete with ATen in every other mode, until ``disable()``.
     """
-    config._enable()
+    config._enable(always)
 
 
 def disable() -> None:

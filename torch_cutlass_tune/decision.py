@@ -37,7 +37,7 @@ class Candidate:
     swizzle: int
     raster: Raster
     split: int = field(default=1, kw_only=True)
-    """Above 1, how many blocks share the K of each tile. Only ``stream_k`` kernels can split."""
+    """Above 1, how many blocks share the K of each tile. For ``stream_k`` and ``swapped``."""
 
     def __post_init__(self) -> None:
         if self.swizzle not in SWIZZLES or self.raster not in RASTERS:
@@ -74,6 +74,8 @@ class Finalist:
     """With a small ordinary kernel between launches, whose time is included."""
     noise_us: float = 0.0
     """The standard error of ``time_us``."""
+    host_us: float = 0.0
+    """What one launch costs the host. Measured only where it could decide, and otherwise 0."""
 
 
 @dataclass(frozen=True)

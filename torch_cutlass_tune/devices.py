@@ -6,6 +6,9 @@ import torch
 
 from .problem import Gpu
 
+reserved_sms = torch._C._get_sm_carveout_experimental
+"""PyTorch's SM carve-out, or ``None``."""
+
 
 def gpu_of(device: torch.device) -> Gpu | str:
     """The GPU behind ``device``, or why there is none to tune on."""
@@ -15,7 +18,7 @@ def gpu_of(device: torch.device) -> Gpu | str:
         return "no CUDA GPU is available"
     card = torch.cuda.get_device_properties(device)
     arch = f"sm_{card.major}{card.minor}{'a' if card.major >= 9 else ''}"
-    reserved = torch._C._get_sm_carveout_experimental() or 0
+    reserved = reserved_sms() or 0
     return Gpu(card.name, arch, max(1, card.multi_processor_count - reserved), card.L2_cache_size)
 
 

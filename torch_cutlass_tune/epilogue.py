@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1}
-"""What an epilogue can read. It can write all but ``bool``."""
+"""What an epilogue can read."""
+
+STORE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
+"""What it can write. An ``int32`` is an integer product itself, exactly."""
 
 MAX_STEPS, MAX_SIDES, MAX_STORES = 128, 6, 4
 
@@ -87,7 +90,9 @@ class Epilogue:
             if not is_known or any(arg not in range(place) for arg in step.args):
                 raise ValueError(f"step {place}, {str(step)!r}, reads what is not there")
         if not self.outputs or any(
-            dtype == "bool" or dtype not in DTYPE_BYTES or step not in range(len(self.steps))
+            dtype not in STORE_BYTES
+            or step not in range(len(self.steps))
+            or (dtype == "int32" and self.parsed[step].op != "product")
             for dtype, step in self.stores
         ):
             raise ValueError(f"an epilogue cannot write {self.outputs}")

@@ -29,7 +29,7 @@ def operands_of(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch
 def inputs_of_block(
     problem: Problem, tensors: Sequence[torch.Tensor], block: Block
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """The products, in float32, and the side inputs."""
+    """The products, in float32 or int32, and the side inputs."""
     assert problem.epilogue is not None
     batches, rows, cols = block
     a, *weights = operands_of(problem, tensors)
@@ -55,7 +55,7 @@ def results(
     sides: Sequence[torch.Tensor],
     disturb: Callable[[int, Step, torch.Tensor], torch.Tensor] | None = None,
 ) -> list[torch.Tensor]:
-    """Each store's values in float32. ``disturb`` may change what each step gives."""
+    """Each store's values in float32 or int32. ``disturb`` may change what each step gives."""
     steps = epilogue.parsed
     stored = [step for _, step in epilogue.stores]
     last_use = {arg: place for place, step in enumerate(steps) for arg in step.args}
@@ -71,7 +71,12 @@ def results(
         for arg in set(step.args):
             if last_use[arg] == place and arg not in stored:
                 del values[arg]
-    return [values[step].expand_as(products[0]) for step in stored]
+    return [
+        products[int(steps[step].number)]
+        if dtype == "int32"
+        else values[step].expand_as(products[0])
+        for dtype, step in epilogue.stores
+    ]
 
 
 def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
@@ -86,9 +91,13 @@ def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[tor
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return (
-        torch.bmm(a, b, out_dtype=torch.float32) if a.is_cuda else torch.bmm(a.float(), b.float())
-    )
+    if a.dtype == torch.int8:
+        return torch.bmm(a.double(), b.double()).long().int()
+    if not a.is_cuda or a.dtype == torch.float32:
+        return torch.bmm(a.float(), b.float())
+    if a.element_size() == 1:
+        a, b = a.bfloat16(), b.bfloat16()  # which holds every fp8 value
+    return torch.bmm(a, b, out_dtype=torch.float32)
 
 
 def _view(tensor: torch.Tensor, layout: Input, rows: int, cols: int) -> torch.Tensor:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .epilogue import Epilogue
 
-ELEMENT_BYTES = {"bfloat16": 2, "float16": 2}
-"""The dtypes that are tuned, by their names in torch."""
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+
+ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int8": 1, **dict.fromkeys(FLOAT8, 1)}
+"""The dtypes of A and B that are tuned, by their names in torch."""
 
 ALIGNMENT_BYTES = 16
 
@@ -38,7 +40,8 @@ class Problem:
     ``a`` is batch x m x k, ``b`` is batch x k x n, and ``bias`` is expanded to batch x m x n.
 
     With an ``epilogue``, that takes the product and gives the outputs. The op's bias, alpha and
-    beta are then part of the epilogue.
+    beta are then part of the epilogue. So is all that follows the product in a GEMM that is not
+    16-bit throughout: its scales, and its output's dtype.
     """
 
     op: str
@@ -53,6 +56,12 @@ class Problem:
     alpha: float = 1.0
     beta: float = 1.0
     epilogue: Epilogue | None = None
+    b_dtype: str | None = None
+    """If it is not ``dtype``: fp8 operands may differ."""
+    fast_accum: bool = False
+    """Whether fp8 products may be summed with the tensor cores' own, lesser precision."""
+    tf32: bool = False
+    """Whether float32 operands may be rounded to TF32."""
 
     @classmethod
     def linear(
@@ -96,6 +105,16 @@ class Problem:
         return self.op in ("bmm", "baddbmm")
 
     @property
+    def products(self) -> int:
+        """Two in a gated pair."""
+        return self.epilogue.products if self.epilogue else 1
+
+    @property
+    def widened(self) -> Problem:
+        """With a gated pair's weights side by side, as they are in a kernel's tile."""
+        return replace(self, n=self.n * self.products)
+
+    @property
     def reads_bias(self) -> bool:
         """With ``beta=0`` torch ignores the bias, NaN included."""
         return self.bias is not None and self.beta != 0
@@ -125,6 +144,7 @@ class Problem:
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batched else ""
         gemm = f"{self.op} {batch}{self.m}x{self.n}x{self.k} {self.dtype}"
+        gemm += f" by {self.b_dtype}" * bool(self.b_dtype) + " fast" * self.fast_accum
         if self.epilogue is None:
             return gemm
         return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.epilogue.ops)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from dataclasses import asdict
 
@@ -17,15 +18,55 @@ from .kernels.family import Launch, Launcher, LaunchError
 from .problem import Problem
 
 _MAX_BOUND = 1024  # sets of addresses per GEMM; a model's layers and the allocator need few
+_MAX_LAUNCHERS = 256  # sizes per kernel
+
+Addresses = tuple[int, ...]
+"""As ``Launcher.bind`` takes them."""
 
 
-def spec_of(problem: Problem, candidate: Candidate, sms: int | None = None) -> str:
-    return json.dumps({"problem": asdict(problem), "candidate": asdict(candidate), "sms": sms})
+def spec_of(problem: Problem, candidate: Candidate) -> str:
+    return json.dumps({"problem": asdict(problem), "candidate": asdict(candidate)})
 
 
 def restore(decision: str) -> None:
     """List a graph's decision in ``decisions()``, also when the graph came from a cache."""
     journal.restore(Decision.from_dict(json.loads(decision)))
+
+
+def runner_of(problem: Problem) -> type[Gemm] | type[FusedGemm]:
+    return FusedGemm if problem.epilogue else Gemm
+
+
+class Binaries:
+    """A candidate's binary, and what has been loaded of it."""
+
+    def __init__(self, candidate: Candidate, problem: Problem) -> None:
+        self._candidate = candidate
+        # Rebuilt if the cache has lost it, in parallel with the graph's other kernels.
+        self._binary = build(source_of(candidate, problem), current_settings())
+        self._load = functools.lru_cache(_MAX_LAUNCHERS)(self._load_for)
+
+    def launcher(self, problem: Problem, device: torch.device) -> Launcher | None:
+        """For the SMs that GEMMs may use now. ``None``, with a warning, if it cannot be had."""
+        gpu = devices.gpu_of(device)
+        return None if isinstance(gpu, str) else self._load(problem, device.index, gpu.sms)
+
+    def bind(self, problem: Problem, device: torch.device, addresses: Addresses) -> Launch | None:
+        launcher = self.launcher(problem, device)
+        try:
+            return launcher.bind(*addresses) if launcher else None
+        except LaunchError as error:
+            return self._give_up(error)
+
+    def _load_for(self, problem: Problem, device: int, sms: int) -> Launcher | None:
+        family = FAMILIES[self._candidate.family]
+        try:
+            return family.load(self._candidate, problem, wait_for(self._binary), device, sms)
+        except (BuildError, LaunchError) as error:
+            return self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        journal.warn_once(f"a GEMM runs on ATen in place of {self._candidate}, because {error}")
 
 
 class _Tuned:
@@ -34,35 +75,19 @@ class _Tuned:
     def __init__(self, spec: str) -> None:
         fields = json.loads(spec)
         self._problem = Problem.from_dict(fields["problem"])
-        self._candidate = Candidate(**fields["candidate"])
-        self._sms = fields.get("sms")
-        self._family = FAMILIES[self._candidate.family]
-        # Rebuilt if the cache has lost it, in parallel with the graph's other kernels.
-        self._binary = build(source_of(self._candidate, self._problem), current_settings())
-        self._launchers: dict[int, Launcher] = {}
+        self._binaries = Binaries(Candidate(**fields["candidate"]), self._problem)
         # Making tensor maps costs several launches' worth of host time, so they are kept.
-        self._bound: dict[tuple[int, ...], Launch | None] = {}
+        self._bound: dict[tuple[Addresses, int | None], Launch | None] = {}
 
-    def _bind(self, addresses: tuple[int, ...], device: int, has_layout: bool) -> Launch | None:
-        launch, fault = None, "its operands do not lie in memory as they did at compile time"
-        try:
-            if has_layout:
-                launch = self._launcher(device).bind(*addresses)
-        except (BuildError, LaunchError) as error:
-            fault = str(error)
-        if launch is None:
+    def _bind(self, addresses: Addresses, device: torch.device, has_layout: bool) -> Launch | None:
+        launch = self._binaries.bind(self._problem, device, addresses) if has_layout else None
+        if launch is None and (not has_layout or self._binaries.launcher(self._problem, device)):
+            fault = "its operands do not lie in memory as they did at compile time"
             journal.warn_once(f"{self._problem} runs on ATen, because {fault}")
         if len(self._bound) >= _MAX_BOUND:
             self._bound.clear()
-        self._bound[addresses] = launch
+        self._bound[addresses, devices.reserved_sms()] = launch
         return launch
-
-    def _launcher(self, device: int) -> Launcher:
-        if device not in self._launchers:
-            self._launchers[device] = self._family.load(
-                self._candidate, self._problem, wait_for(self._binary), device, self._sms
-            )
-        return self._launchers[device]
 
 
 class Gemm(_Tuned):
@@ -72,9 +97,9 @@ class Gemm(_Tuned):
         bias = inputs[0].data_ptr() if len(inputs) == 3 else 0
         addresses = (inputs[-2].data_ptr(), inputs[-1].data_ptr(), bias, out.data_ptr())
         try:
-            launch = self._bound[addresses]
+            launch = self._bound[addresses, devices.reserved_sms()]
         except KeyError:
-            launch = self._bind(addresses, out.get_device(), self._has_tuned_layout(inputs, out))
+            launch = self._bind(addresses, out.device, self._has_tuned_layout(inputs, out))
         if launch is None:
             self._run_aten(inputs, out)
         else:
@@ -107,9 +132,9 @@ class FusedGemm(_Tuned):
     def __call__(self, *tensors: torch.Tensor, out: torch.Tensor) -> None:
         addresses = (*[tensor.data_ptr() for tensor in tensors], out.data_ptr())
         try:
-            launch = self._bound[addresses]
+            launch = self._bound[addresses, devices.reserved_sms()]
         except KeyError:
-            launch = self._bind(addresses, out.get_device(), has_layout=True)
+            launch = self._bind(addresses, out.device, has_layout=True)
         if launch is None:
             inputs = len(addresses) - len(self._problem.outputs())
             evaluate.run(self._problem, tensors[:inputs], [*tensors[inputs:], out])

@@ -39,6 +39,10 @@ class Settings:
     stock_fallback: bool = True
     total_time_limit_s: float | None = None
     fuse_epilogues: Fuse = True
+    buckets: tuple[int, ...] = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+    """The sizes at which a GEMM with dynamic shapes is tuned."""
+    uses_graphs: bool = True
+    """Whether launches are replayed from CUDA graphs, and so cost the host nothing."""
 
     @property
     def why_not_tuning(self) -> str | None:

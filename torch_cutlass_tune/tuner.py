@@ -24,6 +24,7 @@ from .profiler.screen import OUT_OF_MEMORY, WorkerScreen, turn_on_gpu
 from .search.explore import Findings, explore
 from .search.plan import Plan
 from .search.runoff import decide
+from .search.verdict import without_graphs
 from .settings import Settings
 
 _OVERRUN_S = 10  # by which the holder of a lock may pass its limit, finishing what it had started
@@ -76,7 +77,7 @@ class Tuning:
                 pool.interrupt()
                 worker.shared.shut_down()
                 raise
-        return self.decision
+        return self.decision if self._settings.uses_graphs else without_graphs(self.decision)
 
     def _stored(self) -> Decision | None:
         arena, settings = self._arena, self._settings

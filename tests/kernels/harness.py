@@ -1,12 +1,21 @@
 """Checks a kernel of any family against float64, launched as generated code launches it."""
 
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests.helpers import H100, assert_matches, our_kernels_in, problem_of
+from tests.helpers import (
+    H100,
+    assert_matches,
+    blocks_of,
+    carve_out,
+    memory_caching,
+    our_kernels_in,
+    problem_of,
+)
 from torch_cutlass_tune import config, runtime
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.config.snapshot import current_settings
@@ -81,20 +90,20 @@ def check(kernel, a, b, bias=None, alpha=1.0, beta=1.0, **order):
     assert our_kernels_in(lambda: gemm(*inputs, out=out)) == {kernel.name}
 
 
-def check_odd_batches(kernel):
+def check_odd_batches(kernel, **order):
     a, b = inputs_for(kernel, 200, 264, 72, batch=(5,))
-    check(kernel, a[:1].expand_as(a), b)
-    check(kernel, a, b[:1].expand_as(b))
+    check(kernel, a[:1].expand_as(a), b, **order)
+    check(kernel, a, b[:1].expand_as(b), **order)
     qkv = torch.randn(200, 3, 5, 64, dtype=a.dtype, device="cuda")
-    check(kernel, qkv[:, 0].transpose(0, 1), qkv[:, 1].permute(1, 2, 0))
+    check(kernel, qkv[:, 0].transpose(0, 1), qkv[:, 1].permute(1, 2, 0), **order)
 
 
-def check_a_chain(kernel):
+def check_a_chain(kernel, **order):
     # Signed permutations multiply exactly, so one early read anywhere shows in the result.
     size = 1024
     start = torch.eye(size, device="cuda")[torch.randperm(size)] * torch.randn(size).sign().cuda()
     x, y, z = start.bfloat16(), start.bfloat16(), torch.empty_like(start, dtype=torch.bfloat16)
-    gemm = gemm_for(kernel, problem_of(x, y.T))
+    gemm = gemm_for(kernel, problem_of(x, y.T), **order)
     steps = [(1, 0), (0, 1)] * 30
 
     rotating = [x, y, z]
@@ -106,6 +115,56 @@ def check_a_chain(kernel):
         expected = [expected[1], expected[first] @ expected[second].T]
     assert torch.equal(rotating[1].double(), expected[1])
     assert our_kernels_in(lambda: gemm(x, y.T, out=z)) == {kernel.name}
+
+
+def check_graph_replays(kernel, **order):
+    """Two graphs of one kernel, on two streams, give the same bits a thousand times."""
+    runs = []
+    for _ in range(2):
+        a, b = inputs_for(kernel, 100, 520, 4000)
+        out = torch.empty(100, 520, dtype=a.dtype, device="cuda")
+        gemm, stream = gemm_for(kernel, problem_of(a, b), **order), torch.cuda.Stream()
+        gemm(a, b, out=out)
+        assert_matches(first := out.clone(), a.double() @ b.double())
+        differs = torch.zeros((), dtype=torch.bool, device="cuda")
+        with memory_caching(True), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            gemm(a, b, out=out.fill_(math.nan))
+            differs |= (out != first).any()
+        runs.append((graph, stream, differs, (a, b, out, first)))
+        assert our_kernels_in(functools.partial(gemm, a, b, out=out)) == {kernel.name}
+    for _ in range(1000):
+        for graph, stream, *_ in runs:
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+    assert not any(differs for _, _, differs, _ in runs)
+
+
+def check_the_carve_out(kernel, **order):
+    """It is honoured even if it is set after the first call."""
+    a, b = inputs_for(kernel, 1000, 4104, 520)
+    out = torch.empty(1000, 4104, dtype=a.dtype, device="cuda")
+    gemm = gemm_for(kernel, problem_of(a, b), **order)
+    usable = torch.cuda.get_device_properties(0).multi_processor_count - 100
+    assert blocks_of(lambda: gemm(a, b, out=out)) > usable
+    with carve_out(100):
+        gemm(a, b, out=out.fill_(math.nan))
+        assert 0 < blocks_of(lambda: gemm(a, b, out=out)) <= usable
+    assert_matches(out, a.double() @ b.double())
+
+
+def check_the_current_stream(kernel):
+    a, b = inputs_for(kernel, 300, 520, 200)
+    out, late = torch.empty(300, 520, dtype=a.dtype, device="cuda"), torch.randn_like(a)
+    gemm = gemm_for(kernel, problem_of(a, b))
+    gemm(a, b, out=out)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)  # a launch on another stream would not wait for the copy
+        gemm(a.copy_(late), b, out=out)
+    torch.cuda.synchronize()
+    assert_matches(out, late.double() @ b.double())
+    assert our_kernels_in(lambda: gemm(a, b, out=out)) == {kernel.name}
 
 
 def check_offsets_beyond_32_bits(kernel, batch):

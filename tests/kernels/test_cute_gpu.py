@@ -145,6 +145,18 @@ def test_offsets_beyond_32_bits(batch):
     harness.check_offsets_beyond_32_bits(replace(PINGPONG, bias="matrix"), batch)
 
 
+def test_graph_replays_on_two_streams():
+    harness.check_graph_replays(PINGPONG)
+
+
+def test_the_carve_out():
+    harness.check_the_carve_out(PINGPONG)
+
+
+def test_the_current_stream():
+    harness.check_the_current_stream(PINGPONG)
+
+
 def test_a_thread_that_has_never_used_cuda():
     harness.check_on_new_threads(PINGPONG)
 

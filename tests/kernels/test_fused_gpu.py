@@ -11,7 +11,7 @@ from tests.lowering.fusion.chains import BINARY, UNARY, assert_as_exact_as_eager
 from tests.lowering.fusion.traced import Traced
 from torch_cutlass_tune import runtime
 from torch_cutlass_tune.decision import Candidate
-from torch_cutlass_tune.kernels.cute import fused_space
+from torch_cutlass_tune.kernels.cute import fused_space, swapped_space
 from torch_cutlass_tune.profiler import check_fused
 from torch_cutlass_tune.profiler.guards import GuardedOutputs
 
@@ -51,6 +51,16 @@ def batched_pair(a, gate, up, row, matrix):
     return (torch.bmm(a, gate) + row).relu() * torch.bmm(a, up.expand_as(gate)) + matrix
 
 
+def fp8_swiglu(x, gate, up, x_scale, gate_scale, up_scale):
+    gate = torch._scaled_mm(x, gate.T, x_scale, gate_scale, out_dtype=torch.bfloat16)
+    return F.silu(gate) * torch._scaled_mm(x, up.T, x_scale, up_scale, out_dtype=torch.bfloat16)
+
+
+def dequantised(x, w, x_scale, w_scale):
+    product = torch._int_mm(x, w.T)
+    return product, (product * x_scale * w_scale).bfloat16()
+
+
 PROGRAMS = {
     "bias_gelu": lambda: (
         lambda x, w, b: F.gelu(F.linear(x, w, b)),
@@ -82,6 +92,16 @@ PROGRAMS = {
         *(new(B, S, K), new(N, K), new(2 * N, dtype=torch.float32)[1::2], new(S, 1), new(B, 1, N)),
         *(new(B, S, N) > 0, new(B, S, N, dtype=torch.float32)),
     ),
+    "fp8_swiglu": lambda: (
+        fp8_swiglu,
+        *(new(rows, 400).sign().to(torch.float8_e4m3fn) for rows in (S, N, N)),
+        *(new(*shape, dtype=torch.float32) for shape in ((S, 1), (1, N), (1, N))),
+    ),
+    "int8_with_its_product": lambda: (
+        dequantised,
+        *(new(rows, 400).mul(64).to(torch.int8) for rows in (S, N)),
+        *(new(S, 1, dtype=torch.float32), new(N)),
+    ),
     "batched": lambda: (
         batched_pair,
         *(new(B, S, K), new(B, N, K).mT, new(N, K).T, new(B, 1, N), new(S, N)),
@@ -98,12 +118,12 @@ class Fused:
         self.inputs = [stock.env[node] for node in traced.region.inputs]
         self.kernels = list(fused_space.kernels(self.problem))
 
-    def gemm(self, kernel=None, raster="along_m"):
-        candidate = Candidate("cute", (kernel or self.kernels[0]).name, 2, raster)
+    def gemm(self, kernel=None, raster="along_m", split=1):
+        candidate = Candidate("cute", (kernel or self.kernels[0]).name, 2, raster, split=split)
         return runtime.FusedGemm(runtime.spec_of(self.problem, candidate))
 
-    def run(self, kernel=None, raster="along_m"):
-        gemm, guarded = self.gemm(kernel, raster), GuardedOutputs(self.problem, CUDA, 1)
+    def run(self, kernel=None, raster="along_m", split=1):
+        gemm, guarded = self.gemm(kernel, raster, split), GuardedOutputs(self.problem, CUDA, 1)
         ((*others, last),) = guarded.tensors
         guarded.poison()
         gemm(*self.inputs, *others, out=last)
@@ -117,11 +137,22 @@ class Fused:
 def test_tiles_and_clusters_of_each_kind_of_epilogue(index, shared_cache):
     fused = Fused(*list(PROGRAMS.values())[index]())
     kernels = fused.kernels[index % 5 :: 5]  # a different fifth for each program
-    assert {kernel.plain.pingpong for kernel in kernels} == {True, False}
+    assert {k.plain.pingpong for k in kernels} == {k.plain.pingpong for k in fused.kernels}
     build_all(kernels, shared_cache)
     for turn, kernel in enumerate(kernels):
         outputs = fused.run(kernel, ("along_m", "along_n")[turn % 2])
         assert check_fused.mismatch(fused.problem, fused.inputs, outputs) is None, kernel.name
+
+
+@pytest.mark.parametrize("index", range(len(PROGRAMS)), ids=list(PROGRAMS))
+def test_swapped_tiles_and_splits_of_each_kind_of_epilogue(index, shared_cache):
+    fused = Fused(*list(PROGRAMS.values())[index]())
+    kernels = list(swapped_space.kernels(fused.problem))[index % 3 :: 3]
+    build_all(kernels, shared_cache)
+    for kernel in kernels:
+        for split in (1, 3):
+            outputs = fused.run(kernel, split=split)
+            assert check_fused.mismatch(fused.problem, fused.inputs, outputs) is None, kernel.name
 
 
 def passed_through(function, dtype):

@@ -1,5 +1,10 @@
+import functools
+
 import pytest
+import torch
 from torch._inductor import config as inductor
+
+from tests.helpers import our_kernels_in
 
 from .fake_cuda import lower  # noqa: F401
 from .stand_in import StandIn
@@ -11,3 +16,30 @@ def stand_in(enabled, monkeypatch):
         max_autotune_gemm_backends="ATEN", cutlass_max_profiling_configs=3, shape_padding=False
     ):
         yield StandIn(monkeypatch)
+
+
+class Machine:
+    """The stand-in or a GPU, on which our kernels have no rival."""
+
+    def __init__(self, stand_in=None):
+        self._stand_in = stand_in
+        self.device = "cpu" if stand_in else "cuda"
+
+    def new(self, *shape, dtype=torch.bfloat16):
+        return torch.randn(shape, dtype=dtype, device=self.device)
+
+    def launched(self, function, *inputs):
+        """The names of our kernels that one call launches."""
+        call = functools.partial(function, *inputs)
+        if self._stand_in:
+            return {candidate.kernel for candidate in self._stand_in.launches_of(call)}
+        return our_kernels_in(call)
+
+
+@pytest.fixture(params=["stand_in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def machine(request, enabled):
+    machine = Machine(request.getfixturevalue("stand_in") if request.param == "stand_in" else None)
+    with inductor.patch(
+        max_autotune_gemm_backends="CUTLASS", cutlass_max_profiling_configs=1, shape_padding=False
+    ):
+        yield machine

@@ -26,6 +26,7 @@ class StandIn:
     def __init__(self, monkeypatch):
         self.launched = []
         self.ours_us, self.rival_us = 5.0, 10.0
+        self.host_us = 1.0
         self.time_of = lambda candidate: self.ours_us
         self.corrupt = lambda candidate, out: None
         built = Future()
@@ -102,7 +103,8 @@ class Launcher:
 
     def tensor(self, role, address):
         shape, strides = self.problem.views()[role]
-        return tensor_at(address, self.problem.dtype, View("", shape, strides))
+        dtype = (role == "b" and self.problem.b_dtype) or self.problem.dtype
+        return tensor_at(address, dtype, View("", shape, strides))
 
     def bind(self, a, b, bias, out):
         def launch(stream):
@@ -148,6 +150,10 @@ class Timer:
         call = bind(self.sets[0])
         ours = self.stand_in.launches_of(call)
         return call, self.stand_in.time_of(ours[0]) if ours else self.stand_in.rival_us
+
+    def host(self, binds):
+        ours = {key: self.stand_in.launches_of(bind(self.sets[0])) for key, bind in binds.items()}
+        return {key: self.stand_in.host_us if ours[key] else 1.0 for key in binds}
 
     def replay(self, sample):
         sample[0]()

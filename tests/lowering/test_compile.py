@@ -201,11 +201,11 @@ def test_a_misaligned_slice(stand_in):
     assert_skipped("16-byte boundary")
 
 
-def test_an_op_that_is_not_covered_finds_aten_in_reserve(stand_in):
-    a, b = torch.randint(-9, 9, (2, 32, 32), dtype=torch.int8)
+def test_a_dtype_that_is_not_covered_finds_aten_in_reserve(stand_in):
+    a, b = torch.randn(2, 32, 32, dtype=torch.float64)
     with inductor.patch(max_autotune_gemm_backends="CUTLASS"):
-        assert torch.equal(torch.compile(torch._int_mm, mode=MODE)(a, b), a.int() @ b.int())
-    assert_skipped("int_mm is not covered")
+        assert torch.equal(torch.compile(torch.mm, mode=MODE)(a, b), a @ b)
+    assert_skipped("not in float64")
 
 
 @pytest.mark.parametrize(
@@ -220,11 +220,6 @@ def test_an_op_that_is_not_covered_finds_aten_in_reserve(stand_in):
 def test_settings_that_keep_us_out(stand_in, changes, reason):
     assert run_mm(stand_in, options={"max_autotune": True, **changes}) == []
     assert_skipped(reason)
-
-
-def test_dynamic_shapes(stand_in):
-    assert run_mm(stand_in, mode=MODE, dynamic=True) == []
-    assert_skipped("dynamic")
 
 
 def test_another_gpu(stand_in, monkeypatch):

@@ -49,6 +49,9 @@ class RecordedBench:
         self.passes.append(list(contestants))
         return {c: self._samples(c, [self.time_of(c) for _ in range(rounds)]) for c in contestants}
 
+    def host(self, contestants):
+        return dict.fromkeys(contestants, 1.0)
+
     def _samples(self, contestant, times):
         if isinstance(times[0], str):
             return _result(contestant, times[0])

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..journal import warn_once
 from . import entries
-from .schema import ENABLED, SETTINGS
+from .schema import ALWAYS, ENABLED, SETTINGS
 
 cutlass_max_profiling_configs: int | None
 cutlass_swizzle_values: list[int]
@@ -28,6 +28,8 @@ cutlass_tune_total_time_limit_s: float | None
 cutlass_tune_stock_fallback: bool
 cutlass_tune_fuse_epilogues: bool | str
 cutlass_tune_on_miss: str
+cutlass_tune_dynamic_buckets: list[int]
+cutlass_tune_always: bool
 cutlass_tune_enabled: bool
 cutlass_tune_cache_dir: str | os.PathLike[str]
 
@@ -37,9 +39,15 @@ def patch(*args: Any, **changes: Any) -> Any:
     return entries.inductor.patch(*args, **changes)
 
 
-def _enable() -> None:
+def _enable(always: bool | None) -> None:
+    if always is not None:
+        SETTINGS[ALWAYS].check(always, "always")
     for setting in SETTINGS.values():
         setting.check(getattr(entries.inductor, setting.name))
+    if always is not None:
+        entries.set_default(ALWAYS, always)
+        if bool(entries.inductor.cutlass_tune_always) != always:
+            warn_once(f"enable(always={always}) changes nothing, because you have set {ALWAYS}")
     switch = SETTINGS[ENABLED]
     for callback in entries.when_enabled:
         callback()
@@ -51,6 +59,7 @@ def _enable() -> None:
 
 def _disable() -> None:
     entries.set_default(ENABLED, False)
+    entries.set_default(ALWAYS, SETTINGS[ALWAYS].initial())
     if entries.inductor.cutlass_tune_enabled:
         entries.unassign(ENABLED)
 

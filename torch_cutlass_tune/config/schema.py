@@ -11,7 +11,7 @@ from typing import Any, get_args
 from ..decision import SWIZZLES
 from ..kernels import FAMILIES
 from ..levels import LEVELS
-from ..settings import OnMiss, Search
+from ..settings import OnMiss, Search, Settings
 
 ENABLED = "cutlass_tune_enabled"
 CACHE_DIR = "cutlass_tune_cache_dir"
@@ -27,6 +27,8 @@ TOTAL_TIME_LIMIT = "cutlass_tune_total_time_limit_s"
 STOCK_FALLBACK = "cutlass_tune_stock_fallback"
 FUSE_EPILOGUES = "cutlass_tune_fuse_epilogues"
 ON_MISS = "cutlass_tune_on_miss"
+ALWAYS = "cutlass_tune_always"
+BUCKETS = "cutlass_tune_dynamic_buckets"
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,10 @@ def _is_swizzle_list(value: Any) -> bool:
         and len(value) > 0
         and all(type(item) is int and item in SWIZZLES for item in value)
     )
+
+
+def _is_size_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(type(x) is int and 0 < x < 2**31 for x in value)
 
 
 def _is_family_list(value: Any) -> bool:
@@ -186,6 +192,14 @@ SETTINGS = {
             lambda value: isinstance(value, str) and value in get_args(OnMiss),
             str.lower,
         ),
+        Setting(
+            BUCKETS,
+            list(Settings.buckets),
+            "a list of sizes, each from 1 to 2147483647",
+            _is_size_list,
+            _parse_list,
+        ),
+        _switch(ALWAYS, False),
         Setting(ENABLED, False, "True or False", lambda value: type(value) is bool, _parse_switch),
         Setting(CACHE_DIR, _user_cache_dir(), "the path of a directory", _is_path, str),
     )

@@ -16,6 +16,10 @@ def is_enabled() -> bool:
     return bool(_value(schema.ENABLED))
 
 
+def tunes_always() -> bool:
+    return bool(_value(schema.ALWAYS))
+
+
 def current_settings() -> Settings:
     """Raises ``ValueError`` for a value that got past the checks, such as an edited list."""
     in_tree.warn_of_ignored_keys()
@@ -40,6 +44,8 @@ def current_settings() -> Settings:
         stock_fallback=bool(_value(schema.STOCK_FALLBACK)),
         total_time_limit_s=_value(schema.TOTAL_TIME_LIMIT),
         fuse_epilogues=_value(schema.FUSE_EPILOGUES),
+        buckets=tuple(sorted(set(_value(schema.BUCKETS)))),
+        uses_graphs=bool(inductor.triton.cudagraphs),
     )
 
 

@@ -1,7 +1,7 @@
 """Predicts a candidate's time well enough to rank it, without building it.
 
-A block advances one 64-deep step of K at the pace of its slowest resource. The whole GEMM also
-cannot outrun memory, or the card's power limit, under which idle SMs lend their share to busy
+A block advances one step of K, 128 bytes deep, at the pace of its slowest resource. The whole GEMM
+also cannot outrun memory, or the card's power limit, under which idle SMs lend their share to busy
 ones. The constants are fitted to exhaustive sweeps; docs/how-it-works.md has the method.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..decision import Raster
-from ..problem import Gpu, Problem
+from ..problem import ELEMENT_BYTES, Gpu, Problem
 from .tiling import Tiling
 
 
@@ -48,20 +48,20 @@ def estimate_us(
     """For a persistent TMA kernel on Hopper."""
     clusters = kernel.clusters(problem, gpu.sms)
     waves = -(-kernel.items(problem) // clusters)
-    steps = -(-problem.k // kernel.tile_k) * kernel.tile_k // 64
+    steps = -(-problem.k // kernel.tile_k) * kernel.k_bytes // 128
 
     rows = kernel.rows_loaded(problem)
     lines = rows / kernel.cluster_n + kernel.tile_n / kernel.cluster_m  # that one block requests
     # A narrow wgmma waits for its operands from shared memory, not for the tensor cores.
     cycles = kernel.tile_m / 64 * max(2 * kernel.tile_n, 64 + kernel.tile_n)
-    step = _slowest(
-        cycles * rates.mma_cycle + rates.stage_handover * 64 / kernel.tile_k,
+    step = slowest(
+        cycles * rates.mma_cycle + rates.stage_handover * 128 / kernel.k_bytes,
         (rows + kernel.tile_n) * rates.line_into_sm,
         lines * clusters * kernel.cluster_size * rates.line_from_l2,
-        rates.load_latency * 64 / (kernel.tile_k * (stages - 1)),
+        rates.load_latency * 128 / (kernel.k_bytes * (stages - 1)),
     )
     # Blocks on a ragged edge are slower, and the busiest block meets one at least once.
-    edge_step = _slowest(step, lines + _lines_beyond_edge(kernel, problem) * rates.line_beyond_edge)
+    edge_step = slowest(step, lines + _lines_beyond_edge(kernel, problem) * rates.line_beyond_edge)
     main_loops = steps * ((waves - 1) * step + edge_step)
 
     epilogue = kernel.tile_m * kernel.tile_n * rates.stored_element
@@ -73,7 +73,7 @@ def estimate_us(
     dram = _dram_bytes(kernel, swizzle, raster, problem, gpu)
     steps_per_sm = kernel.items(problem) * kernel.cluster_size * steps / gpu.sms
     power = steps_per_sm * (cycles * rates.power_per_cycle + lines * rates.power_per_line)
-    total = _slowest(busiest, dram * rates.dram_byte, power + dram * rates.power_per_dram_byte)
+    total = slowest(busiest, dram * rates.dram_byte, power + dram * rates.power_per_dram_byte)
     return (rates.launch + (kernel.cluster_size - 1) * rates.cluster_launch + total) / 1000
 
 
@@ -84,13 +84,13 @@ def rough_estimate_us(
     blocks_per_sm = -(-kernel.items(problem) // kernel.clusters(problem, gpu.sms))
     lines = kernel.tile_m / kernel.cluster_n + kernel.tile_n / kernel.cluster_m
     outputs = kernel.tile_m * kernel.tile_n
-    step_cycles = _slowest(64 * outputs / fmas_per_cycle, 4 * lines)  # L2 gives 32 bytes a cycle
+    step_cycles = slowest(64 * outputs / fmas_per_cycle, 4 * lines)  # L2 gives 32 bytes a cycle
     cycles = blocks_per_sm * (-(-problem.k // 64) * step_cycles + outputs / 16)
     dram = _dram_bytes(kernel, swizzle, raster, problem, gpu)
-    return (RATES.launch + _slowest(cycles * RATES.mma_cycle, dram * RATES.dram_byte)) / 1000
+    return (RATES.launch + slowest(cycles * RATES.mma_cycle, dram * RATES.dram_byte)) / 1000
 
 
-def _slowest(*times: float) -> float:
+def slowest(*times: float) -> float:
     """A soft maximum: resources that are nearly as slow still get in each other's way."""
     return float(sum(time**6 for time in times) ** (1 / 6))
 
@@ -106,7 +106,8 @@ def _lines_beyond_edge(kernel: Tiling, problem: Problem) -> float:
 def _dram_bytes(kernel: Tiling, swizzle: int, raster: Raster, problem: Problem, gpu: Gpu) -> float:
     """Each band sweeps one whole operand again, unless L2 has kept it since the last band."""
     along_m, along_n = kernel.grid(problem)
-    a, b = 2 * problem.m * problem.k, 2 * problem.n * problem.k
+    line = problem.k * ELEMENT_BYTES[problem.dtype]
+    a, b = problem.m * line, problem.n * line
     swept, banded, along, across = (
         (a, b, along_m, along_n) if raster == "along_m" else (b, a, along_n, along_m)
     )

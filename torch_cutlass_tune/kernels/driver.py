@@ -22,7 +22,9 @@ _SWIZZLES = {
     64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
+_TF32 = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 _ELEMENTS = {
+    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
 }
@@ -152,6 +154,7 @@ class TensorMapShape:
 
     ``strides`` are those of the outer dimensions, in elements. The box's inner size sets the
     shared-memory swizzle. Reads outside ``sizes`` give zeros, and writes there are dropped.
+    With ``tf32``, loads round to it, where the tensor cores would cut the bits off.
     """
 
     def __init__(
@@ -160,9 +163,11 @@ class TensorMapShape:
         strides: Sequence[int],
         box: Sequence[int],
         element_bytes: int = 2,
+        *,
+        tf32: bool = False,
     ) -> None:
         rank = len(sizes)
-        self._kind = (int(_ELEMENTS[element_bytes]), rank)
+        self._kind = (int(_TF32 if tf32 else _ELEMENTS[element_bytes]), rank)
         self._geometry = (
             (ctypes.c_uint64 * rank)(*sizes),
             (ctypes.c_uint64 * (rank - 1))(*(element_bytes * stride for stride in strides)),

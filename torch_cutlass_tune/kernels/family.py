@@ -49,6 +49,9 @@ class Family(Protocol):
     ) -> Iterator[tuple[Candidate, float]]:
         """Every distinct candidate that can run, with a predicted time in microseconds."""
 
+    def can_run(self, candidate: Candidate, problem: Problem, gpu: Gpu) -> bool:
+        """Whether a candidate that was chosen for other sizes gives the right result. Quick."""
+
     def source(self, kernel: str, problem: Problem | None = None) -> Source:
         """The source of the kernel of that name. ``ValueError`` if there is no such kernel.
 

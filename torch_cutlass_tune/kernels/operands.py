@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..problem import ELEMENT_BYTES, Problem
-
-ELEMENTS = {"bfloat16": "bf16", "float16": "f16"}
-"""How kernel names spell the dtypes."""
+from ..problem import ALIGNMENT_BYTES, ELEMENT_BYTES, FLOAT8, Problem
 
 TMA_MULTIPLE = 8
-"""TMA wants strides in multiples of 16 bytes."""
+"""TMA wants strides in multiples of 16 bytes, which is so many 16-bit elements."""
 
-_MAX_STRIDE = 2**39  # and below 2^40 bytes
+_MAX_STRIDE = 2**38  # and below 2^40 bytes
 _MAX_SIZE = 2**31 - 1024  # coordinates are 32-bit, and may overshoot by a cluster of tiles
 _MAX_FLOAT = 3.4e38
 
@@ -26,7 +23,7 @@ class OperandView:
     strides: tuple[int, int]
 
 
-def views(problem: Problem, multiple: int = TMA_MULTIPLE) -> tuple[OperandView, OperandView]:
+def views(problem: Problem, multiple: int | None = None) -> tuple[OperandView, OperandView]:
     """The views of A and B, for a problem that has no ``stride_refusal``."""
     a, b = _views(problem, multiple)
     if isinstance(a, str) or isinstance(b, str):
@@ -39,7 +36,8 @@ def layout(a: OperandView, b: OperandView) -> str:
     return ("t" if a.k_major else "n") + ("n" if b.k_major else "t")
 
 
-def _views(problem: Problem, multiple: int) -> tuple[OperandView | str, OperandView | str]:
+def _views(problem: Problem, multiple: int | None) -> tuple[OperandView | str, OperandView | str]:
+    multiple = multiple or _tma_multiple(problem)
     batch, row, col = problem.b.strides
     return (
         _view(problem, problem.m, problem.a.strides, multiple),
@@ -53,8 +51,10 @@ def _view(
     """The view of an extent x K operand, or what is wrong with it."""
     batch_stride, mn_stride, k_stride = strides
     batches = problem.batch if batch_stride else 1
+    whole = _tma_multiple(problem)
+    unaligned = f"is not a multiple of {whole} elements"
     if batches > 1 and not is_stride(batch_stride, multiple):
-        return f"is not aligned: its batch stride {batch_stride} is not a multiple of 8 elements"
+        return f"is not aligned: its batch stride {batch_stride} {unaligned}"
 
     fault = "is contiguous in neither dimension"
     for k_major, inner, inner_stride, lines, line_stride in (
@@ -65,15 +65,19 @@ def _view(
             continue
         # The stride of a dimension of size 1 is never used, but TMA still validates it.
         if lines == 1:
-            line_stride = -(-inner // TMA_MULTIPLE) * TMA_MULTIPLE
+            line_stride = -(-inner // whole) * whole
         if line_stride < inner:
             fault = "has overlapping rows or columns"
         elif not is_stride(line_stride, multiple):
-            fault = f"is not aligned: its stride {line_stride} is not a multiple of 8 elements"
+            fault = f"is not aligned: its stride {line_stride} {unaligned}"
         else:
             outer_stride = batch_stride if batches > 1 else line_stride * lines
             return OperandView(k_major, (inner, lines, batches), (line_stride, outer_stride))
     return fault
+
+
+def _tma_multiple(problem: Problem) -> int:
+    return ALIGNMENT_BYTES // ELEMENT_BYTES[problem.dtype]
 
 
 def is_stride(stride: int, multiple: int = TMA_MULTIPLE) -> bool:
@@ -83,7 +87,13 @@ def is_stride(stride: int, multiple: int = TMA_MULTIPLE) -> bool:
 def refusal(problem: Problem) -> str | None:
     """Why no kernel can run the problem, wherever its operands lie."""
     if problem.dtype not in ELEMENT_BYTES:
-        return f"dtype {problem.dtype} is not covered (only {' and '.join(ELEMENT_BYTES)} are)"
+        return f"dtype {problem.dtype} is not covered (only {', '.join(ELEMENT_BYTES)} are)"
+    if problem.b_dtype and not {problem.dtype, problem.b_dtype} <= set(FLOAT8):
+        return f"{problem.dtype} by {problem.b_dtype} is not covered"
+    if problem.dtype == "float32" and not problem.tf32:
+        return "float32 is tuned only as TF32: see torch.set_float32_matmul_precision"
+    if ELEMENT_BYTES[problem.dtype] != 2 and problem.epilogue is None:
+        return f"{problem.op} in {problem.dtype} is not covered"
     sizes = (problem.batch, problem.m, problem.n, problem.k)
     if min(sizes) < 1:
         return "the GEMM is empty"
@@ -96,14 +106,16 @@ def refusal(problem: Problem) -> str | None:
     return None
 
 
-def stride_refusal(problem: Problem, multiple: int = TMA_MULTIPLE) -> str | None:
+def stride_refusal(problem: Problem, multiple: int | None = None) -> str | None:
     """Why A or B cannot be read by TMA or, with a ``multiple`` of 1, element by element."""
     faults = _views(problem, multiple)
     for role, operand, fault in zip("AB", (problem.a, problem.b), faults, strict=True):
-        if multiple > 1 and not operand.aligned:
+        if multiple != 1 and not operand.aligned:
             return f"{role} is not aligned: it does not start on a 16-byte boundary"
         if isinstance(fault, str):
             return f"{role} {fault}"
+        if not fault.k_major and ELEMENT_BYTES[problem.dtype] != 2:
+            return f"{role} is not contiguous along K, which {problem.dtype} tensor cores need"
     return None
 
 

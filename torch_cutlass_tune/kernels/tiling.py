@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..problem import Problem
+from .elements import ELEMENTS
 
 
 @dataclass(frozen=True)
 class Tiling:
     element: str
+    """A key of ``ELEMENTS``."""
     layout: str
     """As ``operands.layout`` gives it."""
     tile_m: int
@@ -54,8 +56,13 @@ class Tiling:
         return self.tile_m * self.tile_n // (128 if self.pingpong else 256)
 
     @property
+    def k_bytes(self) -> int:
+        """Of one row of a stage."""
+        return self.tile_k * ELEMENTS[self.element].size
+
+    @property
     def stage_bytes(self) -> int:
-        return 2 * (self.tile_m + self.tile_n) * self.tile_k
+        return (self.tile_m + self.tile_n) * self.k_bytes
 
     @property
     def needs_extended_atoms(self) -> bool:
@@ -93,5 +100,5 @@ class Tiling:
         return min(along_m, along_n) > 1 and along_m * along_n > self.clusters(problem, sms)
 
 
-LABEL = r"(bf16|f16)_([tn][tn])_(\d{2,3})x(\d{1,3})x(\d{2,3})_([12])x([12])"
+LABEL = rf"({'|'.join(ELEMENTS)})_([tn][tn])_(\d{{2,3}})x(\d{{1,3}})x(\d{{2,3}})_([12])x([12])"
 """Matches ``Tiling.label`` up to the schedule."""

@@ -1,7 +1,9 @@
-"""Reads a ``Problem`` off Inductor's IR nodes, and says which compiles we stay out of."""
+"""Reads a GEMM off Inductor's IR nodes, and says which compiles we stay out of."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -10,84 +12,112 @@ from torch._inductor import config, ir
 from torch._inductor.autotune_process import use_pipelined_autotuning
 from torch._inductor.virtualized import V
 
-from ..problem import Operand, Problem
+from .. import library
+from ..calls import SCALES, Call
+from ..config.snapshot import tunes_always
+from ..layouts import Layout, name_of
+from ..problem import ALIGNMENT_BYTES, Problem
 from ..profiler.operands import View
 
-OPS = ("mm", "addmm", "bmm", "baddbmm")
+Values = Mapping[sympy.Symbol, int]
+"""For some symbols. Any other has its example value."""
+
+_UNKNOWN_SIZE = 1024  # stands for a size that depends on data, and so has no example
 
 
-def nodes_by_role(kernel_inputs: Any, op: str) -> dict[str, Any]:
-    """The GEMM's inputs, in the order in which torch's op takes them."""
-    a, b = kernel_inputs.mat1mat2()
-    bias = {"bias": kernel_inputs.nodes()[0]} if op in ("addmm", "baddbmm") else {}
-    return {**bias, "a": a, "b": b}
+@dataclass(frozen=True)
+class Gemm:
+    call: Call
+    nodes: dict[str, Any]
+    """By role, in the order in which the runtime takes them."""
 
+    @classmethod
+    def of(cls, kernel_inputs: Any, op: str, overrides: Mapping[str, Any] | None) -> Gemm:
+        """``overrides`` holds the arguments that only the stock choices are handed."""
+        a, b = kernel_inputs.mat1mat2()
+        nodes, scalars = {"a": a, "b": b}, {}
+        if op in ("addmm", "baddbmm"):
+            nodes["bias"] = kernel_inputs.nodes()[0]
+            scalars = {name: _number(kernel_inputs.get_scalar(name)) for name in ("alpha", "beta")}
+        elif op == "scaled_mm":
+            nodes |= zip((*SCALES, "bias"), kernel_inputs.nodes()[2:], strict=False)
+        fast_accum = any(
+            given.get("use_fast_accum") or given.get("USE_FAST_ACCUM")
+            for given in (overrides or {}).values()
+        )
+        out_dtype = name_of(kernel_inputs.out_dtype())
+        call = Call(
+            op,
+            out_dtype,
+            *scalars.values(),
+            fast_accum=fast_accum,
+            allows_tf32=library.allows_tf32(),
+        )
+        return cls(call, {role: nodes[role] for role in call.order(nodes, name_of(a.get_dtype()))})
 
-def problem_of(kernel_inputs: Any, op: str) -> Problem:
-    """Symbolic sizes appear as their example values."""
-    nodes = nodes_by_role(kernel_inputs, op)
-    *batch, m, k = map(_hint, nodes["a"].get_size())
-    scalars: dict[str, Any] = {}
-    if "bias" in nodes:
-        scalars = {name: _number(kernel_inputs.get_scalar(name)) for name in ("alpha", "beta")}
-    return Problem(
-        op,
-        str(nodes["a"].get_dtype()).removeprefix("torch."),
-        batch[0] if batch else 1,
-        m,
-        _hint(nodes["b"].get_size()[-1]),
-        k,
-        _operand(nodes["a"]),
-        _operand(nodes["b"]),
-        _operand(nodes["bias"]) if "bias" in nodes else None,
-        **scalars,
-    )
+    @property
+    def is_static(self) -> bool:
+        return all(map(is_static, self.nodes.values()))
+
+    def problem(self, values: Values | None = None) -> Problem:
+        return self.call.problem(self._layouts(values))
+
+    def views(self, values: Values | None = None) -> dict[str, View]:
+        return {role: view_of(node, values) for role, node in self.nodes.items()}
+
+    def refusal(self) -> str | None:
+        """Why this GEMM, or this kind of compile, is left to stock Inductor whatever its layout."""
+        if not all(map(_has_layout, self.nodes.values())):
+            return "the GEMM is empty"  # Inductor lays out the inputs of any other
+        return self.call.refusal(self._layouts(None)) or compile_refusal()
+
+    def freeze_layouts(self) -> None:
+        """Until this is done, Inductor may still change the strides that a kernel is chosen for."""
+        for node in self.nodes.values():
+            if ir.is_storage_and_layout(node):
+                ir.as_storage_and_layout(node, freeze=True)
+
+    def _layouts(self, values: Values | None) -> dict[str, Layout]:
+        return {role: _layout_of(node, values) for role, node in self.nodes.items()}
 
 
 def strides_of(node: Any) -> tuple[int, ...]:
-    return tuple(map(_hint, node.get_stride()))
+    return tuple(map(value_of, node.get_stride()))
 
 
-def view_of(node: Any) -> View:
+def view_of(node: Any, values: Values | None = None) -> View:
     return View(
         node.get_name(),
-        tuple(map(_hint, node.get_size())),
-        strides_of(node),
-        _hint(node.get_layout().offset),
+        tuple(value_of(size, values) for size in node.get_size()),
+        tuple(value_of(stride, values) for stride in node.get_stride()),
+        value_of(node.get_layout().offset, values),
+        name_of(node.get_dtype()),
     )
-
-
-def refusal(kernel_inputs: Any, op: str) -> str | None:
-    """Why this GEMM, or this kind of compile, is left to stock Inductor whatever its layout."""
-    if op not in OPS:
-        return f"{op} is not covered (only {', '.join(OPS)} are)"
-    nodes = nodes_by_role(kernel_inputs, op).values()
-    if not all(map(_has_layout, nodes)):
-        return "the GEMM is empty"  # Inductor lays out the inputs of any other
-    if len({kernel_inputs.out_dtype(), *(node.get_dtype() for node in nodes)}) > 1:
-        return "the inputs and the output differ in dtype"
-    scalars = map(kernel_inputs.get_scalar, ("alpha", "beta") if len(nodes) == 3 else ())
-    if not (all(map(is_static, nodes)) and all(_simplified(x).is_number for x in scalars)):
-        return "its shapes are dynamic; compile with dynamic=False to tune each shape"
-    return compile_refusal()
 
 
 def is_static(node: Any) -> bool:
     numbers = (*node.get_size(), *node.get_stride(), node.get_layout().offset)
-    return all(_simplified(number).is_number for number in numbers)
+    return all(simplified(number).is_number for number in numbers)
 
 
-def is_autotuning() -> bool:
+def is_max_autotune() -> bool:
     return bool(config.max_autotune or config.max_autotune_gemm)
 
 
+def is_autotuning() -> bool:
+    return is_max_autotune() or tunes_always()
+
+
 def compile_refusal() -> str | None:
-    """Why every GEMM of this graph is left to stock Inductor, if that is so."""
+    """Why every GEMM of this graph is left to stock Inductor, if that is so.
+
+    Before there is a graph, the settings have to tell.
+    """
     graph: Any = V.graph
     unsupported = {
-        "AOTInductor": graph.aot_mode,
-        "cpp_wrapper": graph.cpp_wrapper,
-        "fx_wrapper": graph.fx_wrapper,
+        "AOTInductor": getattr(graph, "aot_mode", V.aot_compilation is True),
+        "cpp_wrapper": getattr(graph, "cpp_wrapper", config.cpp_wrapper),
+        "fx_wrapper": getattr(graph, "fx_wrapper", config.fx_wrapper),
         "pipelined autotuning": use_pipelined_autotuning(),
         "distributed autotuning": config.distributed_max_autotune_gemm,
         "multi_kernel_hints": config.multi_kernel_hints,
@@ -100,32 +130,34 @@ def compile_refusal() -> str | None:
     return None
 
 
-def freeze_layouts(kernel_inputs: Any) -> None:
-    """Until this is done, Inductor may still change the strides that a kernel is chosen for."""
-    for node in kernel_inputs.nodes():
-        if ir.is_storage_and_layout(node):
-            ir.as_storage_and_layout(node, freeze=True)
+def simplified(value: Any) -> Any:
+    return V.graph.sizevars.simplify(sympy.sympify(int(value) if type(value) is bool else value))
+
+
+def value_of(size: Any, values: Values | None = None) -> int:
+    """It adds no guard."""
+    size, hint = simplified(size), V.graph.sizevars.optimization_hint
+    known = {symbol: hint(symbol, fallback=_UNKNOWN_SIZE) for symbol in size.free_symbols}
+    return int(size.xreplace({s: sympy.Integer(v) for s, v in {**known, **(values or {})}.items()}))
 
 
 def _has_layout(node: Any) -> bool:
     return node.maybe_get_stride() is not None
 
 
-def _operand(node: Any) -> Operand:
+def _layout_of(node: Any, values: Values | None) -> Layout:
+    dtype = node.get_dtype()
     if not _has_layout(node):
-        return Operand((0, 0, 0))
-    view = view_of(node)
-    return Operand.broadcast(view.shape, view.strides, aligned=not ir.is_unaligned(node))
-
-
-def _simplified(value: Any) -> Any:
-    return V.graph.sizevars.simplify(sympy.sympify(int(value) if type(value) is bool else value))
-
-
-def _hint(value: Any) -> int:
-    return int(V.graph.sizevars.optimization_hint(value, fallback=0))
+        shape = tuple(map(value_of, node.get_size()))
+        return Layout(shape, (0,) * len(shape), name_of(dtype), aligned=True)
+    view = view_of(node, values)
+    if is_static(node):
+        is_aligned = not ir.is_unaligned(node)
+    else:  # each call checks it
+        is_aligned = view.offset * dtype.itemsize % ALIGNMENT_BYTES == 0
+    return Layout(view.shape, view.strides, name_of(dtype), is_aligned)
 
 
 def _number(value: Any) -> float:
-    number = _simplified(value)
+    number = simplified(value)
     return float(number) if number.is_number and not number.has(sympy.I) else float("nan")

@@ -15,13 +15,14 @@ from torch._inductor.graph import GraphLowering
 from .. import devices, fingerprint, store
 from ..config import entries
 from ..config.snapshot import current_settings, is_enabled
-from . import backends, caches, fusion, ledger, seam
+from . import backends, caches, fusion, idle, ledger, seam, vectors
 
 
 @functools.cache
 def install() -> None:
     entries.set_default(entries.FINGERPRINT, fingerprint.sources())
     caches.watch_for_fresh_cache()
+    vectors.hook_decomposition()
     _hook_choices()
     _hook_lowering()
     _hook_backend_list()
@@ -39,7 +40,8 @@ def _hook_choices() -> None:
     def get_template_configs(
         self: Any, kernel_inputs: Any, templates: Any, op_name: str, *args: Any, **kwargs: Any
     ) -> Any:
-        ours = seam.enter(kernel_inputs, op_name) if is_enabled() else []
+        overrides = args[0] if args else kwargs.get("kwarg_overrides")
+        ours = seam.enter(kernel_inputs, op_name, overrides) if is_enabled() else []
         return [*stock(self, kernel_inputs, templates, op_name, *args, **kwargs), *ours]
 
     InductorChoices.get_template_configs = get_template_configs
@@ -52,6 +54,7 @@ def _hook_lowering() -> None:
     @functools.wraps(stock)
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_enabled():
+            idle.note_graph()
             fusion.fuse_epilogues(self)
         return stock(self, *args, **kwargs)
 
@@ -82,6 +85,7 @@ def _hook_cache_key() -> None:
     def init(self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, gm, example_inputs, *args, **kwargs)
         if is_enabled():
+            idle.note_graph()
             used = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
             gpus = [gpu for gpu in map(devices.gpu_of, used) if not isinstance(gpu, str)]
             settings = current_settings()

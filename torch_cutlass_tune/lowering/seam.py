@@ -7,17 +7,20 @@ our contest in their place. Inductor's own timer never ranks them.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch._inductor import config, ir
-from torch._inductor.select_algorithm import get_algorithm_selector_cache
+from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
 from torch._inductor.virtualized import V
 
-from .. import devices
+from .. import devices, library
 from ..decision import Decision
+from ..kernels import operands
+from ..problem import Gpu
 from ..profiler.arena import Arena
 from ..search.plan import Plan
-from . import backends, describe, rivals
+from . import backends, describe, dynamic, rivals
 from .caches import compile_settings
 from .deferred import DeferredChoice, can_defer
 from .ledger import Ledger
@@ -28,42 +31,41 @@ from .site import Site
 class Entry(ir.ChoiceCaller):
     """Our place in a list of choices, until ``_resolve`` takes it out."""
 
-    def __init__(self, kernel_inputs: Any, op: str) -> None:
-        self.nodes = describe.nodes_by_role(kernel_inputs, op)
+    def __init__(self, kernel_inputs: Any, gemm: describe.Gemm) -> None:
         layout = kernel_inputs.output_layout(flexible=False)
-        super().__init__("cutlass_tune", list(self.nodes.values()), layout, "tuned CUTLASS GEMM")
+        super().__init__("cutlass_tune", list(kernel_inputs.nodes()), layout, "tuned CUTLASS GEMM")
+        self.gemm = gemm
         self.settings = compile_settings()
         self.pin: Pin = getattr(V.graph.current_node, "meta", {}).get(MARK, Pin())
-        self.problem = describe.problem_of(kernel_inputs, op)
         self.gpu = devices.gpu_of(layout.device)
-        self.plan = self._plan(kernel_inputs, op)
-        """Or why this GEMM is left to stock Inductor."""
+        self.refusal = self._refusal()
+        """Why this GEMM is left to stock Inductor, if it is."""
+        if self.refusal is None:
+            gemm.freeze_layouts()  # may pad the strides, so look again
+            self.refusal = self._refusal()
 
-    def _plan(self, kernel_inputs: Any, op: str) -> Plan | str:
+    def _refusal(self) -> str | None:
         if isinstance(self.gpu, str):
             return self.gpu
-        ledger = Ledger.current()
-        found = describe.refusal(kernel_inputs, op) or ledger.plan(
-            self.problem, self.gpu, self.settings
-        )
-        if isinstance(found, str):
-            return found
-        describe.freeze_layouts(kernel_inputs)  # may pad the strides, so look again
-        self.problem = describe.problem_of(kernel_inputs, op)
-        return ledger.plan(self.problem, self.gpu, self.settings)
+        if reason := self.gemm.refusal():
+            return reason
+        if not self.gemm.is_static:  # each bucket has a plan, or a reason, of its own
+            return operands.refusal(self.gemm.problem())
+        plan = Ledger.current().plan(self.gemm.problem(), self.gpu, self.settings)
+        return plan if isinstance(plan, str) else None
 
     def hash_key(self) -> str:
         return self.name
 
 
-def enter(kernel_inputs: Any, op: str) -> list[Entry]:
+def enter(kernel_inputs: Any, op: str, overrides: Mapping[str, Any] | None) -> list[Entry]:
     """The choices that we add to stock Inductor's."""
     # "mm-ah" is AutoHeuristic's second look at an mm that we have already entered.
     if not describe.is_autotuning() or op == "mm-ah":
         return []
-    entry = Entry(kernel_inputs, op)
+    entry = Entry(kernel_inputs, describe.Gemm.of(kernel_inputs, op, overrides))
     if config.distributed_max_autotune_gemm:  # its choices bypass preprocessing
-        Ledger.current().add_settled(Decision.skipped(entry.problem, str(entry.plan)))
+        Ledger.current().add_settled(Decision.skipped(entry.gemm.problem(), str(entry.refusal)))
         return []
 
     # Last, so that the user's own filters see every choice; again, in case they were cleared.
@@ -81,22 +83,30 @@ def _resolve(choices: list[Any]) -> list[Any]:
     stock = [choice for choice in choices if not isinstance(choice, Entry)]
     listed = backends.listed(stock)
     contenders = listed if entry.settings.stock_fallback else []
-    stock_path = listed or stock
-    ledger = Ledger.current()
+    aten = [choice for choice in contenders if isinstance(choice, ExternKernelCaller)]
+    gemm, gpu, settings = entry.gemm, entry.gpu, entry.settings
 
-    plan = entry.plan if isinstance(entry.plan, str) else rivals.refusal(contenders) or entry.plan
-    if isinstance(plan, str) or isinstance(entry.gpu, str):
-        ledger.add_settled(Decision.skipped(entry.problem, str(plan)))
-        return stock_path
+    reason = entry.refusal or rivals.refusal(contenders)
+    if not reason and contenders and not aten and not gemm.is_static:
+        reason = "with dynamic shapes our one rival is ATen, which is not among the backends"
+    if reason or isinstance(gpu, str):
+        Ledger.current().add_settled(Decision.skipped(gemm.problem(), str(reason)))
+        return listed or stock
+    if gemm.is_static:
+        return _contest(entry, gpu, contenders, stock) or listed or stock
+    return dynamic.choices(gemm, entry.layout, gpu, settings, aten) or listed or stock
 
+
+def _contest(entry: Entry, gpu: Gpu, contenders: list[Any], stock: list[Any]) -> list[Any] | None:
+    """The one choice to lower, or ``None`` if nothing was tuned."""
+    ledger, problem = Ledger.current(), entry.gemm.problem()
+    plan = ledger.plan(problem, gpu, entry.settings)
+    assert isinstance(plan, Plan)
+    if not library.can_run(problem):
+        contenders = [choice for choice in contenders if not isinstance(choice, ExternKernelCaller)]
     named = rivals.by_name(contenders)
-    arena = Arena(
-        entry.problem,
-        entry.gpu,
-        entry.layout.device,
-        {role: describe.view_of(node) for role, node in entry.nodes.items()},
-        {rival: rivals.runner(choice) for rival, choice in named.items()},
-    )
+    runners = {rival: rivals.runner(choice) for rival, choice in named.items()}
+    arena = Arena(problem, gpu, entry.layout.device, entry.gemm.views(), runners)
     tuning, wait_for_rivals = ledger.tuning(arena, plan, entry.settings, contenders)
     site = Site(entry, arena, named, tuning, wait_for_rivals)
     ledger.add(site)
@@ -104,4 +114,4 @@ def _resolve(choices: list[Any]) -> list[Any]:
     if can_defer(contenders) and not is_declined and entry.pin.backend is None:
         return [DeferredChoice(site, stock)]
     winner = site.winner()
-    return stock_path if winner is None else [winner]
+    return None if winner is None else [winner]

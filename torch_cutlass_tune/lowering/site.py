@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from .. import runtime
 from ..decision import Decision
 from ..kernels.cost import RATES
-from ..problem import ELEMENT_BYTES
 from ..profiler.arena import Arena
 from ..recall import usable_finalists
 from ..search.runoff import Rival
@@ -35,6 +35,7 @@ class Site:
         self.tuning = tuning
         self.outcome: Decision | None = None
         """What is lowered here. It stays ``None`` if the GEMM turns out to be unused."""
+        self._operands = list(entry.gemm.nodes.values())
         self._rivals = rivals
         self._pin, self._search = entry.pin, entry.settings.search
         self._wait_for_rivals = wait_for_rivals
@@ -52,8 +53,10 @@ class Site:
     def _choices(self) -> dict[str, Any]:
         choices = {rival.name: choice for rival, choice in self._rivals.items()}
         if (candidate := self._decision.candidate) is not None:
+            problem = self.arena.problem
+            runner, spec = runtime.runner_of(problem), runtime.spec_of(problem, candidate)
             choices[str(candidate)] = CutlassChoice(
-                self.arena.problem, candidate, self.arena.gpu.sms, self.input_nodes, self.layout
+                candidate.kernel, runner, spec, self._operands, self.layout
             )
         return choices
 
@@ -76,7 +79,7 @@ class Site:
         """
         decision, problem = self._decision, self.arena.problem
         winner = next(f for f in decision.finalists if f.name == decision.choice)
-        out_bytes = problem.batch * problem.m * problem.n * ELEMENT_BYTES[problem.dtype]
+        out_bytes = problem.batch * problem.m * problem.n * self.layout.dtype.itemsize
         beyond_l2 = max(0, out_bytes - self.arena.gpu.l2_bytes // 2)
         limit_us = winner.spaced_time_us + 2 * beyond_l2 * RATES.dram_byte / 1000
         return [

@@ -16,12 +16,15 @@ from ..build.source import Binary
 from ..decision import Candidate
 from ..kernels import FAMILIES
 from ..kernels.family import Launcher, LaunchError
-from ..problem import Gpu, Problem
+from ..problem import ELEMENT_BYTES, Gpu, Problem
 from ..search.runoff import Rival
 from .operands import OperandSet, View, make_sets, sets_to_rotate
 from .timer import Timer, guess_us, launches_per_sample
 
 SCREEN_SAMPLE_US, SCREEN_ROUNDS = 1000, 3
+
+FACTORS = ("a", "b", "second_b")
+"""The roles of the operands that are multiplied."""
 
 Bind = Callable[[OperandSet], Callable[[], object]]
 
@@ -83,14 +86,14 @@ class Arena:
 
     @property
     def _work(self) -> tuple[int, int]:
-        """Operations, and bytes moved."""
+        """As many 16-bit operations as take the same time, and bytes moved."""
         problem = self.problem
-        products = problem.epilogue.products if problem.epilogue else 1
         tensors = [(math.prod(shape), dtype) for shape, dtype in problem.outputs()]
         tensors += [
             (v.distinct_elements, v.dtype or problem.dtype) for v in {*self.operands.values()}
         ]
-        operations = 2 * products * problem.batch * problem.m * problem.n * problem.k
+        operations = 2 * problem.products * problem.batch * problem.m * problem.n * problem.k
+        operations = operations * ELEMENT_BYTES[problem.dtype] // 2
         return operations, sum(count * getattr(torch, dtype).itemsize for count, dtype in tensors)
 
     def _bind(self, launcher: Launcher, operands: OperandSet) -> Callable[[], object]:

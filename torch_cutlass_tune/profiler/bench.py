@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import devices
+from .. import devices, runtime
 from ..build.source import Binary, BuildError
 from ..decision import Candidate, Failure
 from ..kernels.family import LaunchError
 from ..levels import Level
 from ..search.runoff import RIVALS_PER_BACKEND, Contestant, Rival, Samples
-from .arena import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena
+from .arena import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena, Bind
 from .failures import failure_of
 from .operands import OperandSet
 from .timer import Timer
@@ -51,6 +52,24 @@ class GpuBench:
         samples, failures = self._capture(timer, contestants, (False, True))
         times = timer.race(samples, rounds)
         return {c: failures.get(c) or Samples(times[c, False], times[c, True]) for c in contestants}
+
+    def host(self, contestants: Sequence[Contestant]) -> dict[Contestant, float]:
+        timer = self._arena.timer(self._sets, SCREEN_SAMPLE_US)
+        return timer.host({c: self._as_generated(c) for c in contestants})
+
+    def _as_generated(self, contestant: Contestant) -> Bind:
+        """Our kernels are called as generated code calls them, lookups included."""
+        arena = self._arena
+        if isinstance(contestant, Rival):
+            return arena.rivals[contestant].bind
+        gemm = runtime.runner_of(arena.problem)(runtime.spec_of(arena.problem, contestant))
+
+        def bind(operands: OperandSet) -> Callable[[], object]:
+            *others, last = operands.outputs
+            inputs = map(operands.tensor, arena.operands.values())
+            return functools.partial(gemm, *inputs, *others, out=last)
+
+        return bind
 
     def _capture(
         self, timer: Timer[OperandSet], contestants: Sequence[Contestant], ways: Sequence[bool]

@@ -16,7 +16,7 @@ import torch
 
 from .. import evaluate
 from ..epilogue import ROUNDINGS, SOURCES, Epilogue, Step
-from ..problem import Problem
+from ..problem import FLOAT8, Problem
 from .check import blocks
 from .operands import spread
 
@@ -31,7 +31,10 @@ _EXACT |= {"eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum", "neg"}
 def make_exact(problem: Problem, operand: torch.Tensor) -> None:
     """Rounds to small multiples of a power of two, whose products float32 sums without error."""
     unit = 2.0 ** math.floor(math.log2(spread(problem) / 4))
-    operand.div_(unit).round_().mul_(unit)
+    if problem.dtype in FLOAT8:  # whose tensor cores keep only some 14 bits of a sum
+        operand.copy_(operand.bfloat16().div_(4 * unit).round_().clamp_(-1, 1).mul_(4 * unit))
+    elif operand.is_floating_point():
+        operand.div_(unit).round_().mul_(unit)
 
 
 def mismatch(
@@ -63,7 +66,7 @@ def _count_wrong(
                 return 0
             moved = evaluate.results(epilogue, *sources, functools.partial(_disturb, errors, sign))
             for mask, found, wanted, other in zip(wrong, actual, expected, moved, strict=True):
-                leeway = 2 * (other - wanted).abs().nan_to_num(0, 0)
+                leeway = 2 * (other - wanted).float().abs().nan_to_num(0, 0)
                 mask &= ~(_is_near(found, wanted, leeway) | _is_near(found, other, 0))
     return sum(int(mask.sum()) for mask in wrong)
 
@@ -77,6 +80,8 @@ def _disturb(
 def _is_near(
     actual: torch.Tensor, expected: torch.Tensor, leeway: torch.Tensor | float
 ) -> torch.Tensor:
+    if not actual.is_floating_point():
+        return actual == expected
     rtol = max(2 * torch.finfo(actual.dtype).eps, 1e-4)
     is_close = (actual.float() - expected).abs() <= rtol * expected.abs() + (leeway + 1e-5)
     is_same = (actual == expected.to(actual.dtype)) | (actual.isnan() & expected.isnan())

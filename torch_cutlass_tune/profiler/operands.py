@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..problem import Problem
+from ..layouts import name_of
+from ..problem import FLOAT8, Problem
 
 _MAX_SETS = 128
 
@@ -22,7 +23,7 @@ class View:
     strides: tuple[int, ...]
     offset: int = 0
     dtype: str | None = None
-    """If it is not the problem's."""
+    """``None`` is the problem's."""
 
     @property
     def end(self) -> int:
@@ -84,7 +85,11 @@ def make_inputs(
     generator = torch.Generator(device).manual_seed(0)  # the user's random state stays as it is
 
     def random(length: int, dtype: torch.dtype) -> torch.Tensor:
+        if name_of(dtype) in FLOAT8:
+            return random(length, torch.bfloat16).to(dtype)
         pool = torch.empty(count, length, dtype=dtype, device=device)
+        if dtype == torch.int8:
+            return pool.random_(-128, 128, generator=generator)
         if dtype.is_floating_point and dtype.itemsize > 1:
             # Real data, since zeros draw less power and so run faster. The product has variance 1.
             return pool.normal_(std=spread(problem), generator=generator)

@@ -16,7 +16,7 @@ from .. import devices
 from ..build.source import Binary
 from ..decision import Candidate, Failure
 from . import check_fused
-from .arena import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena
+from .arena import FACTORS, SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena
 from .check import mismatch
 from .failures import failure_of
 from .guards import GuardedOutputs
@@ -61,7 +61,7 @@ class _Stage:
         self._outputs = GuardedOutputs(arena.problem, arena.device, len(inputs))
         self._sets = list(map(OperandSet, inputs, self._outputs.tensors))
         if arena.problem.epilogue:
-            for role in ("a", "b", "second_b")[: 1 + arena.problem.epilogue.products]:
+            for role in FACTORS[: 1 + arena.problem.products]:
                 check_fused.make_exact(arena.problem, inputs[0][arena.operands[role].buffer])
         self._timer = arena.timer(self._sets, SCREEN_SAMPLE_US)
         self._samples: dict[Candidate, Any] = {}

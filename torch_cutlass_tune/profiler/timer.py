@@ -7,6 +7,7 @@ import functools
 import gc
 import random
 import statistics
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 _MIN_LAUNCHES = 3
 _MAX_LAUNCHES = 256
+_HOST_LAUNCHES, _HOST_ROUNDS = 16, 15  # too few in a row to fill the driver's queue
 
 
 def guess_us(flops: float, bytes_moved: float) -> float:
@@ -85,6 +87,22 @@ class Timer(Generic[Inputs]):
                     if spaced:
                         self._spacer.add_(1)
         return graph, calls  # the calls own memory that the graph uses
+
+    def host(
+        self, binds: Mapping[Key, Callable[[Inputs], Callable[[], object]]]
+    ) -> dict[Key, float]:
+        """Microseconds in which the host makes one launch, in the least disturbed round."""
+        seconds: dict[Key, list[float]] = {key: [] for key in binds}
+        with self._on_side_stream():
+            calls = {key: bind(self._sets[0]) for key, bind in binds.items()}
+            for _ in range(_HOST_ROUNDS):
+                for key, call in calls.items():
+                    start = time.perf_counter()
+                    for _ in range(_HOST_LAUNCHES):
+                        call()
+                    seconds[key].append(time.perf_counter() - start)
+                    torch.cuda.current_stream().synchronize()
+        return {key: min(times) * 1e6 / _HOST_LAUNCHES for key, times in seconds.items()}
 
     def replay(self, sample: Any) -> None:
         with self._on_side_stream(), torch.inference_mode():

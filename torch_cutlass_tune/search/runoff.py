@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from ..decision import Backend, Candidate, Decision, Failure, Finalist
 from ..levels import LEVELS
 from .explore import Findings
 from .plan import Plan
-from .verdict import is_close, verdict
+from .verdict import is_close, launches_at_stake, verdict
 
 RIVALS_PER_BACKEND = 2
 MAX_PASSES = 3
@@ -57,6 +57,9 @@ class Bench(Protocol):
     ) -> Mapping[Contestant, Samples | Failure]:
         """One careful, interleaved pass."""
 
+    def host(self, contestants: Sequence[Contestant]) -> Mapping[Contestant, float]:
+        """Microseconds that the host takes for one launch."""
+
 
 def decide(
     plan: Plan,
@@ -80,6 +83,8 @@ def decide(
 
     winner, reason = verdict(list(finalists))
     chosen = finalists[winner]
+    at_stake = [finalists[finalist] for finalist in launches_at_stake(winner, list(finalists))]
+    host_us = bench.host(at_stake) if at_stake else {}
     return Decision(
         plan.problem,
         winner.backend,
@@ -88,7 +93,7 @@ def decide(
         candidate=chosen if isinstance(chosen, Candidate) else None,
         choice=winner.name,
         measured=tuple(found.measured),
-        finalists=tuple(finalists),
+        finalists=tuple(replace(f, host_us=host_us.get(c, 0.0)) for f, c in finalists.items()),
         failures=tuple(failures),
     )
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..decision import Finalist
+from ..decision import Decision, Finalist
 
 MARGIN = 0.01
 """The least that displaces the library: two captures of one kernel can differ by this much."""
@@ -15,6 +15,7 @@ TIE = 0.003
 """Finalists this close count as equal, and the earliest wins, so that winners flip less."""
 
 _STANDARD_ERRORS = 2
+_OUTLASTS_ANY_LAUNCH_US = 100
 
 
 def verdict(finalists: Sequence[Finalist]) -> tuple[Finalist, str]:
@@ -61,6 +62,30 @@ def is_close(finalists: Sequence[Finalist]) -> bool:
         )
 
     return is_displaced(-1) != is_displaced(+1)
+
+
+def launches_at_stake(winner: Finalist, finalists: Sequence[Finalist]) -> list[Finalist]:
+    """Our winner and the library, if the GEMM is so short that the host could set the pace."""
+    library, _ = _sides(finalists)
+    if winner.backend != "cutlass" or not library or winner.time_us > _OUTLASTS_ANY_LAUNCH_US:
+        return []
+    return [winner, _fastest(library)]
+
+
+def without_graphs(decision: Decision) -> Decision:
+    """Where each launch is made from Python, a call takes the longer of host and GPU time."""
+    winner = next((f for f in decision.finalists if f.name == decision.choice), None)
+    if winner is None or not (at_stake := launches_at_stake(winner, decision.finalists)):
+        return decision
+    library = at_stake[1]
+    library_us = max(library.time_us, library.host_us)
+    if winner.host_us <= library_us:
+        return decision
+    reason = (
+        f"ATen stays at {library_us:.1f} us: our kernel runs in {winner.time_us:.1f} us, but "
+        f"without CUDA graphs its launch costs the host {winner.host_us:.1f} us"
+    )
+    return replace(decision, winner="aten", candidate=None, choice=library.name, reason=reason)
 
 
 def _sides(finalists: Sequence[Finalist]) -> tuple[list[Finalist], list[Finalist]]:

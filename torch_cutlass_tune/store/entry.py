@@ -13,7 +13,9 @@ from ..files import digest
 from ..problem import Problem
 from ..settings import Search
 
-FORMAT = 4
+FORMAT = 5
+
+_LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32")  # than format 1's problem has
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class Key:
     def name(self) -> str:
         """The same in every format."""
         fields = asdict(self)
-        if self.problem.epilogue is None:
-            del fields["problem"]["epilogue"]
+        for name in _LATER_FIELDS:
+            if not fields["problem"][name]:
+                del fields["problem"][name]
         return digest(fields)
 
 
@@ -111,7 +114,7 @@ def _is_sound(entry: Entry) -> bool:
     return (
         all(type(size) is int and size > 0 for size in sizes)
         and all(math.isfinite(time) and time > 0 for time in times)
-        and all(math.isfinite(finalist.noise_us) for finalist in decision.finalists)
+        and all(math.isfinite(f.noise_us + f.host_us) for f in decision.finalists)
         and all(isinstance(name, str) for name in names)
         and any(finalist.name == decision.choice for finalist in decision.finalists)
     )

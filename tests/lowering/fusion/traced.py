@@ -5,7 +5,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_cutlass_tune import evaluate
-from torch_cutlass_tune.kernels.cute.fused_kernel import Program
+from torch_cutlass_tune.kernels.cute.program import Program
 from torch_cutlass_tune.lowering.fusion.extract import Surroundings
 from torch_cutlass_tune.lowering.fusion.flow import Flow
 from torch_cutlass_tune.lowering.fusion.regions import find_regions

@@ -31,9 +31,11 @@ class CollectiveFamily:
         if gpu.arch not in tensor_op_space.SHARED_KIB:
             archs = ", ".join(tensor_op_space.SHARED_KIB)
             return f"{gpu.name} is {gpu.arch}, and the collective kernels need one of {archs}"
+        if reason := operands.refusal(problem):
+            return reason
         if problem.epilogue:
-            return "the collective kernels have no generated epilogues"
-        if reason := operands.refusal(problem) or operands.stride_refusal(problem, 1):
+            return "the collective kernels are 16-bit throughout, and have no generated epilogues"
+        if reason := operands.stride_refusal(problem, 1):
             return reason
         if gpu.arch == HOPPER and builder_space.covers(problem, gpu):
             return None  # persistent, so its grid is small
@@ -51,6 +53,12 @@ class CollectiveFamily:
         for kernel in space.kernels(problem, gpu):
             for swizzle, raster, split, time_us in space.estimates(kernel, problem, gpu, swizzles):
                 yield Candidate(self.name, kernel.name, swizzle, raster, split=split), time_us
+
+    def can_run(self, candidate: Candidate, problem: Problem, gpu: Gpu) -> bool:
+        if self.refusal(problem, gpu) is not None:
+            return False
+        kernel = parse(candidate.kernel)
+        return _space(problem, gpu).can_run(kernel, candidate.split, problem, gpu)
 
     def source(self, kernel: str, problem: Problem | None = None) -> Source:
         return parse(kernel).source()

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ...decision import RASTERS, Raster
 from ...problem import Gpu, Problem
-from .. import cost, operands
+from .. import cost, elements, operands
+from ..tiling import Tiling
 from .builder import BLACKWELL, HOPPER, BuilderKernel
 
 _ALONE, _TALL, _WIDE = (1, 1), (2, 1), (1, 2)
@@ -89,7 +90,7 @@ def covers(problem: Problem, gpu: Gpu) -> bool:
 
 def kernels(problem: Problem, gpu: Gpu) -> Iterator[BuilderKernel]:
     """For this dtype, layout and bias, whatever the sizes."""
-    element, layout = operands.ELEMENTS[problem.dtype], operands.layout(*operands.views(problem))
+    element, layout = elements.label(problem), operands.layout(*operands.views(problem))
     bias = bias_kind(problem)
     for swapped, tiles in ((False, _TILES), (True, _SWAPPED_TILES)):
         for schedule, m, n, k, clusters in tiles[gpu.arch]:
@@ -98,6 +99,12 @@ def kernels(problem: Problem, gpu: Gpu) -> Iterator[BuilderKernel]:
                 kernel = BuilderKernel(*tiling, swapped, bias, gpu.arch)
                 if _is_sound(kernel):
                     yield kernel
+
+
+def can_run(kernel: Tiling, split: int, problem: Problem, gpu: Gpu) -> bool:
+    if not isinstance(kernel, BuilderKernel) or kernel not in kernels(problem, gpu):
+        return False
+    return split == 1 or split in _splits(kernel, kernel.as_computed(problem), gpu)
 
 
 def _is_sound(kernel: BuilderKernel) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from ...decision import Raster
 from ...problem import Gpu, Operand, Problem
-from .. import cost, operands
+from .. import cost, elements, operands
+from ..tiling import Tiling
 from .tensor_op import TensorOpKernel
 
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100a": 227}
@@ -34,7 +35,7 @@ _CP_ASYNC_ALIGNMENT = 2
 def kernels(problem: Problem, gpu: Gpu) -> Iterator[TensorOpKernel]:
     """For this dtype, layout, alignment and bias, whatever the sizes."""
     a, b = operands.views(problem, 1)
-    element, layout = operands.ELEMENTS[problem.dtype], operands.layout(a, b)
+    element, layout = elements.label(problem), operands.layout(a, b)
     loads = (_alignment(problem.a, a), _alignment(problem.b, b))
     bias, store = _epilogue(problem)
     for m, n, k, warp_m, warp_n, stages in (
@@ -46,6 +47,10 @@ def kernels(problem: Problem, gpu: Gpu) -> Iterator[TensorOpKernel]:
         fits = stages * kernel.stage_bytes <= SHARED_KIB[gpu.arch] * 1024
         if fits and (a.k_major or m >= 64):  # an M-major A is loaded in lines of 64
             yield kernel
+
+
+def can_run(kernel: Tiling, split: int, problem: Problem, gpu: Gpu) -> bool:
+    return kernel in kernels(problem, gpu)
 
 
 def _alignment(operand: Operand, view: operands.OperandView) -> int:

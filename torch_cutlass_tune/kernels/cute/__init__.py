@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from ...build.source import Binary, Compiler, Source
 from ...decision import Candidate
 from ...problem import Gpu, Problem
-from .. import cost, operands
+from .. import cost, elements, operands
 from ..family import Launcher
 from ..tiling import Tiling
-from . import fused_space, space
+from . import fused_space, space, swapped_cost, swapped_space
 from .fused_kernel import FusedKernel
-from .kernel import ARCH, Kernel
+from .kernel import Kernel
+from .source import ARCH
+from .swapped_kernel import SwappedKernel
 
 
 class CuteFamily:
@@ -33,7 +35,7 @@ class CuteFamily:
         return fused_space.refusal(problem) if problem.epilogue else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
-        return (kernel.name for kernel in space.kernels(problem))
+        return (k.name for k in (*space.kernels(problem), *swapped_space.kernels(problem)))
 
     def estimates(
         self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
@@ -42,25 +44,57 @@ class CuteFamily:
             for fused in fused_space.kernels(problem):
                 for swizzle, raster, time in fused_space.estimates(fused, problem, gpu, swizzles):
                     yield Candidate(self.name, fused.name, swizzle, raster), time
-            return
-        for kernel in space.kernels(problem):
-            for swizzle, raster in space.tile_orders(kernel, problem, gpu, swizzles):
-                estimate = cost.estimate_us(kernel, kernel.stages, swizzle, raster, problem, gpu)
-                yield Candidate(self.name, kernel.name, swizzle, raster), estimate
+        else:
+            for kernel in space.kernels(problem):
+                for swizzle, raster in space.tile_orders(kernel, problem, gpu, swizzles):
+                    time = cost.estimate_us(kernel, kernel.stages, swizzle, raster, problem, gpu)
+                    yield Candidate(self.name, kernel.name, swizzle, raster), time
+        for swapped in swapped_space.kernels(problem):
+            for split in swapped_space.splits(swapped, problem, gpu):
+                candidate = Candidate(
+                    self.name, swapped.name, min(swizzles), "along_m", split=split
+                )
+                yield candidate, swapped_cost.estimate_us(swapped, split, problem, gpu)
+
+    def can_run(self, candidate: Candidate, problem: Problem, gpu: Gpu) -> bool:
+        if self.refusal(problem, gpu) or problem.batch * problem.m >= fused_space.MAX_ROWS:
+            return False
+        try:
+            kernel = _parse(candidate.kernel, problem)
+        except ValueError:  # it has another epilogue
+            return False
+        if isinstance(kernel, Kernel) and kernel.bias != space.bias_kind(problem):
+            return False
+        tiling, layout = self.tiling(candidate.kernel), operands.layout(*operands.views(problem))
+        return (tiling.element, tiling.layout) == (elements.label(problem), layout)
 
     def source(self, kernel: str, problem: Problem | None = None) -> Source:
-        if problem and problem.epilogue:
-            return FusedKernel.parse(kernel, problem).source()
-        return Kernel.parse(kernel).source()
+        return _parse(kernel, problem).source()
 
     def tiling(self, kernel: str) -> Tiling:
-        return FusedKernel.main_loop(kernel)
+        return SwappedKernel.parse(kernel) or FusedKernel.main_loop(kernel)
 
     def load(
         self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
     ) -> Launcher:
         from .fused_launch import FusedLauncher  # these need cuda-bindings, which ranking does not
         from .launch import CuteLauncher
+        from .swapped_launch import SwappedLauncher
 
-        launcher = FusedLauncher if problem.epilogue else CuteLauncher
-        return launcher(candidate, problem, binary, device, sms)
+        arguments = (candidate, problem, binary, device, sms)
+        match _parse(candidate.kernel, problem):
+            case SwappedKernel() as swapped:
+                return SwappedLauncher(swapped, *arguments)
+            case FusedKernel() as fused:
+                return FusedLauncher(fused, *arguments)
+            case plain:
+                return CuteLauncher(plain, *arguments)
+
+
+def _parse(name: str, problem: Problem | None) -> Kernel | FusedKernel | SwappedKernel:
+    if swapped := SwappedKernel.parse(name):
+        kernel = swapped.with_epilogue_of(problem) if problem else swapped
+        if kernel != swapped:
+            raise ValueError(f"{name!r} is not the name of a cute kernel for {problem}")
+        return kernel
+    return FusedKernel.parse(name, problem) if problem and problem.epilogue else Kernel.parse(name)

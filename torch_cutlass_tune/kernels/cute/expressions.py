@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ...epilogue import ROUNDINGS, Step
 
 TYPES = {"bfloat16": "__nv_bfloat16", "float16": "__half", "float32": "float", "bool": "bool"}
+TYPES["int32"] = "float"  # its bits travel in one
 
 _LOG2_E = math.log2(math.e)
 _MAX_FACTOR = 2.0**12  # merging larger ones would move where a value overflows
@@ -64,6 +65,10 @@ def statements(steps: Sequence[Step], stores: Sequence[tuple[str, int]]) -> list
         lines.append(f"[[maybe_unused]] const float v{place} = {value.name};")
         values.append(_Scaled(f"v{place}", value.factor))
     for index, (dtype, place) in enumerate(stores):
+        if dtype == "int32":
+            product = f"products[{int(steps[place].number)}]"
+            lines.append(f"results[{index}] = __uint_as_float({product});")
+            continue
         (unrounded,) = steps[place].args if steps[place].op == dtype else (place,)
         lines.append(f"results[{index}] = {values[unrounded]};")  # the store rounds it
     return lines
@@ -84,8 +89,10 @@ def _expression(step: Step, steps: Sequence[Step], values: Sequence[_Scaled]) ->
     match step.op:
         case "constant":
             return _Scaled(_literal(step.number))
-        case "product" | "side":
-            return _Scaled(f"{step.op}s[{int(step.number)}]")
+        case "product":
+            return _Scaled(f"as_float(products[{int(step.number)}])")
+        case "side":
+            return _Scaled(f"sides[{int(step.number)}]")
         case "neg":
             return args[0].times(-1)
         case "mul":

@@ -6,11 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...decision import Raster
-from ...epilogue import DTYPE_BYTES, ROUNDINGS, SOURCES, Step
-from ...problem import ALIGNMENT_BYTES, Gpu, Operand, Problem
+from ...epilogue import ROUNDINGS, SOURCES, Step
+from ...problem import ALIGNMENT_BYTES, ELEMENT_BYTES, Gpu, Operand, Problem
 from .. import cost, operands
 from . import space
-from .fused_kernel import FusedKernel, Program
+from .fused_kernel import FusedKernel
+from .program import Program
+
+MAX_ROWS = 2**32
+"""Of all batches, for a kernel that reads side inputs."""
 
 _MAX_ACCUMULATORS, _MAX_WITH_STRIDED_READS = 192, 128  # beyond these, an epilogue spills badly
 _MIN_STAGES = 3
@@ -31,14 +35,15 @@ def second_product(problem: Problem) -> Problem:
     assert problem.epilogue is not None
     second = problem.epilogue.second_b
     assert second is not None
-    is_aligned = second.aligned and second.offset * DTYPE_BYTES[second.dtype] % ALIGNMENT_BYTES == 0
+    start = second.offset * ELEMENT_BYTES[second.dtype]
+    is_aligned = second.aligned and start % ALIGNMENT_BYTES == 0
     return replace(problem, b=Operand(second.strides, is_aligned), epilogue=None)
 
 
 def refusal(problem: Problem) -> str | None:
     """For a problem whose first product alone could be run."""
     assert problem.epilogue is not None
-    if problem.batch * problem.m >= 2**32:
+    if problem.batch * problem.m >= MAX_ROWS:
         return "it has too many rows for an epilogue"
     if problem.epilogue.second_b is None:
         return None
@@ -54,7 +59,7 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
     program = Program.of(problem)
     is_strided = any(kind == "Strided" for kind, _ in program.readers)
     seen = set()
-    for plain in space.kernels(problem, program.products):
+    for plain in space.kernels(problem):
         kernel = FusedKernel(plain, program)
         if plain.accumulators > (_MAX_WITH_STRIDED_READS if is_strided else _MAX_ACCUMULATORS):
             continue
@@ -76,7 +81,7 @@ def estimates(
     traffic = (sum(program.store_sizes) + sum(program.staged_sizes)) / 2
     per_output = traffic * cost.RATES.stored_element + work * _INSTRUCTION_NS
     rates = replace(cost.RATES, stored_element=per_output / program.products)
-    wide = replace(problem, n=problem.n * program.products)
+    wide = problem.widened
     for swizzle, raster in space.tile_orders(plain, wide, gpu, swizzles):
         yield (
             swizzle,

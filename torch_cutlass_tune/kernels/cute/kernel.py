@@ -1,24 +1,23 @@
-"""One kernel: its template arguments, the name that spells them out, and its source."""
+"""One persistent kernel: its template arguments, the name that spells them out, and its source."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...build.source import Source
 from ...problem import Problem
+from ..elements import ELEMENTS
 from ..tiling import LABEL, Tiling
+from . import source
+from .expressions import TYPES
+from .source import BARRIER_BYTES, SHARED_LIMIT
 
-ARCH = "sm_90a"
 THREADS = 384
 
-_SHARED_LIMIT = 227 * 1024
-_BARRIER_BYTES = 1024
 _STORE_BUFFER_BYTES = 8 * 2048  # one buffer for each consumer warp
 _MAX_STORE_BUFFERS = 4
 
-_ELEMENTS = {"bf16": ("__nv_bfloat16", "BF16"), "f16": ("__half", "F16")}
 _SCHEDULES = {"cooperative": "Cooperative", "pingpong": "PingPong"}
 
 _NAME = re.compile(
@@ -26,20 +25,6 @@ _NAME = re.compile(
     r"_(cooperative|pingpong)_s(\d{1,2})_bias_(none|row|matrix|strided)",
     re.ASCII,
 )
-
-_SOURCE = """\
-{prelude}#include "{epilogue}"
-#include "gemm.cuh"
-
-using namespace cutlass_tune;
-{declarations}
-static_assert(sizeof(SharedStorage<C>) <= {shared_bytes} && kThreads == {threads});
-
-extern "C" __global__ __launch_bounds__(kThreads, 1) void {name}(
-    const __grid_constant__ C::Arguments params) {{
-  gemm<C, Finish>(params);
-}}
-"""
 
 
 @dataclass(frozen=True)
@@ -63,13 +48,13 @@ class Kernel(Tiling):
     @property
     def store_buffers(self) -> int:
         """The shared memory that the stages leave over goes to the epilogue."""
-        spare = _SHARED_LIMIT - _BARRIER_BYTES - self.stages * self.stage_bytes
+        spare = SHARED_LIMIT - BARRIER_BYTES - self.stages * self.stage_bytes
         return min(spare // _STORE_BUFFER_BYTES, _MAX_STORE_BUFFERS)
 
     @property
     def shared_bytes(self) -> int:
         stores = self.store_buffers * _STORE_BUFFER_BYTES
-        return self.stages * self.stage_bytes + stores + _BARRIER_BYTES
+        return self.stages * self.stage_bytes + stores + BARRIER_BYTES
 
     def rows_loaded(self, problem: Problem) -> int:
         """The rows of A's tile that TMA fills.
@@ -83,12 +68,9 @@ class Kernel(Tiling):
     @property
     def config(self) -> str:
         """Its type in config.cuh."""
-        element, atom_type = _ELEMENTS[self.element]
         arguments = [
-            element,
-            f"gmma::MMA_64x{self.tile_n}x16_F32{atom_type}{atom_type}_SS",
-            *(f"gmma::Major::{'K' if k else 'MN'}" for k in (self.a_k_major, self.b_k_major)),
-            *(self.tile_m, self.tile_n, self.tile_k, self.cluster_m, self.cluster_n),
+            *source.leading_arguments(self),
+            *(self.cluster_m, self.cluster_n),
             f"Schedule::{_SCHEDULES[self.schedule]}",
             *(self.stages, self.store_buffers),
             f"BiasKind::{self.bias.capitalize()}",
@@ -96,18 +78,13 @@ class Kernel(Tiling):
         return f"Config<{', '.join(map(str, arguments))}>"
 
     def source(self) -> Source:
-        declarations = f"using C = {self.config};\nusing Finish = Epilogue<C>;"
+        element = TYPES[ELEMENTS[self.element].a]
+        declarations = f"using C = {self.config};\nusing Finish = Epilogue<C, {element}>;"
         return self.source_with(self.name, "epilogue.cuh", declarations)
 
     def source_with(self, name: str, epilogue: str, declarations: str) -> Source:
         """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
-        extended = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
-        text = _SOURCE.format(
-            prelude=extended if self.needs_extended_atoms else "",
-            epilogue=epilogue,
-            declarations=declarations,
-            shared_bytes=self.shared_bytes,
-            threads=THREADS,
-            name=name,
-        )
-        return Source(name, text, ARCH, Path(__file__).with_name("csrc"))
+        fits = f"sizeof(SharedStorage<C>) <= {self.shared_bytes} && kThreads == {THREADS}"
+        declarations += f"\nstatic_assert({fits});"
+        headers = [epilogue, "gemm.cuh"]
+        return source.source(self, name, headers, declarations, "gemm<C, Finish>", "kThreads, 1")

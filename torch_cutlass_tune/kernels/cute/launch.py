@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from dataclasses import replace
 
 from ...build.source import Binary
 from ...decision import Candidate
 from ...problem import ALIGNMENT_BYTES, Problem
 from .. import driver, operands
 from ..family import Launch
+from .arguments import operand_map
 from .kernel import THREADS, Kernel
 
 # struct Params in config.cuh: four tensor maps, then these scalars, padded to 64 bytes.
@@ -34,9 +34,8 @@ class MainLoop:
         sms: int | None,
     ) -> None:
         a, b = operands.views(problem)
-        products = problem.epilogue.products if problem.epilogue else 1
-        wide = replace(problem, n=problem.n * products)
-        blocks = kernel.clusters(wide, driver.sm_count(device, sms)) * kernel.cluster_size
+        clusters = kernel.clusters(problem.widened, driver.sm_count(device, sms))
+        blocks = clusters * kernel.cluster_size
         self.kernel = driver.Kernel(
             driver.load_cubin(binary.code, candidate.kernel, device),
             device,
@@ -46,15 +45,15 @@ class MainLoop:
             dependent=True,
         )
         rows = kernel.rows_loaded(problem)
-        self._a = operand_map(a, rows, kernel.tile_k, sharers=kernel.cluster_n)
-        self._b = operand_map(b, kernel.tile_n // products, kernel.tile_k, sharers=kernel.cluster_m)
+        self._a = operand_map(kernel, a, rows, sharers=kernel.cluster_n)
+        self._b = operand_map(kernel, b, kernel.tile_n // problem.products, kernel.cluster_m)
         self._scalars = (
             *operands.bias_strides(problem),
             *(problem.alpha, problem.beta),
             *(problem.batch, problem.m, problem.n, problem.k),
             *(a.sizes[2] > 1, b.sizes[2] > 1),
             *(candidate.swizzle, candidate.raster == "along_n"),
-            2 * (rows + kernel.tile_n) * kernel.tile_k,
+            (rows + kernel.tile_n) * kernel.k_bytes,
         )
 
     def fill(self, params: ctypes.Array[ctypes.c_char], a: int, b: int, bias: int = 0) -> None:
@@ -66,9 +65,14 @@ class MainLoop:
 
 class CuteLauncher:
     def __init__(
-        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+        self,
+        kernel: Kernel,
+        candidate: Candidate,
+        problem: Problem,
+        binary: Binary,
+        device: int,
+        sms: int | None,
     ) -> None:
-        kernel = Kernel.parse(candidate.kernel)
         self._device = device
         self._loop = MainLoop(kernel, candidate, problem, binary, device, sms)
         self._output_maps = [_output_map(problem, 64)]
@@ -86,15 +90,6 @@ class CuteLauncher:
             for i, shape in enumerate(self._output_maps, 2):
                 shape.encode(ctypes.addressof(params) + i * _MAP_BYTES, out)
         return self._loop.kernel.bind(params)
-
-
-def operand_map(
-    view: operands.OperandView, extent: int, tile_k: int, sharers: int
-) -> driver.TensorMapShape:
-    """The box is one block's slice of one panel of OperandTile in operand.cuh."""
-    span = 64 if view.k_major or extent % 64 == 0 else 32
-    lines = extent if view.k_major else tile_k
-    return driver.TensorMapShape(view.sizes, view.strides, (span, lines // sharers, 1))
 
 
 def _output_map(problem: Problem, columns: int) -> driver.TensorMapShape:

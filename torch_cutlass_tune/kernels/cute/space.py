@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ...decision import RASTERS, Raster
 from ...problem import Gpu, Problem
-from .. import operands
+from .. import elements, operands
+from ..elements import ELEMENTS
 from .kernel import Kernel
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
@@ -15,7 +16,7 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 # Beyond these, the epilogue for that kind of bias spills registers.
 _MAX_ACCUMULATORS = {"none": 208, "row": 192, "matrix": 128, "strided": 128}
 
-# schedule, tile M, tile N, tile K, stages
+# schedule, tile M, tile N, tile K in 16-bit elements, stages
 _TILES = (
     ("pingpong", 64, 16, 128, 8),
     ("pingpong", 64, 32, 128, 8),
@@ -45,6 +46,16 @@ _TILES = (
     ("cooperative", 128, 256, 64, 4),
     ("cooperative", 256, 128, 64, 4),
 )
+# Promoting needs registers for one more slab, and both warpgroups at the tensor cores at once.
+_PROMOTING_TILES = (
+    ("cooperative", 128, 64, 64, 8),
+    ("cooperative", 128, 96, 64, 7),
+    ("cooperative", 128, 128, 64, 6),
+    ("cooperative", 128, 160, 64, 5),
+    ("cooperative", 128, 192, 64, 5),
+    ("cooperative", 256, 96, 64, 4),
+    ("cooperative", 256, 128, 64, 4),
+)
 
 
 def bias_kind(problem: Problem) -> str:
@@ -57,14 +68,15 @@ def bias_kind(problem: Problem) -> str:
     return "matrix" if row else "row"
 
 
-def kernels(problem: Problem, products: int = 1) -> Iterator[Kernel]:
-    """With two ``products``, each gets half of a tile's width."""
-    wide = replace(problem, n=problem.n * products)
+def kernels(problem: Problem) -> Iterator[Kernel]:
+    """In a gated pair, each product gets half of a tile's width."""
+    wide, products = problem.widened, problem.products
     a, b = operands.views(problem)
-    element = operands.ELEMENTS[problem.dtype]
+    element = elements.label(problem)
     layout = operands.layout(a, b)
     bias = bias_kind(problem)
-    for schedule, m, n, k, stages in _TILES:
+    for schedule, m, n, k, stages in _PROMOTING_TILES if ELEMENTS[element].promotes else _TILES:
+        k = k * 2 // ELEMENTS[element].size
         single = Kernel(element, layout, m, n, k, 1, 1, schedule, stages, bias)
         # An N-major B is loaded in panels of at least 32 columns.
         if n // products % (16 if b.k_major else 32):

@@ -17,6 +17,7 @@ from ...kernels.family import LaunchError
 from ...problem import ALIGNMENT_BYTES
 from ...profiler.arena import RivalRunner
 from ...profiler.operands import OperandSet, View
+from .. import describe
 from ..ledger import Ledger
 from .aten_ops import dtype_of
 from .extract import Excerpt
@@ -25,7 +26,6 @@ from .flow import value_of
 # Pointwise kernels get the few configurations of a plain compile: tuning them takes many seconds.
 _SETTINGS = {
     "max_autotune": False,
-    "max_autotune_gemm": True,
     "max_autotune_pointwise": False,
     "coordinate_descent_tuning": False,
     "graph_partition": False,
@@ -65,7 +65,8 @@ class Alternative:
         )
         ledger = Ledger.current().lend_to(graph)
         try:
-            with V.set_graph_handler(graph), config.patch(_SETTINGS):
+            settings = {**_SETTINGS, "max_autotune_gemm": describe.is_max_autotune()}
+            with V.set_graph_handler(graph), config.patch(settings):
                 graph.run(*examples)
                 for decision in ledger.decisions():
                     if decision.winner != self._backend:

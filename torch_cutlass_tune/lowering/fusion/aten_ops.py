@@ -16,6 +16,7 @@ import torch
 from torch.fx import Node
 
 from ...epilogue import ARITY, DTYPE_BYTES, ROUNDINGS, Step
+from ...layouts import name_of
 from .flow import aten, is_static, may_be_mutated, op_of, value_of
 
 _MAX_POWER = 8
@@ -29,7 +30,7 @@ class UnknownError(Exception):
 
 
 def dtype_of(node: Node) -> str:
-    return str(value_of(node).dtype).removeprefix("torch.")
+    return name_of(value_of(node).dtype)
 
 
 def constant_of(node: Node) -> float | None:
@@ -129,7 +130,9 @@ def _logic(name: str, node: Node, steps: Steps, operand: Callable[[Any], int]) -
 
     places = list(map(operand, node.args))
     values: list[Any] = [value_of(arg) if isinstance(arg, Node) else arg for arg in node.args]
-    dtype = str(torch.result_type(values[0], values[-1])).removeprefix("torch.")
+    dtype = name_of(torch.result_type(values[0], values[-1]))
+    if dtype in ("int32", "int64") and any(getattr(x, "dtype", 0) == torch.int32 for x in values):
+        raise UnknownError  # float32 cannot tell all of them apart
     x, *others = (steps.rounded(place, dtype) for place in places)
     if name == "isinf":
         return steps.add("eq", steps.add("abs", x), steps.constant(math.inf))

@@ -10,7 +10,7 @@ from torch._inductor.codegen.wrapper import can_match_buffer_size
 from torch._inductor.virtualized import V
 
 from ... import runtime
-from ..nodes import CutlassGemm, write_at_top
+from ..nodes import CutlassGemm
 from .flow import placement
 
 
@@ -22,8 +22,6 @@ class FusedCall(CutlassGemm):
     places of those that are not broadcast, may go so: no other tile reads what one tile writes.
     """
 
-    runner = runtime.FusedGemm
-
     def __init__(
         self,
         layout: Any,
@@ -32,7 +30,7 @@ class FusedCall(CutlassGemm):
         whole_sides: Sequence[int],
         also_writes: Sequence[Any],
     ) -> None:
-        super().__init__(layout, [*inputs, *also_writes], spec)
+        super().__init__(layout, [*inputs, *also_writes], runtime.FusedGemm, spec)
         nothing = ir.NoneLayout(device=layout.device)
         self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in also_writes]
         self._whole_sides = whole_sides
@@ -44,7 +42,7 @@ class FusedCall(CutlassGemm):
         V.graph.removed_buffers.discard(self.get_name())  # the kernel writes it, read or not
         for index in self._whole_sides:
             if (buffer := self._dying_buffer(self.inputs[index], wrapper)) is not None:
-                write_at_top(wrapper, self.definition)
+                self.define(wrapper)
                 args = self.codegen_args()
                 wrapper.writeline(
                     f"{self.python_kernel_name}({', '.join(args)}, out={args[index]})"

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ... import library
 from ...decision import Backend, Decision
-from ...problem import Gpu
-from ...profiler.arena import Arena
+from ...problem import Gpu, Problem
+from ...profiler.arena import FACTORS, Arena
 from ...search.runoff import Rival
 from ...settings import Settings
-from .. import backends
+from .. import backends, describe
 from ..ledger import Ledger
 from ..pins import MARK, Pin
 from .alternatives import Alternative, view_of
@@ -36,13 +37,13 @@ class Contest:
             Rival(backend, f"{backend} + pointwise"): Alternative(
                 around.whole({MARK: Pin(backend)}), backend
             )
-            for backend in _rival_backends(settings)
+            for backend in _rival_backends(self._problem, settings)
         }
         has_sequel = bool(rivals) and around.sequel.computes
         sequel = Alternative(around.sequel, written=region.written) if has_sequel else None
         self._alternatives = [*rivals.values(), *filter(None, [sequel])]
 
-        roles = ["a", "b", "second_b"][: 1 + len(region.products.weights)]
+        roles = list(FACTORS[: 1 + self._problem.products])
         roles += [f"side {index}" for index in range(len(region.sides))]
         arena = Arena(
             self._problem,
@@ -71,8 +72,11 @@ class Contest:
             alternative.compile()
 
 
-def _rival_backends(settings: Settings) -> list[Backend]:
+def _rival_backends(problem: Problem, settings: Settings) -> list[Backend]:
     if settings.fuse_epilogues == "always":
         return []
-    stock: list[Backend] = ["aten", "triton"] if settings.stock_fallback else []
-    return ["cutlass", *(backend for backend in stock if backends.is_listed(backend.upper()))]
+    is_there: dict[Backend, bool] = {
+        "aten": backends.is_listed("ATEN") and library.can_run(problem),
+        "triton": backends.is_listed("TRITON") and describe.is_max_autotune(),
+    }
+    return ["cutlass", *(name for name in is_there if is_there[name] and settings.stock_fallback)]

@@ -10,6 +10,8 @@ import torch
 from torch._inductor import lowering
 from torch.fx import Graph, Node
 
+from ...layouts import Layout
+
 aten = torch.ops.aten
 
 # These are lowered to kernels of their own, though Inductor lists them nowhere as such.
@@ -28,6 +30,10 @@ def value_of(node: Any) -> torch.Tensor:
     """The fake tensor of a node for which ``is_static`` holds."""
     value: torch.Tensor = node.meta["val"]
     return value
+
+
+def layout_of(node: Node) -> Layout:
+    return Layout.of(value_of(node))
 
 
 def is_static(node: Any) -> bool:

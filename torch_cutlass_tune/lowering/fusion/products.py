@@ -7,8 +7,11 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
+from ...calls import SCALES, Call
 from ...files import digest
-from ...problem import ELEMENT_BYTES
+from ...kernels import operands
+from ...layouts import Layout
+from ...library import allows_tf32
 from .aten_ops import dtype_of
 from .flow import (
     Flow,
@@ -16,14 +19,24 @@ from .flow import (
     is_fusible,
     is_static,
     is_view,
+    layout_of,
     may_be_mutated,
     op_of,
     value_of,
     viewed_by,
 )
-from .layouts import Layout
 
-_GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_GEMMS: tuple[Any, ...] = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+)
+_GEMMS += (aten.mm.dtype, aten.bmm.dtype, aten._int_mm.default, aten._scaled_mm.default)
+_ORDERS = {
+    **dict.fromkeys(("addmm", "baddbmm"), ("bias", "a", "b")),
+    "scaled_mm": ("a", "b", *SCALES, "bias"),
+}
 _RECIPE_DEPTH = 5
 
 
@@ -35,23 +48,33 @@ class Gemm:
     a: Node
     b: Node
     bias: Node | None
-    alpha: float
-    beta: float
+    scales: tuple[Node, ...]
+    call: Call
 
     @classmethod
     def of(cls, node: Node) -> Gemm | None:
-        tensors: list[Any] = [node, *node.args]
-        if node.target not in _GEMMS or not all(map(is_static, tensors)):
+        if node.target not in _GEMMS:
             return None
-        alpha, beta = (node.kwargs.get(name, 1) for name in ("alpha", "beta"))
-        if not (isinstance(alpha, int | float) and isinstance(beta, int | float)):
+        schema: Any = node.target._schema
+        given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
+        given |= node.kwargs
+        op = op_of(node).__name__.removeprefix("_")
+        names = (*_ORDERS.get(op, ("a", "b")), "scale_result")
+        values = (given.get(x.name) for x in schema.arguments if "Tensor" in str(x.type))
+        nodes: dict[str, Any] = {k: v for k, v in zip(names, values, strict=False) if v is not None}
+        if not all(is_static(x) and value_of(x).numel() for x in (node, *nodes.values())):
             return None
-        if {*map(dtype_of, tensors)} not in ({dtype} for dtype in ELEMENT_BYTES):
+        alpha, beta = (given.get(name, 1) for name in ("alpha", "beta"))
+        if not (isinstance(alpha, int | float) and isinstance(beta, int | float)) or alpha == 0:
             return None
-        if alpha == 0 or not all(value_of(tensor).numel() for tensor in tensors):
+        fast_accum = bool(given.get("use_fast_accum"))
+        call = Call(op, dtype_of(node), alpha, beta, fast_accum, allows_tf32())
+        layouts = {role: layout_of(x) for role, x in nodes.items()}
+        if call.refusal(layouts) or operands.refusal(call.problem(layouts)):
             return None
-        _, *bias, a, b = tensors
-        return cls(node, _unpadded(node), a, b, bias[0] if bias and beta else None, alpha, beta)
+        scales = tuple(nodes[role] for role in SCALES if role in nodes)
+        bias = nodes.get("bias") if beta else None
+        return cls(node, _unpadded(node), nodes["a"], nodes["b"], bias, scales, call)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -61,7 +84,8 @@ class Gemm:
 
     def sibling_key(self, flow: Flow) -> object:
         """Equal where two GEMMs could share a kernel, even if each views, casts or pads A anew."""
-        return _recipe(self.a, flow, _RECIPE_DEPTH), self.shape, flow.stretch[self.node]
+        math = (dtype_of(self.b), self.call.fast_accum)
+        return _recipe(self.a, flow, _RECIPE_DEPTH), self.shape, flow.stretch[self.node], math
 
 
 @dataclass(frozen=True)
@@ -90,7 +114,7 @@ class Products:
         part, both = value_of(node), value_of(whole)
         if not (both.is_contiguous() and both.numel() == 2 * part.numel() == 2 * batch * m * n):
             return None
-        found = Layout.traced(node)
+        found = layout_of(node)
         wanted = Layout(self.shape, (2 * m * n, 2 * n, 1), dtype_of(whole), found.aligned)
         if found.as_side(found.shape, batch, m, n) != wanted.as_side(self.shape, batch, m, n):
             return None

@@ -6,16 +6,16 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx
 from torch.fx import Graph, Node
 
 from ...epilogue import MAX_SIDES, MAX_STEPS, MAX_STORES, Epilogue, Input, Output, Step
+from ...layouts import Layout
 from ...problem import Problem
 from .aten_ops import UnknownError, dtype_of
-from .flow import Flow, is_static, is_stored, is_view, op_of, value_of
-from .layouts import Layout
+from .flow import Flow, is_static, is_stored, is_view, layout_of, value_of
 from .products import Gemm, Products
 from .translate import MAX_DEPTH, Side, Translator
 
@@ -44,7 +44,7 @@ class Region:
 
     def problem(self, layouts: Sequence[Layout], followed_by: str = "") -> Problem | None:
         """Given how ``inputs`` lie in memory, unless a side input cannot be read so."""
-        gemm, (batch, m, n) = self.products.gemms[0], self.products.shape
+        gemm, (_, m, n) = self.products.gemms[0], self.products.shape
         a, b, *second = layouts[: 1 + len(self.products.weights)]
         sides = [
             side.as_input(layout, self.products.shape)
@@ -60,13 +60,10 @@ class Region:
         epilogue = Epilogue(
             self.steps, (*filter(None, sides),), self.outputs, second_b, followed_by
         )
-        op = op_of(gemm.node).__name__
-        return Problem(
-            op, a.dtype, batch, m, n, k, a.as_operand(), b.as_operand(), epilogue=epilogue
-        )
+        return replace(gemm.call.product(a, b), m=m, n=n, epilogue=epilogue)
 
     def traced_problem(self, followed_by: str = "") -> Problem:
-        problem = self.problem(list(map(Layout.traced, self.inputs)), followed_by)
+        problem = self.problem(list(map(layout_of, self.inputs)), followed_by)
         assert problem is not None
         return problem
 

@@ -12,14 +12,14 @@ from torch.fx import Graph
 
 from ... import runtime
 from ...decision import Decision
+from ...layouts import Layout
 from ...problem import Gpu
 from ...recall import is_offered
 from ...settings import Search
 from .. import describe
 from ..ledger import Ledger
 from .call import FusedCall
-from .flow import is_fusible, value_of
-from .layouts import Layout
+from .flow import is_fusible, layout_of, value_of
 from .regions import Region
 
 
@@ -54,7 +54,7 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
     assert candidate is not None
     assert tuned.epilogue is not None
     followed_by = tuned.epilogue.followed_by
-    traced = list(map(Layout.traced, region.inputs))
+    traced = list(map(layout_of, region.inputs))
     written = list(map(value_of, region.written))
     sides = enumerate(region.sides, len(region.inputs) - len(region.sides))
     whole_sides = [index for index, side in sides if not side.is_broadcast]
@@ -63,7 +63,7 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
         Ledger.current().add_settled(decision)
         inputs = [_in_memory(box, layout) for box, layout in zip(boxes, traced, strict=True)]
         # Inductor may have padded or moved an input. Mostly the same kernel can still read it.
-        found = list(map(_layout_of, inputs, traced))
+        found = list(map(_as_lowered, inputs, traced))
         problem = region.problem(found, followed_by)
         can_read = problem and (problem == tuned or is_offered(candidate, problem, gpu, search))
         if not can_read:
@@ -79,7 +79,7 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
             lowering.empty_strided(x.shape, None, dtype=x.dtype, device=x.device) for x in others
         ]
         layout = ir.FixedLayout(last.device, last.dtype, list(last.shape))
-        spec = runtime.spec_of(problem, candidate, gpu.sms)
+        spec = runtime.spec_of(problem, candidate)
         kernel = FusedCall(layout, inputs, spec, whole_sides, results)
         return [*results, ir.TensorBox.create(kernel)]
 
@@ -98,7 +98,7 @@ def _in_memory(box: Any, traced: Layout) -> Any:
     return node if describe.is_static(node) else _copied(node, traced)
 
 
-def _layout_of(node: Any, traced: Layout) -> Layout:
+def _as_lowered(node: Any, traced: Layout) -> Layout:
     strides = describe.strides_of(node)
     return Layout(traced.shape, strides, traced.dtype, not ir.is_unaligned(node))
 

@@ -10,6 +10,7 @@ from torch._inductor import config
 from torch.fx import Node
 
 from ...epilogue import DTYPE_BYTES, Input
+from ...layouts import Layout
 from . import aten_ops
 from .aten_ops import Steps, UnknownError, constant_of, dtype_of
 from .flow import (
@@ -21,11 +22,11 @@ from .flow import (
     is_static,
     is_stored,
     is_view,
+    layout_of,
     value_of,
     viewed_by,
 )
-from .layouts import Layout
-from .products import Products
+from .products import Gemm, Products
 
 MAX_DEPTH = 64
 """Of a chain. Each link takes several of Python's frames."""
@@ -95,12 +96,7 @@ class Translator:
     def _member(self, node: Node, frame: Frame, half: Half) -> int:
         for index, gemm in enumerate(self._products.gemms):
             if node is gemm.result:
-                place = self.steps.scaled(self.steps.source("product", half or index), gemm.alpha)
-                if gemm.bias is not None:
-                    bias = self._place(gemm.bias, tuple(value_of(gemm.node).shape), half)
-                    place = self.steps.add("add", place, self.steps.scaled(bias, gemm.beta))
-                # As if it had gone through memory, so that results do not depend on who won.
-                return self.steps.rounded(place, dtype_of(node))
+                return self._result(gemm, half or index, half)
         if (taken := self._products.half_taken_by(node)) is not None:
             return self._in_own_frame(viewed_by(node), taken)
         if self._products.is_glu(node):
@@ -109,6 +105,17 @@ class Translator:
         if half is not None and (parts := self._products.halves_joined_by(node)):
             return self._in_own_frame(parts[half], None)
         return self._computed(node, frame, half)
+
+    def _result(self, gemm: Gemm, product: int, half: Half) -> int:
+        steps, frame = self.steps, tuple(value_of(gemm.node).shape)
+        place = steps.scaled(steps.source("product", product), gemm.call.alpha)
+        for scale in gemm.scales:
+            place = steps.add("mul", place, self._place(scale, frame, half))
+        if gemm.bias is not None:
+            bias = self._place(gemm.bias, frame, half)
+            place = steps.add("add", place, steps.scaled(bias, gemm.call.beta))
+        # As if it had gone through memory, so that results do not depend on who won.
+        return steps.rounded(place, gemm.call.out_dtype)
 
     def _computed(self, node: Node, frame: Frame, half: Half) -> int:
         if is_reshape(node) and tuple(value_of(node).shape) == frame:
@@ -144,7 +151,7 @@ class Translator:
             or value_of(node).device != value_of(self._first).device
         ):
             raise UnknownError
-        if side.as_input(Layout.traced(node), self._products.shape) is None:
+        if side.as_input(layout_of(node), self._products.shape) is None:
             raise UnknownError
         # Such a matrix, like dropout's noise, would be written to memory for our sake alone.
         if self._is_lazy(base) and not self._is_early(base) and self._is_large(base):

@@ -21,7 +21,16 @@ enum class BiasKind { None, Row, Matrix, Strided };
 
 constexpr int kThreads = 384;  // one producer and two consumer warpgroups
 constexpr int kConsumerWarps = 8;
-constexpr int kElementBytes = 2;
+
+// How the tensor cores multiply elements of `Bytes` bytes. See main_loop.cuh for `Promotes`.
+template <class Atom_, int Bytes, bool Promotes>
+struct Multiplies {
+  using Atom = Atom_;
+  // float, or an int32's bits.
+  using Sum = cute::remove_cvref_t<decltype(cute::declval<typename Atom::CRegisters&>()[0])>;
+  static constexpr int kBytes = Bytes, kAtomK = 32 / Bytes;
+  static constexpr bool kPromotes = Promotes;
+};
 
 // Packed by launch.py: keep the two in step.
 struct Params {
@@ -36,14 +45,13 @@ struct Params {
 };
 static_assert(sizeof(Params) == 640);
 
-template <class Element_,
-          template <gmma::Major, gmma::Major, gmma::ScaleIn, gmma::ScaleIn> class Mma,
-          gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK, int ClusterM,
-          int ClusterN, Schedule Schedule_, int Stages, int StoreBuffers, BiasKind Bias>
+template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
+          int ClusterM, int ClusterN, Schedule Schedule_, int Stages, int StoreBuffers,
+          BiasKind Bias>
 struct Config {
-  using Element = Element_;
+  using Math = Math_;
+  using Sum = typename Math::Sum;
   using Arguments = Params;
-  using Atom = Mma<MajorA, MajorB, gmma::ScaleIn::One, gmma::ScaleIn::One>;
 
   static constexpr gmma::Major kMajorA = MajorA, kMajorB = MajorB;
   static constexpr int kTileM = TileM, kTileN = TileN, kTileK = TileK;
@@ -59,9 +67,9 @@ struct Config {
   static constexpr int kConsumerRows = kPingPong ? TileM : TileM / 2;
   static constexpr int kSlabs = kConsumerRows / 64;  // a wgmma covers a slab of 64 rows
   static constexpr int kSlabRegisters = TileN / 2;
-  using Accumulator = float[kSlabs][kSlabRegisters];
+  using Accumulator = Sum[kSlabs][kSlabRegisters];
 
-  static_assert(kConsumerRows % 64 == 0 && TileN % 16 == 0 && TileK % 64 == 0);
+  static_assert(kConsumerRows % 64 == 0 && TileN % 16 == 0 && TileK * Math::kBytes % 128 == 0);
   static_assert(kClusterSize <= 2, "the multicast mask and the release assume a pair of blocks");
   static_assert(Stages >= 2 && StoreBuffers >= 1);
 };

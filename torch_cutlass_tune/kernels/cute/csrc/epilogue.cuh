@@ -9,7 +9,7 @@ namespace cutlass_tune {
 
 // Each warp stages its own 16 rows of a slab and stores them by TMA, so warps never wait for one
 // another. Columns go out 64 at a time, and the rest of the tile in narrower pieces.
-template <class C>
+template <class C, class Element>
 class Epilogue {
  public:
   CUTLASS_DEVICE static void prefetch_maps(const Params& p) {
@@ -44,10 +44,10 @@ class Epilogue {
   CUTLASS_DEVICE uint32_t combine(float x, float y, uint32_t bias) const {
     float2 v{p_.alpha * x, p_.alpha * y};
     if constexpr (C::kBias != BiasKind::None) {
-      const float2 term = Packed<typename C::Element>::widen(bias);
+      const float2 term = Packed<Element>::widen(bias);
       v = {fmaf(p_.beta, term.x, v.x), fmaf(p_.beta, term.y, v.y)};
     }
-    return Packed<typename C::Element>::from(v);
+    return Packed<Element>::from(v);
   }
 
   template <int Cols>
@@ -69,7 +69,7 @@ class Epilogue {
     __syncwarp();
     char* buffer = buffers_ + next_ * kStoreBufferBytes;
     next_ = next_ + 1 == C::kStoreBuffers ? 0 : next_ + 1;
-    Staged<typename C::Element, Cols>::write(pairs, buffer);
+    Staged<Element, Cols>::write(pairs, buffer);
     cute::tma_store_fence();
     __syncwarp();
     if (lane_id() == 0) {

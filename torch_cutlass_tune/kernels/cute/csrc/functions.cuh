@@ -27,6 +27,10 @@ CUTLASS_TUNE_BINARY(quotient, "div.full.f32")
 CUTLASS_TUNE_BINARY(minimum, "min.NaN.f32")
 CUTLASS_TUNE_BINARY(maximum, "max.NaN.f32")
 
+// An accumulator's value. Those of integer MMAs hold an int32's bits.
+CUTLASS_DEVICE float as_float(float sum) { return sum; }
+CUTLASS_DEVICE float as_float(uint32_t sum) { return float(int(sum)); }
+
 // 1 / (1 + 2^x).
 CUTLASS_DEVICE float logistic(float x) {
   return flushed_reciprocal(1.0f + flushed_power_of_two(x));

@@ -163,8 +163,8 @@ class FusedEpilogue {
     }
   }
 
-  CUTLASS_DEVICE static void compute(const float (&slab)[C::kSlabRegisters], const Inputs& inputs,
-                                     int piece, Outputs& outputs) {
+  CUTLASS_DEVICE static void compute(const typename C::Sum (&slab)[C::kSlabRegisters],
+                                     const Inputs& inputs, int piece, Outputs& outputs) {
     CUTLASS_PRAGMA_UNROLL
     for (int group = 0; group < C::kPieceCols / 8; ++group) {
       const int col = piece % kPiecesAcross * C::kPieceCols + 8 * group;
@@ -174,7 +174,8 @@ class FusedEpilogue {
       float results[4][Outputs::kCount];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 4; ++i) {
-        float products[C::kProducts], sides[Inputs::kCount + 1];
+        typename C::Sum products[C::kProducts];
+        float sides[Inputs::kCount + 1];
         CUTLASS_PRAGMA_UNROLL
         for (int j = 0; j < C::kProducts; ++j) products[j] = slab[(j * C::kOutN + col) / 2 + i];
         CUTLASS_PRAGMA_UNROLL

@@ -9,7 +9,7 @@ namespace cutlass_tune {
 template <class C, class Epilogue>
 CUTLASS_DEVICE void gemm(const typename C::Arguments& p) {
   // Blocks start with 168 registers a thread. Larger accumulators take the producer's.
-  constexpr int kAccumulators = C::kSlabs * C::kSlabRegisters;
+  constexpr int kAccumulators = (C::kSlabs + C::Math::kPromotes) * C::kSlabRegisters;
   constexpr bool kRebalance = kAccumulators > 96;
   constexpr int kProducerRegisters = kAccumulators >= 192 ? 24 : 40;
   constexpr int kConsumerRegisters = kAccumulators >= 192 ? 240 : 232;

@@ -9,15 +9,15 @@ namespace cutlass_tune {
 // same tile: each loads a slice and multicasts it. launch.py makes tensor maps with these boxes.
 //
 // A tile is a row of panels, each one swizzle span wide along the contiguous dimension:
-//   K-major:  TileK / 64 panels of Extent lines
+//   K-major:  TileK / kSpan panels of Extent lines
 //   MN-major: Extent / kSpan panels of TileK lines
 //
 // It is filled from `Parts` tensors, which lie one after the other along the extent.
-template <gmma::Major Major, int Extent, int TileK, int Sharers, int Parts = 1>
+template <gmma::Major Major, int Extent, int TileK, int ElementBytes, int Sharers, int Parts = 1>
 struct OperandTile {
   static constexpr bool kKMajor = Major == gmma::Major::K;
-  static constexpr int kSpan = kKMajor || Extent / Parts % 64 == 0 ? 64 : 32;
-  static constexpr int kLineBytes = kSpan * kElementBytes;
+  static constexpr int kSpan = kKMajor ? 128 / ElementBytes : Extent / Parts % 64 ? 32 : 64;
+  static constexpr int kLineBytes = kSpan * ElementBytes;
   static constexpr int kLines = kKMajor ? Extent : TileK;
   static constexpr int kPanels = (kKMajor ? TileK : Extent) / kSpan;
   static constexpr int kPanelBytes = kLines * kLineBytes;
@@ -27,12 +27,13 @@ struct OperandTile {
   static constexpr int kSliceLines = kPartLines / Sharers;
 
   static_assert(Parts * kPartPanels * kPartLines * kSpan == Extent * TileK);
+  static_assert(kKMajor || ElementBytes == 2, "wgmma transposes only 16-bit elements");
   static_assert(kSliceLines % 8 == 0, "a slice must start where the swizzle pattern repeats");
 
   CUTLASS_DEVICE static void load(const cute::TmaDescriptor& map, uint64_t* barrier, char* tile,
-                                  int mn, int k, int batch, int rank, int part = 0) {
+                                  int mn, int k, int batch, int rank, int part = 0,
+                                  uint64_t hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL)) {
     tile += part * (kKMajor ? kPartLines * kLineBytes : kPartPanels * kPanelBytes);
-    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int first_line = Sharers > 1 ? rank * kSliceLines : 0;
     const int outer = (kKMajor ? mn : k) + first_line;
     CUTLASS_PRAGMA_UNROLL
@@ -40,10 +41,19 @@ struct OperandTile {
       char* to = tile + panel * kPanelBytes + first_line * kLineBytes;
       const int inner = (kKMajor ? k : mn) + panel * kSpan;
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, kHint, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, hint, to, inner, outer, batch);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, hint, to, inner, outer, batch);
       }
+    }
+  }
+
+  // Brings what `load` would into L2. For a tile that is not shared.
+  CUTLASS_DEVICE static void prefetch(const cute::TmaDescriptor& map, int mn, int k, int batch) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int panel = 0; panel < kPartPanels; ++panel) {
+      const int inner = (kKMajor ? k : mn) + panel * kSpan;
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, inner, kKMajor ? mn : k, batch);
     }
   }
 
@@ -51,7 +61,7 @@ struct OperandTile {
   CUTLASS_DEVICE static uint64_t descriptor(const char* tile) {
     constexpr uint64_t kLeadingOffset = kKMajor ? 1 : kPanelBytes / 16;
     constexpr uint64_t kStrideOffset = 8 * kLineBytes / 16;
-    constexpr auto kSwizzle = kSpan == 64 ? gmma::LayoutType::B128 : gmma::LayoutType::B64;
+    constexpr auto kSwizzle = kLineBytes == 128 ? gmma::LayoutType::B128 : gmma::LayoutType::B64;
     const uint32_t address = (cute::cast_smem_ptr_to_uint(tile) & 0x3FFFF) / 16;
     return address | kLeadingOffset << 16 | kStrideOffset << 32 | uint64_t(kSwizzle) << 62;
   }
@@ -59,13 +69,14 @@ struct OperandTile {
   // What to add to that descriptor to start at element (mn, k).
   CUTLASS_DEVICE static constexpr uint32_t offset(int mn, int k) {
     const int inner = kKMajor ? k : mn, line = kKMajor ? mn : k;
-    return (inner / kSpan * kPanelBytes + line * kLineBytes + inner % kSpan * kElementBytes) / 16;
+    return (inner / kSpan * kPanelBytes + line * kLineBytes + inner % kSpan * ElementBytes) / 16;
   }
 };
 
 template <class C>
-using TileA = OperandTile<C::kMajorA, C::kTileM, C::kTileK, C::kClusterN>;
+using TileA = OperandTile<C::kMajorA, C::kTileM, C::kTileK, C::Math::kBytes, C::kClusterN>;
 template <class C>
-using TileB = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::kClusterM, C::kProducts>;
+using TileB =
+    OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, C::kClusterM, C::kProducts>;
 
 }  // namespace cutlass_tune

@@ -5,7 +5,7 @@
 
 namespace cutlass_tune {
 
-constexpr int kStoreBufferBytes = 16 * 64 * kElementBytes;  // a warp's 16 rows by 64 columns
+constexpr int kStoreBufferBytes = 16 * 64 * 2;  // a warp's 16 rows by 64 columns of 16 bits
 constexpr int kMaxSlots = 8;  // into which a fused epilogue divides a warp's buffers
 
 template <int Stages>
@@ -30,8 +30,11 @@ struct RingPosition {
 // Sized by kernel.py: keep the two in step.
 template <class C>
 struct SharedStorage {
-  char a[C::kStages][TileA<C>::kBytes];
-  char b[C::kStages][TileB<C>::kBytes];
+  using Left = TileA<C>;
+  using Right = TileB<C>;
+
+  char a[C::kStages][Left::kBytes];
+  char b[C::kStages][Right::kBytes];
   char store[kConsumerWarps][C::kStoreBuffers][kStoreBufferBytes];
   cutlass::arch::ClusterTransactionBarrier full[C::kStages];  // the stage's bytes have landed
   cutlass::arch::ClusterBarrier empty[C::kStages];  // every reader in the cluster is done with it

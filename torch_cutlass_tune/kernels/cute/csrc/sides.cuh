@@ -7,24 +7,10 @@
 #pragma once
 
 #include "scheduler.cuh"
+#include "side_params.cuh"
 #include "staging.cuh"
 
 namespace cutlass_tune {
-
-// As Input in epilogue.py. Packed by fused_launch.py: keep the two in step.
-struct SideParams {
-  const void* data;
-  int64_t outer_stride, row_stride, col_stride, period;
-
-  template <class Element>
-  CUTLASS_DEVICE const Element* line(const Params& p, int batch, int row) const {
-    // A row below the matrix reads the last one instead, and is never stored.
-    const uint32_t number = uint32_t(batch) * p.m + min(row, p.m - 1);
-    const uint32_t outer = number / uint32_t(period);
-    return static_cast<const Element*>(data) + outer * outer_stride +
-           (number - outer * uint32_t(period)) * row_stride;
-  }
-};
 
 // What readers that do not go through shared memory have in common.
 template <int Index>
@@ -70,7 +56,7 @@ class ColumnSide : public Unstaged<Index> {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * C::kSlabs; ++i) {
       const int row = origin.row + i / 2 * 64 + i % 2 * 8 + lane_id() / 4;
-      held_[i] = *p.sides[Index].template line<Element>(p, origin.batch, row);
+      held_[i] = *p.sides[Index].template line<Element>(p.m, origin.batch, row);
     }
   }
 
@@ -93,8 +79,8 @@ class StridedSide : public Unstaged<Index> {
   CUTLASS_DEVICE float4 quad(int slab, int col, int) const {
     const SideParams& side = p_.sides[Index];
     const int row = origin_.row + slab * 64 + lane_id() / 4;
-    const Element* upper = side.line<Element>(p_, origin_.batch, row);
-    const Element* lower = side.line<Element>(p_, origin_.batch, row + 8);
+    const Element* upper = side.line<Element>(p_.m, origin_.batch, row);
+    const Element* lower = side.line<Element>(p_.m, origin_.batch, row + 8);
     const int64_t x = min(origin_.col + col + lane_id() % 4 * 2, p_.n - 2) * side.col_stride;
     const int64_t y = x + side.col_stride;
     return {float(upper[x]), float(upper[y]), float(lower[x]), float(lower[y])};

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from torch.fx import Node
+from .epilogue import Input
+from .problem import ALIGNMENT_BYTES, Operand
 
-from ...epilogue import Input
-from ...problem import ALIGNMENT_BYTES, Operand
-from .aten_ops import dtype_of
-from .flow import value_of
+
+def name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,19 @@ class Layout:
     aligned: bool
 
     @classmethod
-    def traced(cls, node: Node) -> Layout:
-        value = value_of(node)
-        is_aligned = int(value.storage_offset()) * value.element_size() % ALIGNMENT_BYTES == 0
-        return cls(tuple(value.shape), tuple(value.stride()), dtype_of(node), is_aligned)
+    def of(cls, tensor: Any, address: int | None = None) -> Layout:
+        """A fake tensor has no ``address``, and its storage is taken to be aligned."""
+        if address is None:
+            address = int(tensor.storage_offset()) * tensor.element_size()
+        is_aligned = address % ALIGNMENT_BYTES == 0
+        return cls(tuple(tensor.shape), tuple(tensor.stride()), name_of(tensor.dtype), is_aligned)
 
     def as_operand(self) -> Operand:
         return Operand.broadcast(self.shape, self.strides, self.aligned)
+
+    def as_addend(self, m: int) -> Input:
+        """When it is broadcast to a GEMM's result."""
+        return Input(self.dtype, self.as_operand().strides, m, aligned=self.aligned)
 
     def as_side(self, frame: tuple[int, ...], batch: int, m: int, width: int) -> Input | None:
         """When it is broadcast to ``frame``, which is then viewed as rows of ``width``.

@@ -1,0 +1,71 @@
+"""The kernels for fp8, int8, TF32 and a float32 output."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.helpers import our_kernels_in
+from tests.kernels.harness import build_all
+from tests.ops import OPS, tf32
+from torch_cutlass_tune import runtime
+from torch_cutlass_tune.decision import Candidate
+from torch_cutlass_tune.kernels.cute import fused_space, swapped_space
+from torch_cutlass_tune.profiler.guards import GuardedOutputs
+
+pytestmark = pytest.mark.gpu
+
+SPACES = pytest.mark.parametrize(
+    "space", [fused_space, swapped_space], ids=["persistent", "swapped"]
+)
+
+
+def run(op, tensors, kernel, split=1):
+    problem = op.problem(tensors)
+    candidate = Candidate("cute", kernel.name, 2, "along_m", split=split)
+    gemm = runtime.FusedGemm(runtime.spec_of(problem, candidate))
+    guarded = GuardedOutputs(problem, torch.device("cuda", 0), 1)
+    ((out,),) = guarded.tensors
+    guarded.poison()
+    gemm(*tensors.values(), out=out)
+    assert guarded.trespass() is None
+    assert our_kernels_in(lambda: gemm(*tensors.values(), out=out)) == {kernel.name}
+    return out
+
+
+@SPACES
+@pytest.mark.parametrize("index", range(len(OPS)), ids=list(OPS))
+def test_tiles_of_each_op_on_a_ragged_shape(index, space, shared_cache):
+    op = list(OPS.values())[index]
+    tensors = op.tensors(2101, 1160, 1424)
+    kernels = list(space.kernels(op.problem(tensors)))
+    step = len(kernels) // 6
+    build_all(kernels := kernels[index % step :: step], shared_cache)
+    for turn, kernel in enumerate(kernels):
+        split = 1 + turn % 4 if space is swapped_space else 1
+        op.assert_right(run(op, tensors, kernel, split), tensors)
+
+
+def error(actual, exact):
+    return float((actual.double() - exact).norm() / exact.norm())
+
+
+@SPACES
+@pytest.mark.parametrize("name", ["fp8", "fp8_fast", "tf32"])
+def test_a_long_sum_is_as_exact_as_the_library_s(name, space):
+    op = replace(OPS[name.removesuffix("_fast")], out=torch.float32, fast="fast" in name)
+    tensors = op.tensors(256, 512, 16384, exact=False)
+    actual = run(op, tensors, next(space.kernels(op.problem(tensors))))
+    with tf32():
+        expected = op.on_library(tensors)
+    exact = op.exact(tensors)
+    assert error(actual, exact) <= 1.5 * error(expected, exact)
+    assert op.fast or error(actual, exact) < 4e-4
+
+
+@SPACES
+def test_int8_sums_beyond_the_integers_of_float32_are_exact(space):
+    op = OPS["int8"]
+    tensors = {role: x.clamp_(min=101) for role, x in op.tensors(40, 136, 65536).items()}
+    kernel = next(space.kernels(op.problem(tensors)))
+    op.assert_right(run(op, tensors, kernel, 3 if space is swapped_space else 1), tensors)

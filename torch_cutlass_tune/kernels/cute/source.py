@@ -1,0 +1,55 @@
+"""What the sources of all cute kernels have in common."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ...build.source import Source
+from ..elements import ELEMENTS
+from ..tiling import Tiling
+
+ARCH = "sm_90a"
+SHARED_LIMIT = 227 * 1024
+BARRIER_BYTES = 1024
+
+_TEXT = """\
+{prelude}{includes}
+
+using namespace cutlass_tune;
+{declarations}
+
+extern "C" __global__ __launch_bounds__({bounds}) void {name}(
+    const __grid_constant__ C::Arguments params) {{
+  {function}(params);
+}}
+"""
+
+
+def leading_arguments(kernel: Tiling, *, swapped: bool = False) -> list[object]:
+    """Those with which both Config and SwappedConfig begin."""
+    elements, order = ELEMENTS[kernel.element], -1 if swapped else 1
+    majors = [f"gmma::Major::{'K' if k else 'MN'}" for k in (kernel.a_k_major, kernel.b_k_major)]
+    shape = f"64x{kernel.tile_m if swapped else kernel.tile_n}x{32 // elements.size}"
+    inputs = "".join(elements.short_names[::order]).upper()
+    if elements.size == 2:
+        atom = f"F32{inputs}_SS<{', '.join(majors[::order])}>"
+    else:
+        atom = f"S32{inputs}_SS_TN" if elements.a == "int8" else f"F32{inputs}_SS_TN<>"
+    math = f"Multiplies<gmma::MMA_{shape}_{atom}, {elements.size}, {int(elements.promotes)}>"
+    return [math, *majors, kernel.tile_m, kernel.tile_n, kernel.tile_k]
+
+
+def source(
+    kernel: Tiling, name: str, headers: list[str], declarations: str, function: str, bounds: str
+) -> Source:
+    """``declarations`` give the type ``C``, and all else that ``function`` names."""
+    extended = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
+    text = _TEXT.format(
+        prelude=extended if kernel.needs_extended_atoms else "",
+        includes="\n".join(f'#include "{header}"' for header in headers),
+        declarations=declarations,
+        bounds=bounds,
+        name=name,
+        function=function,
+    )
+    return Source(name, text, ARCH, Path(__file__).with_name("csrc"))

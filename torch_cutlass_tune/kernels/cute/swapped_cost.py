@@ -1,0 +1,59 @@
+"""Predicts a swapped candidate's time, on the scale of ``cost.estimate_us``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...problem import Gpu, Problem
+from ..cost import slowest
+from .swapped_kernel import SwappedKernel
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Times are in nanoseconds. A line is the 128 bytes of one row of a tile in one step."""
+
+    mma_cycle: float = 0.68
+    line_into_sm: float = 1.2
+    line_from_l2: float = 0.015
+    load_latency: float = 600
+    dram_byte: float = 0.00031
+    launch: float = 1500
+    launch_without_overlap: float = 1000
+    cluster_launch: float = 200
+    summed_element: float = 0.1
+    further_wave: float = 500
+
+
+RATES = Rates()
+
+
+def estimate_us(
+    kernel: SwappedKernel, split: int, problem: Problem, gpu: Gpu, rates: Rates = RATES
+) -> float:
+    wide = problem.widened
+    blocks = kernel.items(wide) * split
+    # A cluster lies within one group of 16 or 18 SMs, so a large one leaves some of them idle.
+    slots = gpu.sms * kernel.blocks_per_sm
+    slots = slots if split <= 2 else int(slots * 0.94)
+    waves = -(-blocks // max(1, slots))
+    per_sm = max(waves, -(-blocks * kernel.blocks_per_sm // max(1, slots)))
+    stages_of_k = -(-problem.k // kernel.tile_k)
+    steps = -(-stages_of_k // split) * kernel.k_bytes / 128
+
+    rows = kernel.rows_loaded(problem)
+    lines = rows + kernel.tile_n
+    cycles = kernel.tile_n / 64 * max(2 * kernel.tile_m, 64 + kernel.tile_m)
+    k_bytes = problem.k * kernel.k_bytes / kernel.tile_k
+    main_loops = slowest(
+        per_sm * steps * cycles * rates.mma_cycle,
+        per_sm * steps * lines * rates.line_into_sm,
+        blocks * steps * lines * rates.line_from_l2,
+        waves * steps * rates.load_latency * 128 / (kernel.k_bytes * (kernel.stages - 1)),
+        problem.batch * (problem.m + wide.n) * k_bytes * rates.dram_byte,
+    )
+    # The next launch overlaps with this one as far as there is room for its blocks.
+    crowding = min(1, max(0, 2 * blocks / (gpu.sms * kernel.blocks_per_sm) - 1))
+    fixed = rates.launch + crowding * rates.launch_without_overlap
+    fixed += (split - 1) ** 0.5 * rates.cluster_launch + (waves - 1) * rates.further_wave
+    return (fixed + main_loops + per_sm * rows * kernel.tile_n * rates.summed_element) / 1000

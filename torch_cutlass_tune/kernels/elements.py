@@ -1,0 +1,57 @@
+"""The ways in which tensor cores multiply, and how kernel names spell them."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from ..problem import ELEMENT_BYTES, FLOAT8, Problem
+
+_SHORT_NAMES = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float32": "tf32",
+    "int8": "s8",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+}
+
+
+@dataclass(frozen=True)
+class Elements:
+    """The dtypes of A and B."""
+
+    a: str
+    b: str
+    fast_accum: bool = False
+
+    @property
+    def size(self) -> int:
+        return ELEMENT_BYTES[self.a]
+
+    @property
+    def short_names(self) -> tuple[str, str]:
+        """As in PTX."""
+        return _SHORT_NAMES[self.a], _SHORT_NAMES[self.b]
+
+    @property
+    def label(self) -> str:
+        return "".join(dict.fromkeys(self.short_names)) + "fast" * self.fast_accum
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the tensor cores' sums are added up again in float32, in more registers."""
+        return self.a in FLOAT8 and not self.fast_accum
+
+
+ELEMENTS = {
+    elements.label: elements
+    for elements in (
+        *(Elements(dtype, dtype) for dtype in ELEMENT_BYTES),
+        *itertools.starmap(Elements, itertools.product(FLOAT8, FLOAT8, (False, True))),
+    )
+}
+
+
+def label(problem: Problem) -> str:
+    return Elements(problem.dtype, problem.b_dtype or problem.dtype, problem.fast_accum).label

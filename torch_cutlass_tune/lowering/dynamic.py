@@ -1,0 +1,65 @@
+"""Tunes a GEMM with symbolic shapes: one contest against ATen for each bucket of sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from .. import dispatch, library
+from ..decision import Decision
+from ..problem import Gpu
+from ..profiler.arena import Arena, RivalRunner
+from ..profiler.operands import OperandSet
+from ..search.runoff import Rival
+from ..settings import Settings
+from . import buckets
+from .describe import Gemm, Values
+from .ledger import Ledger
+from .nodes import CutlassChoice
+
+
+def choices(
+    gemm: Gemm, layout: Any, gpu: Gpu, settings: Settings, aten: list[Any]
+) -> list[Any] | None:
+    """The one choice to lower, or ``None`` if nothing was tuned. ``aten`` are ATen's choices."""
+    axis, _ = buckets.varying(gemm)
+    # All builds start before the first contest does.
+    contests = {
+        limit: _contest(gemm, values, layout, gpu, settings, has_library=bool(aten))
+        for limit, values in buckets.buckets(gemm, settings.buckets).items()
+    }
+    decisions = {limit: finish() for limit, finish in contests.items()}
+    name = axis.upper() if len(axis) == 1 else f"a {axis}"
+    for limit, decision in decisions.items():
+        reason = f"for {name} up to {limit}: {decision.reason}"
+        Ledger.current().add_settled(replace(decision, reason=reason))
+    if not decisions:
+        Ledger.current().add_settled(Decision.skipped(gemm.problem(), "the GEMM is empty"))
+
+    if not any(decision.candidate for decision in decisions.values()):
+        return aten[:1] if any(decision.winner for decision in decisions.values()) else None
+    table = [dispatch.Bucket(limit, d.problem, d.candidate) for limit, d in decisions.items()]
+    spec = dispatch.spec_of(gemm.call, list(gemm.nodes), axis, table, has_library=bool(aten))
+    nodes = list(gemm.nodes.values())
+    return [CutlassChoice("cutlass_tune_dynamic", dispatch.DynamicGemm, spec, nodes, layout)]
+
+
+def _contest(
+    gemm: Gemm, values: Values, layout: Any, gpu: Gpu, settings: Settings, *, has_library: bool
+) -> Callable[[], Decision]:
+    ledger, problem, views = Ledger.current(), gemm.problem(values), gemm.views(values)
+    plan = ledger.plan(problem, gpu, settings)
+    if isinstance(plan, str):
+        return lambda: Decision.skipped(problem, plan)
+
+    def bind(operands: OperandSet) -> Callable[[], object]:
+        tensors = {role: operands.tensor(view) for role, view in views.items()}
+        return functools.partial(library.run, gemm.call, tensors, operands.out)
+
+    rivals = {}
+    if has_library and library.can_run(problem):
+        rivals[Rival("aten", f"aten {problem.op}")] = RivalRunner((*views.values(),), bind)
+    tuning, _ = ledger.tuning(Arena(problem, gpu, layout.device, views, rivals), plan, settings, [])
+    return tuning.finish
