@@ -39,7 +39,7 @@ class Op:
         return Call(self.op, name_of(self.out), *scalars, fast_accum=self.fast, allows_tf32=True)
 
     def tensors(self, m, n, k, device="cuda", exact=True):
-        """``exact`` operands are integers so small that every kind of tensor core sums them right."""
+        """``exact`` operands are integers so small that all tensor cores sum them right."""
 
         def matrix(rows, dtype):
             if dtype == torch.int8:
@@ -77,7 +77,7 @@ class Op:
 
     def on_library(self, tensors):
         out = tensors["a"].new_empty(len(tensors["a"]), tensors["b"].shape[1], dtype=self.out)
-        library.run(self.call, tensors, out)
+        library.op_for(self.call, list(tensors), name_of(self.a))(*tensors.values(), out=out)
         return out
 
     def assert_right(self, actual, tensors):

@@ -58,6 +58,7 @@ class DynamicGemm:
         self._roles, self._axis = fields["roles"], fields["axis"]
         self._has_library = fields["has_library"]
         self._buckets = list(map(Bucket.from_dict, fields["buckets"]))
+        self._library = library.op_for(self._call, self._roles, self._buckets[0].problem.dtype)
         self._binaries = {
             bucket.limit: Binaries(bucket.candidate, bucket.problem)
             for bucket in self._buckets
@@ -79,7 +80,7 @@ class DynamicGemm:
                 self._bound.clear()
             launch = self._bound[key] = self._bind(tensors, out)
         if launch is None:
-            library.run(self._call, dict(zip(self._roles, tensors, strict=True)), out)
+            self._library(*tensors, out=out)
         else:
             launch(devices.current_stream(out.get_device()))
 

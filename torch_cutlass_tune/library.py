@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+import operator
+from collections.abc import Callable, Sequence
 
 import torch
 
-from .calls import SCALES, Call
+from .calls import Call
 from .problem import Problem
 
 
@@ -20,18 +21,22 @@ def can_run(problem: Problem) -> bool:
     return problem.op != "int_mm" or problem.m > 16
 
 
-def run(call: Call, tensors: Mapping[str, torch.Tensor], out: torch.Tensor) -> None:
-    a, b, bias = tensors["a"], tensors["b"], tensors.get("bias")
+def op_for(call: Call, roles: Sequence[str], dtype: str) -> Callable[..., object]:
+    """It takes the tensors in the order of ``roles``, and ``out``. ``dtype`` is A's."""
+    out_dtype = getattr(torch, call.out_dtype)
     if call.op == "scaled_mm":
-        scale_a, scale_b = (tensors[role] for role in SCALES)
-        options: dict[str, Any] = {"out_dtype": out.dtype, "use_fast_accum": call.fast_accum}
-        torch._scaled_mm(a, b, scale_a, scale_b, bias, **options, out=out)
-    elif call.op == "int_mm":
-        torch._int_mm(a, b, out=out)
-    elif bias is None:
-        options = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-        getattr(torch, call.op)(a, b, **options, out=out)
-    else:
+        options = {"out_dtype": out_dtype, "use_fast_accum": call.fast_accum}
+        return functools.partial(torch._scaled_mm, **options)
+    op: Callable[..., object] = getattr(torch, "_int_mm" if call.op == "int_mm" else call.op)
+    if "bias" not in roles:
+        is_widening = call.out_dtype != dtype and call.op != "int_mm"
+        return functools.partial(op, out_dtype=out_dtype) if is_widening else op
+    in_order = operator.itemgetter(*map(roles.index, ("bias", "a", "b")))
+
+    def with_bias(*tensors: torch.Tensor, out: torch.Tensor) -> None:
+        bias, a, b = in_order(tensors)
         if bias.dim() == 2 == out.dim() and len(bias) and bias.stride(0) == 0:
             bias = bias[0]  # only so does cuBLASLt add it in its own epilogue
-        getattr(torch, call.op)(bias, a, b, alpha=call.alpha, beta=call.beta, out=out)
+        op(bias, a, b, alpha=call.alpha, beta=call.beta, out=out)
+
+    return with_bias

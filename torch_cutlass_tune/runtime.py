@@ -56,14 +56,16 @@ class Binaries:
         try:
             return launcher.bind(*addresses) if launcher else None
         except LaunchError as error:
-            return self._give_up(error)
+            self._give_up(error)
+            return None
 
     def _load_for(self, problem: Problem, device: int, sms: int) -> Launcher | None:
         family = FAMILIES[self._candidate.family]
         try:
             return family.load(self._candidate, problem, wait_for(self._binary), device, sms)
         except (BuildError, LaunchError) as error:
-            return self._give_up(error)
+            self._give_up(error)
+            return None
 
     def _give_up(self, error: Exception) -> None:
         journal.warn_once(f"a GEMM runs on ATen in place of {self._candidate}, because {error}")

@@ -177,6 +177,16 @@ def test_offsets_beyond_32_bits(kernel, batch):
 
 
 @each(PINGPONG, STREAM_K)
+def test_the_carve_out(kernel):
+    harness.check_the_carve_out(kernel)
+
+
+@each(PINGPONG, STREAM_K)
+def test_the_current_stream(kernel):
+    harness.check_the_current_stream(kernel)
+
+
+@each(PINGPONG, STREAM_K)
 def test_a_thread_that_has_never_used_cuda(kernel):
     harness.check_on_new_threads(kernel)
 

@@ -61,7 +61,7 @@ def test_fewer_rows_than_a_tile_after_nan_was_left_in_shared_memory(kernel):
 def test_every_broadcast_of_the_bias(kernel, name):
     bias = bias_of(name, 301, 520)
     a, b = inputs_for(kernel, 301, 520, 400, batch=(3,) if bias.dim() == 3 else ())
-    check(replace(kernel, suffix="_bias_strided"), a, b, bias, 0.5, -3.0, split=3)
+    check(kernel.with_epilogue_of(problem_of(a, b, bias)), a, b, bias, 0.5, -3.0, split=3)
 
 
 def test_beta_zero_ignores_a_bias_of_nan():

@@ -43,3 +43,12 @@ def machine(request, enabled):
         max_autotune_gemm_backends="CUTLASS", cutlass_max_profiling_configs=1, shape_padding=False
     ):
         yield machine
+
+
+@pytest.fixture(params=["cute", pytest.param("collective", marks=pytest.mark.nvcc)])
+def family(request):
+    """Each collective kernel takes a minute to build, so all GEMMs get the same tile."""
+    only = {"cutlass.cutlass_op_allowlist_regex": "_128x128x(64_1x1_pingpong|32_1x1_tensorop)"}
+    changes = {"cutlass_tune_families": [request.param]}
+    with inductor.patch(changes | only if request.param == "collective" else changes):
+        yield request.param

@@ -114,7 +114,7 @@ class Launcher:
             self.stand_in.corrupt(self.candidate, self.tensor("out", out).copy_(result))
             self.stand_in.launched.append(self.candidate)
 
-        return None if (a | b | out) % 16 else launch
+        return None if (a | b | out) % 16 and "tensorop" not in self.candidate.kernel else launch
 
 
 class FusedLauncher(Launcher):

@@ -10,7 +10,13 @@ from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental import _config as shapes
 
 import torch_cutlass_tune as tune
-from tests.helpers import assert_matches, carve_out, our_kernels_in, our_kernels_profiled
+from tests.helpers import (
+    STOCK_FAILS_ON_A_SCALAR_BIAS,
+    assert_matches,
+    carve_out,
+    our_kernels_in,
+    our_kernels_profiled,
+)
 from torch_cutlass_tune import dispatch
 
 MODE = "max-autotune-no-cudagraphs"
@@ -21,15 +27,6 @@ BUCKETS = [16, 256]
 def _few_buckets():
     with inductor.patch(cutlass_tune_dynamic_buckets=BUCKETS):
         yield
-
-
-@pytest.fixture(params=["cute", pytest.param("collective", marks=pytest.mark.nvcc)])
-def family(request):
-    """Each collective kernel takes a minute to build, so all buckets get the same one."""
-    only = {"cutlass.cutlass_op_allowlist_regex": "_128x128x64_1x1_pingpong"}
-    changes = {"cutlass_tune_families": [request.param]}
-    with inductor.patch(changes | only if request.param == "collective" else changes):
-        yield request.param
 
 
 def new(*shape):
@@ -129,15 +126,18 @@ def test_an_offset_that_varies(machine):
         assert bool(machine.launched(compiled, x, w, start)) == (start % 8 == 0)
 
 
-@pytest.mark.parametrize("shape", ["n", "1n", "m1", "mn"])
-def test_each_broadcast_of_the_bias(machine, shape):
+@pytest.mark.parametrize(
+    "shape", ["n", "1n", "m1", "mn", pytest.param("", marks=STOCK_FAILS_ON_A_SCALAR_BIAS)]
+)
+def test_each_broadcast_of_the_bias(machine, family, shape):
     def function(bias, a, b):
         return torch.addmm(bias, a, b, beta=2)
 
     compiled = torch.compile(function, mode=MODE, dynamic=True)
+    k = 3520 if machine.device == "cuda" else 64
     for m in (256, 7, 300):
         bias = machine.new(*({"m": m, "n": 2048, "1": 1}[size] for size in shape))
-        inputs = bias, machine.new(m, 3520), machine.new(3520, 2048)
+        inputs = bias, machine.new(m, k), machine.new(2048, k).T
         check(compiled, function, *inputs)
         assert machine.launched(compiled, *inputs) == {kernel_for(m)}
 

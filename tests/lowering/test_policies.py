@@ -8,9 +8,10 @@ from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
 from tests.helpers import H100
-from torch_cutlass_tune import devices, fingerprint, runtime
+from torch_cutlass_tune import devices, fingerprint
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.toolchain import Toolchain
+from torch_cutlass_tune.kernels.cute import CuteFamily
 from torch_cutlass_tune.lowering.arms import nothing_tuned_yet, plain_misses
 from torch_cutlass_tune.tuner import MissError
 
@@ -157,10 +158,10 @@ def test_a_search_starts_from_the_nearest_stored_winner(stand_in):
 def test_reserved_sms_make_another_graph_whose_kernel_leaves_them_free(stand_in, monkeypatch):
     compile_again(stand_in)
     monkeypatch.setattr(devices, "gpu_of", lambda _: replace(H100, sms=100))
-    specs, stock = [], runtime.Gemm
-    monkeypatch.setattr(runtime, "Gemm", lambda spec: specs.append(spec) or stock(spec))
+    usable, load = set(), CuteFamily.load
+    monkeypatch.setattr(CuteFamily, "load", lambda *args: usable.add(args[-1]) or load(*args))
     assert compile_again(stand_in) == (False, 3, True)
-    assert ['"sms": 100' in spec for spec in specs] == [True]
+    assert usable == {100}
 
 
 def test_calls_that_differ_only_in_layout_or_dtype_have_their_own_decisions(stand_in):

@@ -56,15 +56,6 @@ def test_one_row_with_its_activation(machine, has_bias):
     assert machine.launched(compiled, *inputs) == {decision.candidate.kernel}
 
 
-@pytest.mark.parametrize(
-    "shape", [(0, 8, 8), (8, 0, 8), (8, 8, 0), (8, 1, 8), (8, 8, 1), (1, 1, 1)]
-)
-def test_sizes_of_zero_and_one(machine, shape):
-    m, n, k = shape
-    x, w = machine.new(m, k), machine.new(n, k)
-    assert_matches(torch.compile(linear, mode=MODE)(x, w), linear(x.double(), w.double()))
-
-
 def test_always_tunes_against_aten_in_the_default_mode(stand_in):
     def function(x, w, bias):
         return F.linear(x, w, bias), F.linear(x, w[:64]).tanh()

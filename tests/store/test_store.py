@@ -20,13 +20,14 @@ def entry(cache_dir):
 
 
 def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
-    assert {"tanh", "mul"} <= set(entry.key.problem.epilogue.ops)
+    assert (entry.key.problem.b_dtype, entry.key.problem.fast_accum) == ("float8_e4m3fn", True)
+    assert any(finalist.host_us > 0 for finalist in entry.decision.finalists)
     assert {"ranked", "probe", "refinement"} <= {m.phase for m in entry.decision.measured}
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     sample = DATA / f"decision_format_{version}.json"
     store.save(cache_dir, store.read(sample))
@@ -40,11 +41,13 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
         conditions["search"].update(
             level=2, basin_probes=False, max_refine_iters=0, runoff=True, time_limit_s=None
         )
-    decision.update(fused=[], alternatives=[])
-    decision["problem"]["epilogue"] = None
+    if version < 4:
+        decision.update(fused=[], alternatives=[])
+        decision["problem"]["epilogue"] = None
+    decision["problem"].update(b_dtype=None, fast_accum=False, tf32=False)
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
-    decision["finalists"] = [{"noise_us": 0} | finalist for finalist in decision["finalists"]]
+    decision["finalists"] = [{"noise_us": 0, "host_us": 0} | f for f in decision["finalists"]]
     assert json.loads(path.read_text()) == expected
 
 

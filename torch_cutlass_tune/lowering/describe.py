@@ -35,10 +35,10 @@ class Gemm:
     def of(cls, kernel_inputs: Any, op: str, overrides: Mapping[str, Any] | None) -> Gemm:
         """``overrides`` holds the arguments that only the stock choices are handed."""
         a, b = kernel_inputs.mat1mat2()
-        nodes, scalars = {"a": a, "b": b}, {}
+        nodes, alpha, beta = {"a": a, "b": b}, 1.0, 1.0
         if op in ("addmm", "baddbmm"):
             nodes["bias"] = kernel_inputs.nodes()[0]
-            scalars = {name: _number(kernel_inputs.get_scalar(name)) for name in ("alpha", "beta")}
+            alpha, beta = (_number(kernel_inputs.get_scalar(name)) for name in ("alpha", "beta"))
         elif op == "scaled_mm":
             nodes |= zip((*SCALES, "bias"), kernel_inputs.nodes()[2:], strict=False)
         fast_accum = any(
@@ -46,13 +46,7 @@ class Gemm:
             for given in (overrides or {}).values()
         )
         out_dtype = name_of(kernel_inputs.out_dtype())
-        call = Call(
-            op,
-            out_dtype,
-            *scalars.values(),
-            fast_accum=fast_accum,
-            allows_tf32=library.allows_tf32(),
-        )
+        call = Call(op, out_dtype, alpha, beta, fast_accum, library.allows_tf32())
         return cls(call, {role: nodes[role] for role in call.order(nodes, name_of(a.get_dtype()))})
 
     @property

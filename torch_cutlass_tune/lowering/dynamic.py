@@ -55,8 +55,8 @@ def _contest(
         return lambda: Decision.skipped(problem, plan)
 
     def bind(operands: OperandSet) -> Callable[[], object]:
-        tensors = {role: operands.tensor(view) for role, view in views.items()}
-        return functools.partial(library.run, gemm.call, tensors, operands.out)
+        op = library.op_for(gemm.call, list(views), problem.dtype)
+        return functools.partial(op, *map(operands.tensor, views.values()), out=operands.out)
 
     rivals = {}
     if has_library and library.can_run(problem):

@@ -50,7 +50,7 @@ def kernels(problem: Problem, gpu: Gpu) -> Iterator[TensorOpKernel]:
 
 
 def can_run(kernel: Tiling, split: int, problem: Problem, gpu: Gpu) -> bool:
-    return kernel in kernels(problem, gpu)
+    return isinstance(kernel, TensorOpKernel) and kernel in kernels(problem, gpu)
 
 
 def _alignment(operand: Operand, view: operands.OperandView) -> int:

@@ -35,7 +35,8 @@ class CuteFamily:
         return fused_space.refusal(problem) if problem.epilogue else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
-        return (k.name for k in (*space.kernels(problem), *swapped_space.kernels(problem)))
+        yield from (kernel.name for kernel in space.kernels(problem))
+        yield from (kernel.name for kernel in swapped_space.kernels(problem))
 
     def estimates(
         self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]

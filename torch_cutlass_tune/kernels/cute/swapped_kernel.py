@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ...build.source import Source
 from ...problem import Problem
+from .. import operands
 from ..elements import ELEMENTS
 from ..tiling import LABEL, Tiling
 from . import source
@@ -19,7 +20,7 @@ _SM_SHARED_BYTES = 228 * 1024
 _DRIVER_SHARED_BYTES = 1024  # for each block
 
 _NAME = re.compile(
-    rf"cutlass_tune_cute_sm90_{LABEL}_{SCHEDULE}_s(\d{{1,2}})(_bias_none|_bias_strided|{SUFFIX})",
+    rf"cutlass_tune_cute_sm90_{LABEL}_{SCHEDULE}_s(\d{{1,2}})(_bias_(?:none|row|strided)|{SUFFIX})",
     re.ASCII,
 )
 
@@ -37,10 +38,12 @@ struct Program {{
 }};
 static_assert(sizeof(SwappedStorage<C>) <= {shared_bytes} && C::kConsumers + 32 == {threads});"""
 
-_PLAIN = {
-    "_bias_none": "results[0] = p.alpha * products[0];",
-    "_bias_strided": "results[0] = fmaf(p.beta, sides[0], p.alpha * products[0]);",
-}
+_BIAS_READERS = {"_bias_none": [], "_bias_row": ["Row"], "_bias_strided": ["Strided"]}
+_PLAIN = (
+    "results[0] = p.alpha * products[0];",
+    "results[0] = fmaf(p.beta, sides[0], p.alpha * products[0]);",
+)
+_SPREADS = {"Row": "Row", "Column": "Column", "Staged": "Any", "Strided": "Any"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class SwappedKernel(Tiling):
 
     def with_epilogue_of(self, problem: Problem) -> SwappedKernel:
         if problem.epilogue is None:
-            return replace(self, suffix="_bias_strided" if problem.reads_bias else "_bias_none")
+            kind = "strided" if operands.bias_strides(problem)[1] else "row"
+            return replace(self, suffix=f"_bias_{kind if problem.reads_bias else 'none'}")
         program = Program.of(problem)
         return replace(self, suffix=program.suffix, program=program)
 
@@ -92,19 +96,19 @@ class SwappedKernel(Tiling):
 
     def source(self) -> Source:
         if program := self.program:
-            inputs = [dtype for _, dtype in program.readers]
+            inputs = list(program.readers)
             outputs = [dtype for dtype, _ in program.stores]
             statements, products = program.statements, program.products
-        elif self.suffix in _PLAIN:
+        elif self.suffix in _BIAS_READERS:
             outputs = [ELEMENTS[self.element].a]
-            inputs = outputs * (self.suffix == "_bias_strided")
-            statements, products = [_PLAIN[self.suffix]], 1
+            inputs = [(kind, outputs[0]) for kind in _BIAS_READERS[self.suffix]]
+            statements, products = [_PLAIN[len(inputs)]], 1
         else:
             raise ValueError(f"{self.name!r} cannot be built without its problem")
         arguments = [*source.leading_arguments(self, swapped=True), self.stages, products]
         declarations = _DECLARATIONS.format(
             arguments=", ".join(map(str, arguments)),
-            inputs=", ".join(TYPES[dtype] for dtype in inputs),
+            inputs=", ".join(f"Side<{TYPES[t]}, Spread::{_SPREADS[kind]}>" for kind, t in inputs),
             outputs=", ".join(TYPES[dtype] for dtype in outputs),
             statements="\n    ".join(statements),
             shared_bytes=self.shared_bytes,

@@ -16,7 +16,7 @@ from .swapped_kernel import SwappedKernel
 
 # struct SwappedParams in swapped_config.cuh.
 _STORE = struct.Struct("<Qq")
-_SCALARS = struct.Struct("<Q2f10i")
+_SCALARS = struct.Struct("<Q2f8i")
 _SIDES_AT = 3 * driver.TENSOR_MAP_BYTES
 _STORES_AT = _SIDES_AT + MAX_SIDES * SIDE.size
 _SCALARS_AT = _STORES_AT + MAX_STORES * _STORE.size
@@ -24,7 +24,7 @@ _PARAMS_BYTES = 768
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # CuTe's CacheHintSm90
 _MAX_BLOCKS = 2**30
-KNOBS = {"prefetch": 1.0, "early": 0, "evict": 1}
+KNOBS = {"evict": 1}
 
 
 class SwappedLauncher:
@@ -67,8 +67,6 @@ class SwappedLauncher:
             *(problem.batch, problem.m, problem.n, problem.k),
             *(view.sizes[2] > 1 for view in (a, both[0][0], both[-1][0])),
             (rows + kernel.tile_n) * kernel.k_bytes,
-            int(kernel.stages * KNOBS["prefetch"]),
-            KNOBS["early"],
         )
 
     def bind(self, *addresses: int) -> Launch | None:

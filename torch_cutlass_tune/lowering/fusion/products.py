@@ -55,7 +55,8 @@ class Gemm:
     def of(cls, node: Node) -> Gemm | None:
         if node.target not in _GEMMS:
             return None
-        schema: Any = node.target._schema
+        target: Any = node.target
+        schema = target._schema
         given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
         given |= node.kwargs
         op = op_of(node).__name__.removeprefix("_")

@@ -9,64 +9,139 @@
 
 namespace cutlass_tune {
 
-// What one block of the grid has to do.
+// What one block of the grid has to do: one tile, unless some SMs are reserved for other work.
 template <class C>
-struct Share {
-  unsigned split, along_m, along_n, items;
+class Share {
+ public:
   int first_block, blocks;  // of K; the host sees to it that each block has some
+  Tile tile;
 
   CUTLASS_DEVICE explicit Share(const SwappedParams& p)
-      : split(cute::cluster_shape().x),
-        along_m((p.m - 1) / C::kTileM + 1),
-        along_n((p.n - 1) / C::kOutN + 1),
-        items(along_m * along_n * p.batch) {
-    const unsigned all = (p.k - 1) / C::kTileK + 1, rank = cute::block_rank_in_cluster();
-    first_block = all * rank / split;
-    blocks = all * (rank + 1) / split - first_block;
+      : along_m_((p.m - 1) / C::kTileM + 1),
+        along_n_((p.n - 1) / C::kOutN + 1),
+        items_(along_m_ * along_n_ * p.batch) {
+    const unsigned all = (p.k - 1) / C::kTileK + 1;
+    first_block = all * rank() / split();
+    blocks = all * (rank() + 1) / split() - first_block;
+    go_to(cute::cluster_id_in_grid().x);
   }
 
-  CUTLASS_DEVICE static unsigned first() { return cute::cluster_id_in_grid().x; }
-  CUTLASS_DEVICE static unsigned stride() { return cute::cluster_grid_dims().x; }
+  CUTLASS_DEVICE bool is_last() const { return item_ + cute::cluster_grid_dims().x >= items_; }
+  CUTLASS_DEVICE void next() { go_to(item_ + cute::cluster_grid_dims().x); }
 
+ private:
   // Tiles that read the same columns of B run together.
-  CUTLASS_DEVICE Tile tile(unsigned item) const {
-    const unsigned column = item / along_m, batch = column / along_n;
-    return {int(batch), int(item - column * along_m) * C::kTileM,
-            int(column - batch * along_n) * C::kOutN};
+  CUTLASS_DEVICE void go_to(unsigned item) {
+    const unsigned column = item / along_m_, batch = column / along_n_;
+    item_ = item;
+    tile = {int(batch), int(item - column * along_m_) * C::kTileM,
+            int(column - batch * along_n_) * C::kOutN};
   }
+
+  unsigned along_m_, along_n_, items_, item_;
 };
 
+// Unlike __syncthreads, it may be reached at different places in the code.
+template <class C>
+CUTLASS_DEVICE void sync_block() {
+  cutlass::arch::NamedBarrier::sync(C::kConsumers + 32, 1);
+}
+
+// Called by every warp, once the consumers have written their sums.
+template <class C>
+CUTLASS_DEVICE void wait_for_all_sums() {
+  if (split() == 1) return sync_block<C>();
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  // The barrier's own release would also wait for global memory.
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+#else
+  cute::cluster_sync();
+#endif
+}
+
+// Called by every warp: a block's sums must stay until its peers have read them.
+CUTLASS_DEVICE void wait_for_all_readers(bool is_last) {
+  if (!is_last) return cute::cluster_sync();
+  if (split() == 1) return;
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+}
+
 // Safe before the dependent-launch wait: if the kernel before writes B, it writes through L2.
+// One ring's worth is best: half or twice as much costs a decode layer 2%, and none 11%.
 template <class C>
 CUTLASS_DEVICE void prefetch_weights(const SwappedParams& p, const Share<C>& share) {
-  const Tile tile = share.tile(share.first());
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int block = 0; block < min(share.blocks, p.prefetch_blocks); ++block) {
+  for (int block = 0; block < min(share.blocks, C::kStages); ++block) {
+    const int k = (share.first_block + block) * C::kTileK;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < C::kProducts; ++i) {
-      SwappedStorage<C>::Left::prefetch(p.b[i], tile.col, (share.first_block + block) * C::kTileK,
-                                        tile.batch * p.b_batched[i]);
+      SwappedStorage<C>::Left::prefetch(p.b[i], share.tile.col, k,
+                                        share.tile.batch * p.b_batched[i]);
     }
   }
 }
 
 template <class C>
-CUTLASS_DEVICE void load_tile(const SwappedParams& p, SwappedStorage<C>& smem,
-                              const Share<C>& share, const Tile& tile,
-                              RingPosition<C::kStages>& ring) {
+CUTLASS_DEVICE void produce_swapped(const SwappedParams& p, SwappedStorage<C>& smem,
+                                    Share<C> share) {
   using Storage = SwappedStorage<C>;
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int block = 0; block < share.blocks; ++block, ring.next()) {
-    smem.empty[ring.stage].wait(ring.phase);
-    smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
-    auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
-    const int k = (share.first_block + block) * C::kTileK;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < C::kProducts; ++i) {
-      Storage::Left::load(p.b[i], full, smem.a[ring.stage], tile.col, k,
-                          tile.batch * p.b_batched[i], 0, i, p.b_hint);
+  RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
+  if (cute::elect_one_sync()) prefetch_weights(p, share);
+  __syncwarp();
+  sync_block<C>();  // the barriers are ready
+  wait_for_previous_kernel();
+
+  for (;; share.next()) {
+    const Tile& tile = share.tile;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < share.blocks; ++block, ring.next()) {
+      smem.empty[ring.stage].wait(ring.phase);
+      if (!cute::elect_one_sync()) continue;
+      smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
+      auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
+      const int k = (share.first_block + block) * C::kTileK;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < C::kProducts; ++i) {
+        Storage::Left::load(p.b[i], full, smem.a[ring.stage], tile.col, k,
+                            tile.batch * p.b_batched[i], 0, i, p.b_hint);
+      }
+      Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, tile.batch * p.a_batched, 0);
     }
-    Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, tile.batch * p.a_batched, 0);
+    __syncwarp();
+    if (share.is_last()) let_next_kernel_start();
+    wait_for_all_sums<C>();
+    wait_for_all_readers(share.is_last());
+    if (share.is_last()) return;
+  }
+}
+
+template <class C, class Program>
+CUTLASS_DEVICE void consume_swapped(const SwappedParams& p, SwappedStorage<C>& smem, Share<C> share,
+                                    int warp) {
+  RingPosition<C::kStages> ring;
+  if (threadIdx.x == 0) smem.init_barriers();
+  if (threadIdx.x == 32) cute::prefetch_tma_descriptor(&p.a);
+  __syncwarp();
+  sync_block<C>();
+  wait_for_previous_kernel();
+
+  for (;; share.next()) {
+    const SwappedEpilogue<C, Program> epilogue(p, smem.sums(), share.tile);
+    epilogue.prefetch_sides();
+    __syncwarp();
+    typename C::Accumulator acc = {};  // or it keeps its registers through the epilogue
+    multiply<C>(smem, ring, share.blocks, warp / 4 * 64, acc, [] {});
+    cutlass::arch::NamedBarrier::sync(C::kConsumers, 0);  // no warp reads the stages any more
+    epilogue.share(acc, warp);
+    if (!share.is_last()) cutlass::arch::fence_view_async_shared();  // TMA writes there next
+    wait_for_all_sums<C>();
+    epilogue.store();
+    __syncwarp();
+    wait_for_all_readers(share.is_last());
+    if (share.is_last()) return;
   }
 }
 
@@ -75,49 +150,10 @@ CUTLASS_DEVICE void swapped_gemm(const SwappedParams& p) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& smem = *reinterpret_cast<SwappedStorage<C>*>(shared_bytes);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const bool is_consumer = warp < C::kConsumers / 32;
-  const Share<C> share(p);
-
-  if (threadIdx.x == 0) smem.init_barriers();
-  if (threadIdx.x == 32) cute::prefetch_tma_descriptor(&p.a);
-  __syncthreads();
-  if (threadIdx.x == C::kConsumers) prefetch_weights(p, share);
-  wait_for_previous_kernel();
-  if (p.early) let_next_kernel_start();
-
-  RingPosition<C::kStages> ring{0, !is_consumer};  // phase 1 of a fresh barrier reads as complete
-  // One tile for each cluster, unless some SMs are reserved for other work.
-  for (unsigned item = share.first(); item < share.items; item += share.stride()) {
-    const bool is_last = item + share.stride() >= share.items;
-    const Tile tile = share.tile(item);
-    const SwappedEpilogue<C, Program> epilogue(p, smem.sums(), tile, share.split);
-    if (is_consumer) {
-      epilogue.prefetch_sides();
-      typename C::Accumulator acc = {};  // or it keeps its registers through the epilogue
-      multiply<C>(smem, ring, share.blocks, warp / 4 * 64, acc, [] {});
-      cutlass::arch::NamedBarrier::sync(C::kConsumers, 0);  // no warp reads the stages any more
-      epilogue.share(acc, warp);
-      if (!is_last) cutlass::arch::fence_view_async_shared();  // TMA writes there next
-    } else {
-      if (lane_id() == 0) load_tile(p, smem, share, tile, ring);
-      __syncwarp();
-      if (is_last) let_next_kernel_start();
-    }
-
-    if (share.split > 1) {
-      cute::cluster_sync();
-    } else {
-      __syncthreads();
-    }
-    if (is_consumer) epilogue.store();
-    __syncwarp();
-    // A block's sums must stay until its peers have read them.
-    if (!is_last) {
-      cute::cluster_sync();
-    } else if (share.split > 1) {
-      cute::cluster_arrive_relaxed();
-      cute::cluster_wait();
-    }
+  if (warp < C::kConsumers / 32) {
+    consume_swapped<C, Program>(p, smem, Share<C>(p), warp);
+  } else {
+    produce_swapped<C>(p, smem, Share<C>(p));
   }
 }
 

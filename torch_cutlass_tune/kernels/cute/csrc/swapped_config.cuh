@@ -23,9 +23,12 @@ struct SwappedParams {
   int batch, m, n, k;
   int a_batched, b_batched[2];  // 0 where every batch reads the same matrix
   int stage_bytes;              // less than a stage holds where A is short
-  int prefetch_blocks, early;
 };
 static_assert(sizeof(SwappedParams) == 768);
+
+// How many blocks share a tile, and which of them this is.
+CUTLASS_DEVICE unsigned split() { return cute::cluster_shape().x; }
+CUTLASS_DEVICE unsigned rank() { return cute::block_rank_in_cluster(); }
 
 // TileM and TileN are the problem's. Each consumer warpgroup takes 64 of B's columns, as the rows
 // of its MMAs. In a gated pair, each half of those columns comes from its own weight.

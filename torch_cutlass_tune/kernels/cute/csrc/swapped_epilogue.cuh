@@ -1,7 +1,7 @@
 // Adds up a cluster's partial sums, runs a generated program on them, and stores the results.
 //
-// The tile is cut into quads, which are four neighbours in a row, and those are dealt out to all
-// consumer threads of the cluster. Sums are added in the order of the blocks, so they repeat.
+// A thread keeps to a quad of four neighbouring columns, and the rows are dealt out to the blocks
+// of the cluster. A row's sums are always added in the same order, so results repeat.
 //
 // All loads are ordinary ones: a non-coherent load may be moved above the dependent-launch wait.
 #pragma once
@@ -24,34 +24,45 @@ struct Types {
   }
 };
 
-// `Program` has the Types `Inputs` and `Outputs`, and the function `apply`.
+// A side input that is one row for all rows, one value for each row, or anything.
+enum class Spread { Row, Column, Any };
+
+template <class Element_, Spread Spread_>
+struct Side {
+  using Element = Element_;
+  static constexpr Spread kSpread = Spread_;
+};
+
+// `Program` has the Types `Inputs` (each a Side) and `Outputs`, and the function `apply`.
 template <class C, class Program>
 class SwappedEpilogue {
   using Sum = typename C::Sum;
   using Inputs = typename Program::Inputs;
   using Outputs = typename Program::Outputs;
+  using Products = Sum[4][C::kProducts];
+  using Sides = float[4][Inputs::kCount + 1];
   static constexpr int kPitch = SwappedStorage<C>::kPitch, kAcross = C::kOutN / 4;
-  // How many quads a thread has in flight. A small tile has no more to give it.
-  static constexpr int kBatch = C::kTileM <= 16 || Inputs::kCount > 3 ? 1 : C::kTileM <= 64 ? 2 : 4;
+  static constexpr int kRows = C::kConsumers / kAcross;  // that a block takes at a time
+  // How many rows a thread has in flight. A small tile has no more to give it.
+  static constexpr int kBatch = C::kTileM <= 16 || Inputs::kCount > 3 ? 1 : C::kTileM <= 32 ? 2 : 4;
 
  public:
-  CUTLASS_DEVICE SwappedEpilogue(const SwappedParams& p, Sum* sums, const Tile& tile, int split)
+  CUTLASS_DEVICE SwappedEpilogue(const SwappedParams& p, Sum* sums, const Tile& tile)
       : p_(p),
         sums_(sums),
         tile_(tile),
-        split_(split),
-        quads_(min(C::kTileM, p.m - tile.row) * kAcross) {}
+        col_(tile.col + threadIdx.x % kAcross * 4),
+        rows_(col_ < p.n ? min(C::kTileM, p.m - tile.row) : 0) {}  // N is a multiple of 4
 
   // Before the main loop, so that the end of the kernel does not wait for device memory.
   CUTLASS_DEVICE void prefetch_sides() const {
-    if constexpr (Inputs::kCount > 0) {
+    Inputs::each([&](auto side, int place) {
+      const int end = side.kSpread == Spread::Row ? min(first() + 1, rows_) : rows_;
       CUTLASS_PRAGMA_NO_UNROLL
-      for (int quad = first(); quad < quads_; quad += stride()) {
-        Inputs::each([&](auto element, int place) {
-          asm volatile("prefetch.L2 [%0];" ::"l"(side<decltype(element)>(place, quad)));
-        });
+      for (int row = first(); row < end; row += step()) {
+        asm volatile("prefetch.L2 [%0];" ::"l"(address(side, place, row)));
       }
-    }
+    });
   }
 
   // An accumulator's rows are the output's columns.
@@ -65,84 +76,108 @@ class SwappedEpilogue {
 
   // Once every block of the cluster has shared its sums.
   CUTLASS_DEVICE void store() const {
+    if (first() >= rows_) return;
+    Sides sides[kBatch];
+    CUTLASS_PRAGMA_UNROLL
+    for (Sides& own : sides) read_sides<true>(0, own);
+
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int start = first(); start < quads_; start += kBatch * stride()) {
-      int quads[kBatch];
-      float sides[kBatch][4][Inputs::kCount + 1];
+    for (int start = first(); start < rows_; start += kBatch * step()) {
+      int rows[kBatch];  // one beyond the end repeats the first, and is not stored
+      Products products[kBatch];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        quads[i] = start + i * stride() < quads_ ? start + i * stride() : start;
-        read_sides(quads[i], sides[i]);
+        rows[i] = start + i * step() < rows_ ? start + i * step() : start;
+        read_sides<false>(rows[i], sides[i]);
+        read_own_sums(rows[i], products[i]);
       }
-
-      Sum products[kBatch][4][C::kProducts] = {};
-#pragma unroll 4 / kBatch
-      for (int rank = 0; rank < split_; ++rank) {
+#pragma unroll kBatch == 1 ? 4 : 1
+      for (unsigned further = 1; further < split(); ++further) {
+        const unsigned peer = rank() + further - (rank() + further < split() ? 0 : split());
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < kBatch; ++i) add_sums(rank, quads[i], products[i]);
+        for (int i = 0; i < kBatch; ++i) add_sums_of(peer, rows[i], products[i]);
       }
-
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        const bool is_inside = start + i * stride() < quads_ && col(quads[i]) < p_.n;
-        if (is_inside) finish(quads[i], products[i], sides[i]);
+        finish(rows[i], products[i], sides[i], start + i * step() < rows_);
       }
     }
   }
 
  private:
-  CUTLASS_DEVICE static int first() {
-    return cute::block_rank_in_cluster() * C::kConsumers + threadIdx.x;
-  }
-  CUTLASS_DEVICE int stride() const { return split_ * C::kConsumers; }
-  CUTLASS_DEVICE int row(unsigned quad) const { return tile_.row + quad / kAcross; }
-  CUTLASS_DEVICE int col(unsigned quad) const { return tile_.col + quad % kAcross * 4; }
+  CUTLASS_DEVICE static int first() { return rank() * kRows + threadIdx.x / kAcross; }
+  CUTLASS_DEVICE static int step() { return split() * kRows; }
 
-  // N is a multiple of 4, so a quad is in or out as a whole. One that is out reads the last.
-  template <class Element>
-  CUTLASS_DEVICE const Element* side(int place, int quad) const {
+  template <class Input>
+  CUTLASS_DEVICE const typename Input::Element* address(Input, int place, int row) const {
+    using Element = typename Input::Element;
     const SideParams& side = p_.sides[place];
-    return side.line<Element>(p_.m, tile_.batch, row(quad)) +
-           min(col(quad), p_.n - 4) * side.col_stride;
+    const Element* line =
+        Input::kSpread == Spread::Row
+            ? static_cast<const Element*>(side.data) + tile_.batch * side.outer_stride
+            : side.line<Element>(p_.m, tile_.batch, tile_.row + row);
+    return Input::kSpread == Spread::Column ? line : line + col_ * side.col_stride;
   }
 
-  CUTLASS_DEVICE void read_sides(int quad, float (&sides)[4][Inputs::kCount + 1]) const {
-    Inputs::each([&](auto element, int place) {
-      const auto* at = side<decltype(element)>(place, quad);
+  // Those that are the same in all rows, or the others.
+  template <bool Shared>
+  CUTLASS_DEVICE void read_sides(int row, Sides& sides) const {
+    Inputs::each([&](auto side, int place) {
+      if ((side.kSpread == Spread::Row) != Shared) return;
+      const auto* at = address(side, place, row);
+      const int64_t stride = side.kSpread == Spread::Column ? 0 : p_.sides[place].col_stride;
       CUTLASS_PRAGMA_UNROLL
-      for (int j = 0; j < 4; ++j) sides[j][place] = float(at[j * p_.sides[place].col_stride]);
+      for (int j = 0; j < 4; ++j) sides[j][place] = float(at[j * stride]);
     });
   }
 
-  CUTLASS_DEVICE void add_sums(int rank, unsigned quad, Sum (&products)[4][C::kProducts]) const {
-    const Sum* own = sums_ + quad / kAcross * kPitch + quad % kAcross * 4;
-    const uint32_t theirs = cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), rank);
+  CUTLASS_DEVICE const Sum* sums_at(int row, int product) const {
+    return sums_ + threadIdx.x % kAcross * 4 + row * kPitch + product * C::kOutN;
+  }
+
+  CUTLASS_DEVICE void read_own_sums(int row, Products& products) const {
+    struct alignas(16) Quad {
+      Sum at[4];
+    };
+    CUTLASS_PRAGMA_UNROLL
+    for (int product = 0; product < C::kProducts; ++product) {
+      const Quad quad = *reinterpret_cast<const Quad*>(sums_at(row, product));
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < 4; ++j) products[j][product] = quad.at[j];
+    }
+  }
+
+  CUTLASS_DEVICE void add_sums_of(unsigned peer, int row, Products& products) const {
     CUTLASS_PRAGMA_UNROLL
     for (int product = 0; product < C::kProducts; ++product) {
       uint32_t bits[4];
-      asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])
-                   : "r"(theirs + product * C::kOutN * 4)
-                   : "memory");
+      asm volatile(
+          "ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+          : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])
+          : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(sums_at(row, product)), peer))
+          : "memory");
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < 4; ++j) products[j][product] += reinterpret_cast<const Sum&>(bits[j]);
     }
   }
 
-  CUTLASS_DEVICE void finish(int quad, const Sum (&products)[4][C::kProducts],
-                             const float (&sides)[4][Inputs::kCount + 1]) const {
+  // Only the store is conditional, so that the rows of a batch overlap.
+  CUTLASS_DEVICE void finish(int row, const Products& products, const Sides& sides,
+                             bool is_stored) const {
     float r[4][Outputs::kCount];
     CUTLASS_PRAGMA_UNROLL
     for (int j = 0; j < 4; ++j) Program::apply(p_, products[j], sides[j], r[j]);
     Outputs::each([&](auto element, int i) {
       using Element = decltype(element);
-      const int64_t line = int64_t(tile_.batch) * p_.m + row(quad);
-      Element* at = static_cast<Element*>(p_.stores[i].data) + line * p_.stores[i].pitch + col(quad);
+      const uint32_t line = uint32_t(tile_.batch) * p_.m + tile_.row + row;
+      Element* at = static_cast<Element*>(p_.stores[i].data) + col_ +
+                    uint64_t(line) * uint32_t(p_.stores[i].pitch);
       if constexpr (sizeof(Element) == 4) {
-        *reinterpret_cast<float4*>(at) = {r[0][i], r[1][i], r[2][i], r[3][i]};
+        if (is_stored) *reinterpret_cast<float4*>(at) = {r[0][i], r[1][i], r[2][i], r[3][i]};
       } else {
-        *reinterpret_cast<uint2*>(at) = {Packed<Element>::from({r[0][i], r[1][i]}),
-                                         Packed<Element>::from({r[2][i], r[3][i]})};
+        const uint2 quad = {Packed<Element>::from({r[0][i], r[1][i]}),
+                            Packed<Element>::from({r[2][i], r[3][i]})};
+        if (is_stored) *reinterpret_cast<uint2*>(at) = quad;
       }
     });
   }
@@ -150,7 +185,7 @@ class SwappedEpilogue {
   const SwappedParams& p_;
   Sum* sums_;
   Tile tile_;
-  int split_, quads_;
+  int col_, rows_;
 };
 
 }  // namespace cutlass_tune

@@ -1,0 +1,56 @@
+"""Times what a launch costs the host without CUDA graphs, against ``torch.mm``. Needs a GPU.
+
+Run as ``python -m torch_cutlass_tune.bench.launch``.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from .. import dispatch, generator, runtime
+from ..calls import Call
+from ..config.snapshot import current_settings
+from ..problem import Problem
+from ..profiler.timer import Timer
+from .sweep import the_gpu
+
+_LAYERS = ((16, 4096, 4096), (2048, 2048, 512))
+
+
+def main() -> None:
+    gpu, device = the_gpu(), torch.device("cuda", 0)
+    print(f"{gpu.name}: microseconds of host time for each call")
+    for m, n, k in _LAYERS:
+        problem = Problem.linear(m, n, k)
+        candidate = generator.rank(problem, gpu, current_settings().search)[0]
+        x, w, out = (
+            torch.randn(shape, dtype=torch.bfloat16, device=device)
+            for shape in ((m, k), (n, k), (m, n))
+        )
+
+        def dynamic(winner: dispatch.Bucket) -> dispatch.DynamicGemm:
+            call = Call("mm", "bfloat16")
+            return dispatch.DynamicGemm(
+                dispatch.spec_of(call, "ab", "m", [winner], has_library=True)
+            )
+
+        gemms: dict[str, Callable[..., object]] = {
+            "torch.mm": torch.mm,
+            "static": runtime.Gemm(runtime.spec_of(problem, candidate)),
+            "dynamic": dynamic(dispatch.Bucket(m, problem, candidate)),
+            "dynamic, to ATen": dynamic(dispatch.Bucket(m, problem, None)),
+        }
+        timer = Timer([(x, w.T, out)], 1, device)
+        times = timer.host({name: functools.partial(_bind, gemm) for name, gemm in gemms.items()})
+        print(f"{problem}:", "; ".join(f"{name} {time:.1f}" for name, time in times.items()))
+
+
+def _bind(gemm: Callable[..., object], tensors: tuple[torch.Tensor, ...]) -> Callable[[], object]:
+    return functools.partial(gemm, *tensors[:2], out=tensors[2])
+
+
+if __name__ == "__main__":
+    main()
