@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from tests.helpers import H100
 from torch_cutlass_tune.decision import RASTERS, SWIZZLES
 from torch_cutlass_tune.generator import rank, refusal
-from torch_cutlass_tune.kernels import FAMILIES
-from torch_cutlass_tune.kernels.cute.kernel import Kernel
+from torch_cutlass_tune.kernels import FAMILIES, tiling_of
 from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
 from torch_cutlass_tune.settings import Search
 
@@ -35,10 +34,11 @@ def test_a_swizzle_wider_than_the_grid_is_a_duplicate():
 
 def test_the_ranking_follows_the_shape():
     def best(problem):
-        return Kernel.parse(rank(problem, H100, Search())[0].kernel)
+        return tiling_of(rank(problem, H100, Search())[0])
 
     assert best(LARGE).tile_m * best(LARGE).tile_n >= 128 * 192
-    assert best(Problem.linear(16, 4096, 4096)).tile_m == 64
+    assert best(Problem.linear(16, 4096, 4096)).tile_m == 16
+    assert best(Problem.linear(8192, 3072, 768).gradients()[1]).schedule == "swapped"
     assert best(Problem.linear(16384, 4096, 256)).pingpong
 
 

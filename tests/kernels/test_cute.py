@@ -2,12 +2,16 @@ from dataclasses import replace
 
 import pytest
 
+from tests.helpers import H100
+from tests.ops import OPS
+from torch_cutlass_tune import generator
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.kernels import operands
-from torch_cutlass_tune.kernels.cute import space
+from torch_cutlass_tune.kernels import FAMILIES, operands, source_of
+from torch_cutlass_tune.kernels.cute import space, swapped_space
 from torch_cutlass_tune.kernels.cute.kernel import Kernel
 from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.settings import Search
 
 LINEAR = Problem.linear(4096, 4096, 4096)
 PROBLEMS = {
@@ -64,3 +68,50 @@ def test_the_kernels_that_need_most_registers_build_cleanly(bias):
         assert kernel.name.encode() in binary.code
         # With fewer than 168 at launch, the consumers' request for more would wait forever.
         assert (binary.registers, binary.spill_bytes, binary.serialised) == (168, 0, False)
+
+
+@pytest.mark.parametrize("bias", PROBLEMS)
+def test_a_swapped_name_spells_out_its_kernel(bias):
+    for kernel in swapped_space.kernels(PROBLEMS[bias]):
+        assert FAMILIES["cute"].tiling(kernel.name) == kernel
+        assert kernel.shared_bytes <= 227 * 1024
+
+
+@pytest.mark.parametrize("sms", [132, 20, 1])
+def test_every_decode_size_has_a_swapped_kernel_whose_splits_fit(sms):
+    for m in range(1, 129):
+        for n, k in ((8, 8), (4096, 4096), (128256, 64)):
+            problem, gpu = Problem.linear(m, n, k), replace(H100, sms=sms)
+            kernels = swapped_space.kernels(problem)
+            splits = {x: swapped_space.splits(x, problem, gpu) for x in kernels}
+            assert any(splits.values())
+            assert all(s <= min(sms, -(-k // x.tile_k)) for x in splits for s in splits[x])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_kernel_runs_other_sizes_but_no_other_layout_dtype_or_bias(family):
+    tuned = Problem.linear(64, 512, 512, bias=True)
+    unfit = [
+        replace(tuned, b=Operand((0, 512, 1))),
+        replace(tuned, a=Operand((0, 512, 1), aligned=False)),
+        replace(tuned, dtype="float16"),
+        replace(tuned, bias=Operand((0, 512, 1))),
+        replace(tuned, bias=None),
+        replace(tuned, m=0),
+        Problem.linear(64, 512, 511, bias=True),
+        Problem.linear(64, 511, 512, bias=True),
+    ]
+    for candidate in generator.rank(tuned, H100, Search(families=(family,))):
+        assert FAMILIES[family].can_run(candidate, replace(tuned, m=1), H100)
+        assert not any(FAMILIES[family].can_run(candidate, other, H100) for other in unfit)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("name", OPS)
+def test_each_op_builds_cleanly_in_both_kernels(name):
+    op = OPS[name]
+    problem = op.problem(op.tensors(4096, 4096, 4096, "meta"))
+    *_, largest = swapped_space.kernels(problem)
+    sources = [source_of(generator.rank(problem, H100, Search())[0], problem), largest.source()]
+    for future in [build(source, current_settings()) for source in sources]:
+        assert (future.result().spill_bytes, future.result().serialised) == (0, False)

@@ -68,9 +68,9 @@ def test_an_output_of_more_than_2_to_the_32_elements(machine):
 
 
 @pytest.mark.parametrize(
-    "shape", [(0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 8, 8), (8, 1, 8), (8, 8, 1)]
+    "shape", [(0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 8, 8), (8, 1, 8), (8, 8, 1), (1, 1, 1)]
 )
 def test_sizes_of_zero_and_one(machine, shape):
     m, n, k = shape
     launched = check(machine, lambda x, w: F.linear(x, w), machine.new(m, k), machine.new(n, k))
-    assert launched or m != 1
+    assert launched or shape != (1, 8, 8)

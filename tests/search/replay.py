@@ -1,5 +1,6 @@
 """Replays the search on recorded sweeps. ``python -m tests.search.replay`` prints the tables."""
 
+import contextlib
 import functools
 import random
 import statistics
@@ -10,6 +11,7 @@ from torch_cutlass_tune import generator
 from torch_cutlass_tune.bench import fit, sweep
 from torch_cutlass_tune.decision import SWIZZLES
 from torch_cutlass_tune.kernels import cost
+from torch_cutlass_tune.kernels.cute import swapped_cost
 from torch_cutlass_tune.search.plan import Plan
 from torch_cutlass_tune.settings import Search
 
@@ -78,11 +80,17 @@ def other_raster(problem, gpu, time_of):
 def fitted_to_random_layers(every=1):
     """The shipped rates have seen the workloads' shapes, and these have not."""
     gpu, sweeps = recorded("random_cute")
-    return fit.fit(gpu, {p: dict(list(times.items())[::every]) for p, times in sweeps.items()})
+    rates = fit.fit(gpu, {p: dict(list(times.items())[::every]) for p, times in sweeps.items()})
+    return {cost: rates, swapped_cost: fit.fit_swapped(gpu, sweeps, rates)}
 
 
+@contextlib.contextmanager
 def with_rates(rates):
-    return mock.patch.object(cost, "estimate_us", functools.partial(cost.estimate_us, rates=rates))
+    with contextlib.ExitStack() as patches:
+        for model, own in rates.items():
+            estimate = functools.partial(model.estimate_us, rates=own)
+            patches.enter_context(mock.patch.object(model, "estimate_us", estimate))
+        yield
 
 
 def row(title, *columns):

@@ -48,6 +48,7 @@ def test_swapped_and_split_kernels_are_kinds_of_their_own():
     probes = geometry.probes(ranked)
     assert {(c.family, "swapped" in c.kernel, c.split > 1) for c in probes} == {
         ("cute", False, False),
+        ("cute", True, True),
         *(("collective", swapped, split) for swapped in (False, True) for split in (False, True)),
     }
 

@@ -51,10 +51,12 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     assert json.loads(path.read_text()) == expected
 
 
-def test_a_gemm_without_an_epilogue_keeps_the_directory_that_format_3_gave_it():
-    assert (
-        store.read(DATA / "decision_format_3.json").key.name == "523600dffd553aaaa04c0c5c028173a0"
-    )
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(3, "523600dffd553aaaa04c0c5c028173a0"), (4, "7d66925840684d8cd95719e654b7ac32")],
+)
+def test_a_gemm_keeps_the_directory_that_an_earlier_format_gave_it(version, name):
+    assert store.read(DATA / f"decision_format_{version}.json").key.name == name
 
 
 def test_the_samples_of_earlier_formats_say_what_they_did():

@@ -1,38 +1,82 @@
 """Fits the cost model's rates to a sweep of the ``cute`` family. Needs SciPy, and no GPU.
 
 Run as ``python -m torch_cutlass_tune.bench.fit FILE.json.gz``, and copy what it prints into
-``Rates`` in kernels/cost.py.
+the ``Rates`` of each module. The swapped kernels are fitted beside the persistent ones' current
+rates, so run it again after changing those.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple
 from pathlib import Path
+from typing import TypeVar
 
-from ..kernels import cost
+from ..decision import Candidate
+from ..kernels import cost, tiling_of
+from ..kernels.cute import swapped_cost
 from ..kernels.cute.kernel import Kernel
-from ..problem import Gpu
+from ..kernels.cute.swapped_kernel import SwappedKernel
+from ..problem import Gpu, Problem
 from . import sweep
 
 # The shipped rates, roughly. So a fit may keep a trace of the shapes that those have seen.
 _START = cost.Rates(0.6, 1, 0.005, 0.5, 500, 1, 0.05, 2000, 500, 3e-4, 0.5, 0.03, 1e-5)
+_SWAPPED_START = swapped_cost.Rates(0.6, 1, 0.02, 500, 3e-4, 3e-3, 1500, 500, 200, 0.1, 500)
 _PULL_TO_START = 0.01  # settles the rates that a sweep says little about
 
 
+Rates = TypeVar("Rates", cost.Rates, swapped_cost.Rates)
+
+
 def fit(gpu: Gpu, sweeps: sweep.Sweeps) -> cost.Rates:
+    """Of the persistent kernels."""
+    persistent = {
+        problem: {c: time for c, time in times.items() if isinstance(tiling_of(c), Kernel)}
+        for problem, times in sweeps.items()
+    }
+    return _fitted(_START, persistent, lambda c, p, rates: _persistent_us(c, p, gpu, rates))
+
+
+def fit_swapped(gpu: Gpu, sweeps: sweep.Sweeps, persistent: cost.Rates) -> swapped_cost.Rates:
+    """So that they rank well among the persistent kernels, which have the given rates."""
+    known = functools.cache(lambda c, problem: _persistent_us(c, problem, gpu, persistent))
+
+    def estimate(c: Candidate, problem: Problem, rates: swapped_cost.Rates) -> float:
+        if isinstance(kernel := tiling_of(c), SwappedKernel):
+            return swapped_cost.estimate_us(kernel, c.split, problem, gpu, rates)
+        return known(c, problem)
+
+    mixed = {
+        problem: times
+        for problem, times in sweeps.items()
+        if any(isinstance(tiling_of(c), SwappedKernel) for c in times)
+    }
+    return _fitted(_SWAPPED_START, mixed, estimate, forgiven=1)
+
+
+def _persistent_us(c: Candidate, problem: Problem, gpu: Gpu, rates: cost.Rates) -> float:
+    kernel = tiling_of(c)
+    assert isinstance(kernel, Kernel)
+    return cost.estimate_us(kernel, kernel.stages, c.swizzle, c.raster, problem, gpu, rates)
+
+
+def _fitted(
+    start: Rates,
+    sweeps: sweep.Sweeps,
+    estimate: Callable[[Candidate, Problem, Rates], float],
+    forgiven: float = 0.8,
+) -> Rates:
     """Least squares on the logarithm of the time, weighted towards each problem's fastest."""
     from scipy.optimize import least_squares
 
-    kernels = {c.kernel: Kernel.parse(c.kernel) for times in sweeps.values() for c in times}
-
-    def rates_at(logarithms: Sequence[float]) -> cost.Rates:
-        return cost.Rates(
-            *(r * math.exp(x) for r, x in zip(astuple(_START), logarithms, strict=True))
-        )
+    def rates_at(logarithms: Sequence[float]) -> Rates:
+        pairs = zip(astuple(start), logarithms, strict=True)
+        return type(start)(*(rate * math.exp(x) for rate, x in pairs))
 
     def residuals(logarithms: Sequence[float]) -> list[float]:
         rates = rates_at(logarithms)
@@ -40,27 +84,26 @@ def fit(gpu: Gpu, sweeps: sweep.Sweeps) -> cost.Rates:
         for problem, times in sweeps.items():
             best = min(times.values())
             weights = [(best / time) ** 4 for time in times.values()]
-            errors = []
-            for c, time in times.items():
-                kernel = kernels[c.kernel]
-                estimate = cost.estimate_us(
-                    kernel, kernel.stages, c.swizzle, c.raster, problem, gpu, rates
-                )
-                errors.append(math.log(estimate / time))
+            errors = [math.log(estimate(c, problem, rates) / time) for c, time in times.items()]
             # An error that all of a problem's candidates share does not change their order.
-            shared = 0.8 * statistics.fmean(errors, weights)
+            shared = forgiven * statistics.fmean(errors, weights)
             scale = math.hypot(*weights)
             found += [w * (e - shared) / scale for w, e in zip(weights, errors, strict=True)]
         return found
 
-    return rates_at(least_squares(residuals, [0.0] * len(astuple(_START))).x)
+    return rates_at(least_squares(residuals, [0.0] * len(astuple(start))).x)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    for name, rate in asdict(fit(*sweep.load(parser.parse_args().file))).items():
-        print(f"{name}: float = {rate:.3g}")
+    gpu, sweeps = sweep.load(parser.parse_args().file)
+    fits = {
+        "kernels/cost.py": asdict(fit(gpu, sweeps)),
+        "kernels/cute/swapped_cost.py": asdict(fit_swapped(gpu, sweeps, cost.RATES)),
+    }
+    for module, rates in fits.items():
+        print(f"# {module}", *(f"{name}: float = {x:.3g}" for name, x in rates.items()), sep="\n")
 
 
 if __name__ == "__main__":

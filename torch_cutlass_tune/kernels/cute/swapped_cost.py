@@ -13,16 +13,17 @@ from .swapped_kernel import SwappedKernel
 class Rates:
     """Times are in nanoseconds. A line is the 128 bytes of one row of a tile in one step."""
 
-    mma_cycle: float = 0.68
-    line_into_sm: float = 1.2
-    line_from_l2: float = 0.015
-    load_latency: float = 600
-    dram_byte: float = 0.00031
-    launch: float = 1500
-    launch_without_overlap: float = 1000
-    cluster_launch: float = 200
-    summed_element: float = 0.1
-    further_wave: float = 500
+    mma_cycle: float = 0.662
+    line_into_sm: float = 1.38
+    line_from_l2: float = 0.0105
+    load_latency: float = 1160
+    dram_byte: float = 0.000296
+    dram_visit: float = 0.00564
+    launch: float = 1270
+    launch_without_overlap: float = 180
+    cluster_launch: float = 627
+    summed_element: float = 0.169
+    further_wave: float = 133
 
 
 RATES = Rates()
@@ -35,7 +36,7 @@ def estimate_us(
     blocks = kernel.items(wide) * split
     # A cluster lies within one group of 16 or 18 SMs, so a large one leaves some of them idle.
     slots = gpu.sms * kernel.blocks_per_sm
-    slots = slots if split <= 2 else int(slots * 0.94)
+    slots = slots if split <= 2 else int(slots * 0.88)
     waves = -(-blocks // max(1, slots))
     per_sm = max(waves, -(-blocks * kernel.blocks_per_sm // max(1, slots)))
     stages_of_k = -(-problem.k // kernel.tile_k)
@@ -45,12 +46,14 @@ def estimate_us(
     lines = rows + kernel.tile_n
     cycles = kernel.tile_n / 64 * max(2 * kernel.tile_m, 64 + kernel.tile_m)
     k_bytes = problem.k * kernel.k_bytes / kernel.tile_k
+    # Device memory is faster the more of a row is asked for at once.
+    dram_byte = rates.dram_byte + rates.dram_visit / kernel.k_bytes
     main_loops = slowest(
         per_sm * steps * cycles * rates.mma_cycle,
         per_sm * steps * lines * rates.line_into_sm,
         blocks * steps * lines * rates.line_from_l2,
         waves * steps * rates.load_latency * 128 / (kernel.k_bytes * (kernel.stages - 1)),
-        problem.batch * (problem.m + wide.n) * k_bytes * rates.dram_byte,
+        problem.batch * (problem.m + wide.n) * k_bytes * dram_byte,
     )
     # The next launch overlaps with this one as far as there is room for its blocks.
     crowding = min(1, max(0, 2 * blocks / (gpu.sms * kernel.blocks_per_sm) - 1))

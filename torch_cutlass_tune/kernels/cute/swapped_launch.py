@@ -16,15 +16,13 @@ from .swapped_kernel import SwappedKernel
 
 # struct SwappedParams in swapped_config.cuh.
 _STORE = struct.Struct("<Qq")
-_SCALARS = struct.Struct("<Q2f8i")
+_SCALARS = struct.Struct("<2f8i")
 _SIDES_AT = 3 * driver.TENSOR_MAP_BYTES
 _STORES_AT = _SIDES_AT + MAX_SIDES * SIDE.size
 _SCALARS_AT = _STORES_AT + MAX_STORES * _STORE.size
 _PARAMS_BYTES = 768
 
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # CuTe's CacheHintSm90
 _MAX_BLOCKS = 2**30
-KNOBS = {"evict": 1}
 
 
 class SwappedLauncher:
@@ -60,9 +58,7 @@ class SwappedLauncher:
         ]
         self._sides = list(enumerate(_sides(problem), 1 + len(both)))
         self._stores = stores(problem)
-        is_read_once = problem.m <= kernel.tile_m and both[0][0].sizes[2] == problem.batch
         self._scalars = (
-            _EVICT_FIRST if is_read_once and KNOBS["evict"] else _EVICT_NORMAL,
             *(problem.alpha, problem.beta),
             *(problem.batch, problem.m, problem.n, problem.k),
             *(view.sizes[2] > 1 for view in (a, both[0][0], both[-1][0])),

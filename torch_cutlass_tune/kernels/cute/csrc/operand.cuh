@@ -31,9 +31,11 @@ struct OperandTile {
   static_assert(kSliceLines % 8 == 0, "a slice must start where the swizzle pattern repeats");
 
   CUTLASS_DEVICE static void load(const cute::TmaDescriptor& map, uint64_t* barrier, char* tile,
-                                  int mn, int k, int batch, int rank, int part = 0,
-                                  uint64_t hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL)) {
+                                  int mn, int k, int batch, int rank, int part = 0) {
     tile += part * (kKMajor ? kPartLines * kLineBytes : kPartPanels * kPanelBytes);
+    // EVICT_FIRST on weights looks 8% faster while a few sets rotate, only because it leaves them
+    // in L2. Over 500 MB of weights it gains nothing.
+    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int first_line = Sharers > 1 ? rank * kSliceLines : 0;
     const int outer = (kKMajor ? mn : k) + first_line;
     CUTLASS_PRAGMA_UNROLL
@@ -41,9 +43,9 @@ struct OperandTile {
       char* to = tile + panel * kPanelBytes + first_line * kLineBytes;
       const int inner = (kKMajor ? k : mn) + panel * kSpan;
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, hint, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, kHint, to, inner, outer, batch);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, hint, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, inner, outer, batch);
       }
     }
   }

@@ -70,11 +70,12 @@ CUTLASS_DEVICE void wait_for_all_readers(bool is_last) {
 }
 
 // Safe before the dependent-launch wait: if the kernel before writes B, it writes through L2.
-// One ring's worth is best: half or twice as much costs a decode layer 2%, and none 11%.
+// Half a ring gains a decode layer 4%. More holds up the loads when the kernel before is short, and
+// so does any if several clusters ask for the same columns.
 template <class C>
 CUTLASS_DEVICE void prefetch_weights(const SwappedParams& p, const Share<C>& share) {
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int block = 0; block < min(share.blocks, C::kStages); ++block) {
+  for (int block = 0; block < min(share.blocks, C::kStages / 2); ++block) {
     const int k = (share.first_block + block) * C::kTileK;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < C::kProducts; ++i) {
@@ -89,7 +90,7 @@ CUTLASS_DEVICE void produce_swapped(const SwappedParams& p, SwappedStorage<C>& s
                                     Share<C> share) {
   using Storage = SwappedStorage<C>;
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
-  if (cute::elect_one_sync()) prefetch_weights(p, share);
+  if (p.m <= C::kTileM && cute::elect_one_sync()) prefetch_weights(p, share);
   __syncwarp();
   sync_block<C>();  // the barriers are ready
   wait_for_previous_kernel();
@@ -106,7 +107,7 @@ CUTLASS_DEVICE void produce_swapped(const SwappedParams& p, SwappedStorage<C>& s
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < C::kProducts; ++i) {
         Storage::Left::load(p.b[i], full, smem.a[ring.stage], tile.col, k,
-                            tile.batch * p.b_batched[i], 0, i, p.b_hint);
+                            tile.batch * p.b_batched[i], 0, i);
       }
       Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, tile.batch * p.a_batched, 0);
     }

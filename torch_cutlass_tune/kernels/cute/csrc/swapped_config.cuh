@@ -18,7 +18,6 @@ struct SwappedParams {
   cute::TmaDescriptor a, b[2];
   SideParams sides[kMaxSides];
   StoreParams stores[kMaxStores];
-  uint64_t b_hint;
   float alpha, beta;
   int batch, m, n, k;
   int a_batched, b_batched[2];  // 0 where every batch reads the same matrix
