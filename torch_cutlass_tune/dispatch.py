@@ -22,6 +22,7 @@ from .runtime import Binaries
 AXES = ("m", "k", "n", "batch")
 
 _MAX_BOUND = 8192  # of addresses and sizes, per GEMM: many layers times many sizes
+_MAX_ROUTES = 1024  # sizes per GEMM
 _MAX_RATIO = 2  # of a size to the tuned one; beyond it, the contest says nothing
 _FILLS_THE_GPU = 2048  # a kernel that wins at this size is taken for any larger one
 
@@ -65,6 +66,7 @@ class DynamicGemm:
             if bucket.candidate is not None
         }
         self._load_all = functools.cache(self._load_on)
+        self._route = functools.lru_cache(_MAX_ROUTES)(self._find_route)
         self._bound: dict[tuple[object, ...], Launch | None] = {}
 
     def __call__(self, *tensors: torch.Tensor, out: torch.Tensor) -> None:
@@ -91,12 +93,24 @@ class DynamicGemm:
                 self._binaries[bucket.limit].launcher(bucket.problem, device)
 
     def _bind(self, tensors: Sequence[torch.Tensor], out: torch.Tensor) -> Launch | None:
-        self._load_all(out.device)
-        by_role = dict(zip(self._roles, tensors, strict=True))
-        layouts = {role: Layout.of(x, x.data_ptr()) for role, x in by_role.items()}
-        if self._call.refusal(layouts) or not out.is_contiguous():
+        layouts = tuple(Layout.of(tensor, tensor.data_ptr()) for tensor in tensors)
+        route = self._route(layouts, out.device, devices.reserved_sms())
+        if route is None or not out.is_contiguous():
             return None
-        problem, gpu = self._call.problem(layouts), devices.gpu_of(out.device)
+        binaries, problem = route
+        at = {role: tensor.data_ptr() for role, tensor in zip(self._roles, tensors, strict=True)}
+        inputs = at.values() if problem.epilogue else (at["a"], at["b"], at.get("bias", 0))
+        return binaries.bind(problem, out.device, (*inputs, out.data_ptr()))
+
+    def _find_route(
+        self, layouts: Sequence[Layout], device: torch.device, reserved_sms: int | None
+    ) -> tuple[Binaries, Problem] | None:
+        """``None`` stands for ATen. A split of K may not fit once SMs are reserved."""
+        self._load_all(device)
+        by_role = dict(zip(self._roles, layouts, strict=True))
+        if self._call.refusal(by_role):
+            return None
+        problem, gpu = self._call.problem(by_role), devices.gpu_of(device)
         size = getattr(problem, self._axis)
         bucket = next((b for b in self._buckets if size <= b.limit), self._buckets[-1])
         if bucket.candidate is None or isinstance(gpu, str):
@@ -105,9 +119,7 @@ class DynamicGemm:
             return None
         if not FAMILIES[bucket.candidate.family].can_run(bucket.candidate, problem, gpu):
             return None
-        at = {role: tensor.data_ptr() for role, tensor in by_role.items()}
-        inputs = at.values() if problem.epilogue else (at["a"], at["b"], at.get("bias", 0))
-        return self._binaries[bucket.limit].bind(problem, out.device, (*inputs, out.data_ptr()))
+        return self._binaries[bucket.limit], problem
 
     def _is_near(self, problem: Problem, bucket: Bucket) -> bool:
         for axis in AXES:

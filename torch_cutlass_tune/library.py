@@ -11,14 +11,15 @@ import torch
 from .calls import Call
 from .problem import Problem
 
+_LEAST_INT_ROWS = 17  # on a GPU, torch._int_mm refuses fewer
+
 
 def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def can_run(problem: Problem) -> bool:
-    """On a GPU, ``torch._int_mm`` refuses 16 rows or fewer."""
-    return problem.op != "int_mm" or problem.m > 16
+    return problem.op != "int_mm" or problem.m >= _LEAST_INT_ROWS
 
 
 def op_for(call: Call, roles: Sequence[str], dtype: str) -> Callable[..., object]:
@@ -27,10 +28,11 @@ def op_for(call: Call, roles: Sequence[str], dtype: str) -> Callable[..., object
     if call.op == "scaled_mm":
         options = {"out_dtype": out_dtype, "use_fast_accum": call.fast_accum}
         return functools.partial(torch._scaled_mm, **options)
-    op: Callable[..., object] = getattr(torch, "_int_mm" if call.op == "int_mm" else call.op)
+    if call.op == "int_mm":
+        return _int_mm
+    op: Callable[..., object] = getattr(torch, call.op)
     if "bias" not in roles:
-        is_widening = call.out_dtype != dtype and call.op != "int_mm"
-        return functools.partial(op, out_dtype=out_dtype) if is_widening else op
+        return op if call.out_dtype == dtype else functools.partial(op, out_dtype=out_dtype)
     in_order = operator.itemgetter(*map(roles.index, ("bias", "a", "b")))
 
     def with_bias(*tensors: torch.Tensor, out: torch.Tensor) -> None:
@@ -40,3 +42,10 @@ def op_for(call: Call, roles: Sequence[str], dtype: str) -> Callable[..., object
         op(bias, a, b, alpha=call.alpha, beta=call.beta, out=out)
 
     return with_bias
+
+
+def _int_mm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:
+    if (missing := _LEAST_INT_ROWS - len(a)) > 0:
+        out.copy_(torch._int_mm(torch.nn.functional.pad(a, (0, 0, 0, missing)), b)[: len(a)])
+    else:
+        torch._int_mm(a, b, out=out)

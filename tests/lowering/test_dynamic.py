@@ -273,3 +273,31 @@ def test_what_is_kept_for_each_size_is_bounded(stand_in, monkeypatch):
     with carve_out(8):
         check(compiled, linear, new(19, 64), w)
     assert [len(gemm._bound) <= 4 for gemm in made] == [True]
+
+
+def test_a_size_that_is_undefined_for_small_values_of_its_symbol(stand_in):
+    def windows(x, w):
+        return torch.bmm(x.view(x.shape[0] // 32, -1, 64), w)
+
+    compiled = torch.compile(windows, mode=MODE, dynamic=True)
+    check(compiled, windows, x := new(96, 64), w := new(3, 64, 72))
+    assert len(stand_in.launches_of(lambda: compiled(x, w))) == 1
+
+
+def test_a_size_that_depends_on_data_is_the_one_in_buckets(stand_in):
+    def function(x, y, mask):
+        return x[mask].T @ y[mask]
+
+    x, y, mask = new(50, 64), new(50, 72), torch.arange(50) % 3 > 0
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(function, mode=MODE, dynamic=True)
+        assert_matches(compiled(x, y, mask), function(x.double(), y.double(), mask))
+    assert tuned("k") == [16, 256, 1024]
+    assert len(stand_in.launches_of(lambda: compiled(x, y, mask))) == 1
+
+
+def test_two_sizes_without_an_example_make_no_huge_bucket(stand_in):
+    x = new(3, 5, 64)
+    decorators.mark_unbacked(x, [0, 1])
+    check(torch.compile(linear, mode=MODE), linear, x, new(72, 64))
+    assert tuned() == [16, 256, 1024]

@@ -78,6 +78,16 @@ def test_int8_rows_that_are_too_few_for_the_library(machine):
     assert len(machine.launched(compiled, tensors)) == 1
 
 
+def test_dynamic_int8_rows_that_are_too_few_fall_back_too(machine):
+    op = OPS["int8"]
+    compiled = torch.compile(by_name(op), mode=MODE, dynamic=True)
+    with inductor.patch(cutlass_tune_dynamic_buckets=[]):
+        for m, k, kernels in ((40, 208, 1), (8, 200, 0)):
+            tensors = op.tensors(m, 272, k, machine.device)
+            op.assert_right(compiled(tensors), tensors)
+            assert len(machine.launched(compiled, tensors)) == kernels
+
+
 @pytest.mark.parametrize("fuse", [True, "always"])
 def test_dequantising_is_fused(machine, fuse):
     def layer(x, w, x_scale, w_scale, bias):
@@ -98,8 +108,14 @@ def test_dequantising_is_fused(machine, fuse):
 
 @pytest.mark.parametrize(
     "after",
-    [lambda y: y + 1, lambda y: y > 2**24, lambda y: (y - y[:1]).float(), lambda y: y.abs() * 0.5],
-    ids=["add", "compare", "subtract", "abs"],
+    [
+        lambda y: y + 1,
+        lambda y: y > 2**24,
+        lambda y: (y - y[:1]).float(),
+        lambda y: y.abs() * 0.5,
+        lambda y: torch.cat([y, torch.zeros_like(y)], -1),
+    ],
+    ids=["add", "compare", "subtract", "abs", "pad"],
 )
 def test_integer_work_after_an_int8_product_stays_exact(machine, after):
     a = torch.full((32, 2048), 127, dtype=torch.int8, device=machine.device)

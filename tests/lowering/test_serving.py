@@ -109,6 +109,13 @@ def test_the_library_stays_if_our_launch_eats_the_gain(stand_in, host_us, uses_g
     assert len(stand_in.launches_of(lambda: compiled(*inputs))) == (winner == "cutlass")
 
 
+def test_a_fusion_s_contest_shares_its_tuning_with_a_graph_that_uses_cuda_graphs(stand_in):
+    stand_in.ours_us = 11.0
+    options = {"max_autotune": True, "triton.cudagraphs": True, "autotune_local_cache": False}
+    torch.compile(lambda x, w: linear(x, w).tanh(), options=options)(new(40, 64), new(72, 64))
+    assert tune.stats().timings == 2 * tune.config.cutlass_max_profiling_configs
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("enabled")
 def test_tensors_that_are_not_on_the_current_device():

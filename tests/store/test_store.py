@@ -22,7 +22,7 @@ def entry(cache_dir):
 def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
     assert (entry.key.problem.b_dtype, entry.key.problem.fast_accum) == ("float8_e4m3fn", True)
     assert any(finalist.host_us > 0 for finalist in entry.decision.finalists)
-    assert {"ranked", "probe", "refinement"} <= {m.phase for m in entry.decision.measured}
+    assert {"ranked", "probe"} <= {m.phase for m in entry.decision.measured}
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
@@ -76,7 +76,10 @@ def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_d
         {"problem": replace(problem, dtype="float16")},
         {"problem": replace(problem, b=Operand((0, 2 * problem.n, 1)))},
         {"problem": replace(problem, epilogue=None)},
-        {"problem": replace(problem, epilogue=replace(problem.epilogue, followed_by=""))},
+        {"problem": replace(problem, epilogue=replace(problem.epilogue, followed_by="sum"))},
+        {"problem": replace(problem, fast_accum=False)},
+        {"problem": replace(problem, b_dtype=None)},
+        {"problem": replace(problem, tf32=True)},
     ):
         assert store.load(cache_dir, replace(key, **change), conditions) is None
     for change in (

@@ -22,7 +22,7 @@ from ..profiler.operands import View
 Values = Mapping[sympy.Symbol, int]
 """For some symbols. Any other has its example value."""
 
-_UNKNOWN_SIZE = 1024  # stands for a size that depends on data, and so has no example
+UNKNOWN_SIZE = 1024  # stands for a size that depends on data, and so has no example
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Gemm:
     def refusal(self) -> str | None:
         """Why this GEMM, or this kind of compile, is left to stock Inductor whatever its layout."""
         if not all(map(_has_layout, self.nodes.values())):
-            return "the GEMM is empty"  # Inductor lays out the inputs of any other
+            is_empty = any(value_of(node.get_numel()) == 0 for node in self.nodes.values())
+            return "the GEMM is empty" if is_empty else "Inductor has not yet laid out an input"
         return self.call.refusal(self._layouts(None)) or compile_refusal()
 
     def freeze_layouts(self) -> None:
@@ -131,7 +132,7 @@ def simplified(value: Any) -> Any:
 def value_of(size: Any, values: Values | None = None) -> int:
     """It adds no guard."""
     size, hint = simplified(size), V.graph.sizevars.optimization_hint
-    known = {symbol: hint(symbol, fallback=_UNKNOWN_SIZE) for symbol in size.free_symbols}
+    known = {symbol: hint(symbol, fallback=UNKNOWN_SIZE) for symbol in size.free_symbols}
     return int(size.xreplace({s: sympy.Integer(v) for s, v in {**known, **(values or {})}.items()}))
 
 

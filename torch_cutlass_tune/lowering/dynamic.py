@@ -38,8 +38,11 @@ def choices(
     if not decisions:
         Ledger.current().add_settled(Decision.skipped(gemm.problem(), "the GEMM is empty"))
 
-    if not any(decision.candidate for decision in decisions.values()):
-        return aten[:1] if any(decision.winner for decision in decisions.values()) else None
+    winners = {decision.winner for decision in decisions.values()} - {None}
+    if not winners:
+        return None
+    if winners == {"aten"} and library.can_run(replace(gemm.problem(), m=1)):
+        return aten[:1]
     table = [dispatch.Bucket(limit, d.problem, d.candidate) for limit, d in decisions.items()]
     spec = dispatch.spec_of(gemm.call, list(gemm.nodes), axis, table, has_library=bool(aten))
     nodes = list(gemm.nodes.values())

@@ -19,6 +19,7 @@ from ..profiler.arena import Arena
 from ..search.plan import Plan
 from ..settings import Settings
 from ..tuner import Tuning
+from .caches import compile_settings
 from .nodes import RUNTIME, write_at_top
 from .site import Site
 from .templates import TemplateQueue
@@ -43,6 +44,8 @@ class Ledger:
         self._templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
         self.is_lent = False
+        self.uses_graphs = compile_settings().uses_graphs
+        """Of the user's graph, also while it is lent to one that is compiled without."""
         schedule = graph._update_scheduler
 
         # Only after scheduling is every winner known, and is there a module to write into.

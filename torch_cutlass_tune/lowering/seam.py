@@ -8,6 +8,7 @@ our contest in their place. Inductor's own timer never ranks them.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch._inductor import config, ir
@@ -35,7 +36,7 @@ class Entry(ir.ChoiceCaller):
         layout = kernel_inputs.output_layout(flexible=False)
         super().__init__("cutlass_tune", list(kernel_inputs.nodes()), layout, "tuned CUTLASS GEMM")
         self.gemm = gemm
-        self.settings = compile_settings()
+        self.settings = replace(compile_settings(), uses_graphs=Ledger.current().uses_graphs)
         self.pin: Pin = getattr(V.graph.current_node, "meta", {}).get(MARK, Pin())
         self.gpu = devices.gpu_of(layout.device)
         self.refusal = self._refusal()

@@ -131,7 +131,7 @@ class Products:
     def halves_joined_by(self, node: Node) -> list[Node]:
         """If it sets two tensors of the output's shape side by side, as a stacked gradient is."""
         parts: Any = node.args[0] if op_of(node) is aten.cat else ()
-        if len(parts) != 2 or not all(map(is_static, parts)):
+        if len(parts) != 2 or not all(map(is_static, parts)) or dtype_of(node) == "int32":
             return []
         half = (*value_of(node).shape[:-1], self.shape[2])
         is_even = all(value_of(part).shape == half for part in parts)

@@ -95,7 +95,9 @@ class SwappedEpilogue {
       for (unsigned further = 1; further < split(); ++further) {
         const unsigned peer = rank() + further - (rank() + further < split() ? 0 : split());
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < kBatch; ++i) add_sums_of(peer, rows[i], products[i]);
+        for (int i = 0; i < kBatch; ++i) {
+          add_sums_of(peer, rows[i], products[i], start + i * step() < rows_);
+        }
       }
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < kBatch; ++i) {
@@ -147,14 +149,18 @@ class SwappedEpilogue {
     }
   }
 
-  CUTLASS_DEVICE void add_sums_of(unsigned peer, int row, Products& products) const {
+  // A load that no store waits for could still be on its way when the peer exits.
+  CUTLASS_DEVICE void add_sums_of(unsigned peer, int row, Products& products,
+                                  bool is_stored) const {
     CUTLASS_PRAGMA_UNROLL
     for (int product = 0; product < C::kProducts; ++product) {
-      uint32_t bits[4];
+      uint32_t bits[4] = {};
       asm volatile(
-          "ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-          : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])
-          : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(sums_at(row, product)), peer))
+          "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
+          "@p ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+          : "+r"(bits[0]), "+r"(bits[1]), "+r"(bits[2]), "+r"(bits[3])
+          : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(sums_at(row, product)), peer)),
+            "r"(int(is_stored))
           : "memory");
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < 4; ++j) products[j][product] += reinterpret_cast<const Sum&>(bits[j]);
