@@ -57,6 +57,16 @@ def test_misaligned_operands(machine, family, n, k, offset):
     assert launched or "not aligned" in tune.decisions()[0].reason
 
 
+def test_a_side_input_that_is_added_through_a_view(machine, family):
+    def function(x, w, side):
+        return F.linear(x, w).view(128, 128, 128) + side
+
+    inputs = machine.new(16384, 64), machine.new(128, 64), machine.new(128, 128, 128)
+    with tune.config.patch(cutlass_tune_fuse_epilogues="always"):
+        (kernel,) = check(machine, function, *inputs, roundings=3)
+    assert ("_fused_" in kernel) == (family == "cute")
+
+
 def test_an_output_of_more_than_2_to_the_32_elements(machine):
     if machine.device == "cpu" or torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB of free GPU memory")

@@ -54,7 +54,7 @@ def kernels(problem: Problem) -> Iterator[SwappedKernel]:
 
 
 def splits(kernel: SwappedKernel, problem: Problem, gpu: Gpu) -> list[int]:
-    """Those that keep most SMs busy. With many rows, only those that the output alone needs."""
+    """Those that keep most SMs busy. Few rows get the lowest tile, and many must need a split."""
     if problem.batch * problem.m >= MAX_ROWS:
         return []
     tiles, room = kernel.items(problem.widened), gpu.sms * kernel.blocks_per_sm
@@ -64,6 +64,6 @@ def splits(kernel: SwappedKernel, problem: Problem, gpu: Gpu) -> list[int]:
     useful = [split for split in fitting if tiles * split > gpu.sms / 2] or fitting[-1:]
     if problem.m > _DECODE_ROWS:
         return [split for split in useful if split > 1 and kernel.tile_m >= _DECODE_ROWS]
-    if not kernel.tile_m // 2 * (kernel.tile_m > 16) < problem.m <= kernel.tile_m <= _DECODE_ROWS:
+    if kernel.tile_m != min(m for m, *_ in _TILES if m >= problem.m):
         return []
-    return useful or [1, 2][:most]
+    return useful or [1, 2][:most]  # several waves, the last of which a split can fill better
