@@ -94,8 +94,8 @@ PROGRAMS = {
     ),
     "fp8_swiglu": lambda: (
         fp8_swiglu,
-        *(new(rows, 400).sign().to(torch.float8_e4m3fn) for rows in (S, N, N)),
-        *(new(*shape, dtype=torch.float32) for shape in ((S, 1), (1, N), (1, N))),
+        *(new(rows, 400).sign().to(torch.float8_e4m3fn) for rows in (S, N + 8, N + 8)),
+        *(new(*shape, dtype=torch.float32) for shape in ((S, 1), (1, N + 8), (1, N + 8))),
     ),
     "int8_with_its_product": lambda: (
         dequantised,
