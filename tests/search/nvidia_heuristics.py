@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import functools
 import math
+from dataclasses import replace
 
 import nvMatmulHeuristics as nv
 
@@ -30,7 +31,10 @@ def _library():
 def _seconds(candidate, problem):
     library, card = _library()
     tiling = tiling_of(candidate)
-    m, n = (problem.n, problem.m) if getattr(tiling, "swapped", False) else (problem.m, problem.n)
+    is_swapped = "swapped" in candidate.kernel
+    m, n = (problem.n, problem.m) if is_swapped else (problem.m, problem.n)
+    if is_swapped and candidate.family == "cute":  # which names its tile in the problem's frame
+        tiling = replace(tiling, tile_m=tiling.tile_n, tile_n=tiling.tile_m)
     config = library.nvmmhKernelConfiguration(
         cta=(tiling.tile_m, tiling.tile_n, tiling.tile_k),
         warp=(64, tiling.tile_n // 2, tiling.tile_k),  # as the library describes its own kernels
