@@ -137,7 +137,8 @@ class Fused:
 def test_tiles_and_clusters_of_each_kind_of_epilogue(index, shared_cache):
     fused = Fused(*list(PROGRAMS.values())[index]())
     kernels = fused.kernels[index % 5 :: 5]  # a different fifth for each program
-    assert {k.plain.pingpong for k in kernels} == {k.plain.pingpong for k in fused.kernels}
+    promotes = fused.problem.dtype == "float8_e4m3fn"  # which only cooperative kernels do
+    assert {kernel.plain.pingpong for kernel in kernels} == ({False} if promotes else {True, False})
     build_all(kernels, shared_cache)
     for turn, kernel in enumerate(kernels):
         outputs = fused.run(kernel, ("along_m", "along_n")[turn % 2])

@@ -65,6 +65,9 @@ def test_the_samples_of_earlier_formats_say_what_they_did():
     assert first.decision.candidate.kernel.startswith("cutlass_tune_cute_sm90_bf16_tn")
     assert second.conditions.search.families == ("collective",)
     assert any(measurement.split > 1 for measurement in second.decision.measured)
+    fused = store.read(DATA / "decision_format_4.json")
+    assert {"tanh", "mul"} <= set(fused.key.problem.epilogue.ops)
+    assert {"ranked", "probe", "refinement"} <= {m.phase for m in fused.decision.measured}
 
 
 def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_dir):
