@@ -19,7 +19,8 @@ from tests.helpers import (
 )
 from torch_cutlass_tune import dispatch
 
-MODE = "max-autotune-no-cudagraphs"
+from .test_compile import MODE, new
+
 BUCKETS = [16, 256]
 
 
@@ -27,10 +28,6 @@ BUCKETS = [16, 256]
 def _few_buckets():
     with inductor.patch(cutlass_tune_dynamic_buckets=BUCKETS):
         yield
-
-
-def new(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16)
 
 
 def linear(x, w, bias=None):

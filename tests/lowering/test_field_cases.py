@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import torch_cutlass_tune as tune
 from tests.helpers import assert_matches
 
-MODE = "max-autotune-no-cudagraphs"
+from .test_compile import MODE
 
 pytestmark = pytest.mark.usefixtures("family")
 

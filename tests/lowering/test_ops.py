@@ -11,7 +11,7 @@ import torch_cutlass_tune as tune
 from tests.helpers import assert_matches
 from tests.ops import E4M3, OPS, tf32
 
-MODE = "max-autotune-no-cudagraphs"
+from .test_compile import MODE
 
 
 def by_name(op):

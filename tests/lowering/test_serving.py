@@ -12,15 +12,11 @@ import torch_cutlass_tune as tune
 from tests.helpers import assert_matches, our_kernels_profiled
 from torch_cutlass_tune.lowering import idle
 
-MODE = "max-autotune-no-cudagraphs"
+from .test_compile import MODE, new
 
 
 def linear(x, w):
     return F.linear(x, w)
-
-
-def new(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16)
 
 
 def stays_a_gemm(function, x_shape=(1, 64), w_shape=(72, 64), w_dtype=torch.bfloat16, **settings):
