@@ -109,6 +109,10 @@ class Decision:
     """The ops that run in the epilogue of our kernel."""
     alternatives: tuple[Finalist, ...] = ()
     """The times of the GEMM together with the pointwise work after it, fused and not."""
+    tuning_seconds: float = 0.0
+    """What the search and the runoff took, when they were held. 0 if that is not known."""
+    built_by: str = ""
+    """Names the toolchain whose binaries were checked, if it is not this machine's."""
 
     @classmethod
     def skipped(cls, problem: Problem, reason: str, failures: tuple[Failure, ...] = ()) -> Decision:
@@ -131,4 +135,6 @@ class Decision:
             tuple(Failure(**entry) for entry in fields["failures"]),
             tuple(fields.get("fused", ())),
             tuple(Finalist(**entry) for entry in fields.get("alternatives", ())),
+            fields.get("tuning_seconds", 0.0),
+            fields.get("built_by", ""),
         )

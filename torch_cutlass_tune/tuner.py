@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -127,7 +128,9 @@ class Tuning:
             return self._skip("another process was still tuning it when the time limit ran out")
         if devices.is_capturing():
             return self._skip("a CUDA graph is being captured")
+        start = time.monotonic()
         decision = self._tune()
+        decision = replace(decision, tuning_seconds=round(time.monotonic() - start, 3))
         self.provisional |= any(failure.may_pass for failure in decision.failures)
         if self._settings.use_store and not self.provisional:
             store.save(self._settings.cache_dir, store.Entry(self._key, self._conditions, decision))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
+from .. import store
 from ..config.schema import CAP, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
 from ..config.snapshot import current_settings
 from ..problem import REFERENCE_GPUS, Gpu
@@ -71,6 +73,11 @@ def settings() -> Settings:
         return current_settings()
     except ValueError as error:
         fail(str(error))
+
+
+def stored_entries(export: Path | None) -> list[store.Entry]:
+    """The decisions in an export, or else those in the cache."""
+    return store.all_entries(settings().cache_dir)
 
 
 def search(cap: int | None, swizzles: str | None, families: str | None) -> Search:

@@ -30,6 +30,7 @@ cutlass_tune_fuse_epilogues: bool | str
 cutlass_tune_on_miss: str
 cutlass_tune_dynamic_buckets: list[int]
 cutlass_tune_always: bool
+cutlass_tune_record_file: str | os.PathLike[str] | None
 cutlass_tune_enabled: bool
 cutlass_tune_cache_dir: str | os.PathLike[str]
 

@@ -29,6 +29,7 @@ FUSE_EPILOGUES = "cutlass_tune_fuse_epilogues"
 ON_MISS = "cutlass_tune_on_miss"
 ALWAYS = "cutlass_tune_always"
 BUCKETS = "cutlass_tune_dynamic_buckets"
+RECORD_FILE = "cutlass_tune_record_file"
 
 
 @dataclass(frozen=True)
@@ -200,6 +201,13 @@ SETTINGS = {
             _parse_list,
         ),
         _switch(ALWAYS, False),
+        Setting(
+            RECORD_FILE,
+            None,
+            "None or the path of a file",
+            lambda value: value is None or _is_path(value),
+            lambda text: None if text.lower() == "none" else text,
+        ),
         Setting(ENABLED, False, "True or False", lambda value: type(value) is bool, _parse_switch),
         Setting(CACHE_DIR, _user_cache_dir(), "the path of a directory", _is_path, str),
     )

@@ -39,18 +39,23 @@ def entries(cache_dir: Path, key: Key) -> list[Entry]:
 def recent_entries(cache_dir: Path) -> list[Entry]:
     """Those of the keys that were written last."""
     directories = sorted(_listing(cache_dir / "decisions", ""), key=lambda item: -item[1])
-    files = (file for path, _ in directories[:_RECENT] for file in _listing(path, ".json"))
-    return [entry for file in files if (entry := _read_once(*file)) is not None]
+    recent = (file for path, _ in directories[:_RECENT] for file in _listing(path, ".json"))
+    return [entry for file in recent if (entry := _read_once(*file)) is not None]
+
+
+def files(cache_dir: Path) -> list[Path]:
+    """One for each entry, readable or not."""
+    directories = _listing(cache_dir / "decisions", "")
+    return [file for path, _ in directories for file, _ in _listing(path, ".json")]
+
+
+def all_entries(cache_dir: Path) -> list[Entry]:
+    return [entry for entry in map(read, files(cache_dir)) if entry is not None]
 
 
 def contents(cache_dir: Path) -> str:
     """Changes when an entry is added or removed."""
-    files = (
-        file
-        for path, _ in _listing(cache_dir / "decisions", "")
-        for file in _listing(path, ".json")
-    )
-    return digest([path.parts[-2:] for path, _ in files])
+    return digest([path.parts[-2:] for path in files(cache_dir)])
 
 
 def lock(cache_dir: Path, key: Key, patience_s: float) -> contextlib.AbstractContextManager[bool]:

@@ -13,7 +13,7 @@ from ..files import digest
 from ..problem import Problem
 from ..settings import Search
 
-FORMAT = 5
+FORMAT = 6
 
 _LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32")  # than format 1's problem has
 
