@@ -1,0 +1,1 @@
+"""What stored decisions say: as data, as a table, and as a page with plots."""
