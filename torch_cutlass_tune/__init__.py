@@ -1,9 +1,10 @@
 """CUTLASS GEMM autotuning for ``torch.compile(mode="max-autotune")``."""
 
 from . import config
+from .config.presets import preset
 from .journal import decisions, stats
 
-__all__ = ["config", "decisions", "disable", "enable", "stats"]
+__all__ = ["config", "decisions", "disable", "enable", "preset", "stats"]
 
 
 def enable(*, always: bool | None = None) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import csv
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ..config.presets import CONFIGS
 
 Random = Callable[..., Tensor]
 """Makes a random float32 tensor of the given sizes."""
@@ -42,12 +43,7 @@ class Op:
 
 
 def load_cases() -> list[Case]:
-    package = Path(__file__).parent.parent
-    # A wheel has configs/ inside the package; a checkout has it alongside.
-    directory = (
-        package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    )
-    with (directory / "workloads.csv").open(newline="", encoding="utf-8") as file:
+    with (CONFIGS / "workloads.csv").open(newline="", encoding="utf-8") as file:
         return [
             Case(row["class"], row["op"], *(int(row[size]) for size in "bmnk"))
             for row in csv.DictReader(file)

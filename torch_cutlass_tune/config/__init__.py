@@ -1,7 +1,7 @@
 """The settings. Each is one value, here and on ``torch._inductor.config`` alike.
 
-Assign them, use ``patch``, pass them in ``torch.compile(options=...)``, or set
-``TORCHINDUCTOR_<NAME>``. docs/configuration.md describes them.
+Assign them, use ``patch``, pass them in ``torch.compile(options=...)``, set
+``TORCHINDUCTOR_<NAME>``, or apply a preset. docs/configuration.md describes them.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..journal import warn_once
-from . import entries
+from . import entries, presets
 from .schema import ALWAYS, ENABLED, SETTINGS
 
 cutlass_max_profiling_configs: int | None
@@ -43,6 +43,7 @@ def patch(*args: Any, **changes: Any) -> Any:
 def _enable(always: bool | None) -> None:
     if always is not None:
         SETTINGS[ALWAYS].check(always, "always")
+    presets.check_environment()
     for setting in SETTINGS.values():
         setting.check(getattr(entries.inductor, setting.name))
     if always is not None:

@@ -23,15 +23,24 @@ when_enabled: list[Callable[[], None]] = []
 _Stock: Any = type(inductor)
 
 
-def is_assigned(name: str) -> bool:
+def assignment(name: str) -> Any:
+    """The assigned value, or torch's mark for none. ``assign`` takes either."""
     override = inductor._config[name].user_override
-    if isinstance(override, contextvars.ContextVar):  # from torch 2.13
-        override = override.get()
-    return override is not _UNSET_SENTINEL
+    is_per_thread = isinstance(override, contextvars.ContextVar)  # from torch 2.13
+    return override.get() if is_per_thread else override
+
+
+def is_assigned(name: str) -> bool:
+    return assignment(name) is not _UNSET_SENTINEL
+
+
+def assign(name: str, value: Any) -> None:
+    """Without any check."""
+    _Stock.__setattr__(inductor, name, value)
 
 
 def unassign(name: str) -> None:
-    _Stock.__setattr__(inductor, name, _UNSET_SENTINEL)
+    assign(name, _UNSET_SENTINEL)
 
 
 def set_default(name: str, value: Any) -> None:

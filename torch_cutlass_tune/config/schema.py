@@ -88,6 +88,10 @@ def _is_family_list(value: Any) -> bool:
     )
 
 
+def _is_backend_list(value: Any) -> bool:
+    return isinstance(value, str) and all(name.strip().isalpha() for name in value.split(","))
+
+
 def _is_switch(value: Any) -> bool:
     return type(value) in (bool, int) and value in (0, 1)
 
@@ -212,3 +216,12 @@ SETTINGS = {
         Setting(CACHE_DIR, _user_cache_dir(), "the path of a directory", _is_path, str),
     )
 }
+
+BACKENDS = Setting(
+    "max_autotune_gemm_backends",
+    None,
+    "a string of names with commas between them, such as 'ATEN,CUTLASS'",
+    _is_backend_list,
+    str,
+)
+"""Inductor's own, with its own default. A preset may set it too."""
