@@ -1,0 +1,90 @@
+"""What tells apart the entries whose problems print alike."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ..files import digest
+from ..problem import Operand
+from ..store import Entry
+
+_HASH = 6  # characters
+
+Facets = dict[str, str]
+
+
+def distinctions(entries: Sequence[Entry]) -> list[tuple[str, ...]]:
+    """For each entry, phrases such as ``level 3``. There are none if its name is its own."""
+    phrases: list[tuple[str, ...]] = [() for _ in entries]
+    names = [(entry.key.gpu, entry.key.sms, str(entry.key.problem)) for entry in entries]
+    # Each tier speaks only for those that the tiers before it have left alike.
+    for tier in (_layout, _search, _versions, _hashes):
+        facets = [tier(entry) for entry in entries]
+        seen = defaultdict(set)
+        for name, said, own in zip(names, phrases, facets, strict=True):
+            for facet, value in own.items():
+                seen[name, said, facet].add(value)
+        phrases = [
+            (*said, *(f"{f} {value}" for f, value in own.items() if len(seen[name, said, f]) > 1))
+            for name, said, own in zip(names, phrases, facets, strict=True)
+        ]
+    return phrases
+
+
+def layout_of(entry: Entry) -> list[str]:
+    """All that the problem's name leaves out."""
+    return [f"{facet} {value}" for facet, value in _layout(entry).items()]
+
+
+def search_of(entry: Entry) -> list[str]:
+    return [f"{facet} {value}" for facet, value in _search(entry).items()]
+
+
+def _layout(entry: Entry) -> Facets:
+    problem = entry.key.problem
+    epilogue = problem.epilogue and digest(asdict(problem.epilogue))[:_HASH]
+    return {
+        "A": _strides(problem.a, problem.batched),
+        "B": _strides(problem.b, problem.batched),
+        "bias": _strides(problem.bias, problem.batched),
+        "alpha": _plain(problem.alpha),
+        "beta": _plain(problem.beta),
+        "TF32": _plain(problem.tf32),
+        "epilogue": _plain(epilogue),
+    }
+
+
+def _search(entry: Entry) -> Facets:
+    search = entry.conditions.search
+    fields = {"level": search.level, **asdict(search)}
+    return {name: _plain(value) for name, value in fields.items()}
+
+
+def _versions(entry: Entry) -> Facets:
+    conditions = entry.conditions
+    return {
+        "torch": str(conditions.torch),
+        "toolchain": conditions.toolchain,
+        "rivals": str(conditions.rivals)[:_HASH],
+    }
+
+
+def _hashes(entry: Entry) -> Facets:
+    return {"release": digest([entry.conditions.kernels, entry.conditions.tuner])[:_HASH]}
+
+
+def _strides(operand: Operand | None, batched: bool) -> str:
+    if operand is None:
+        return "none"
+    strides = operand.strides if batched else operand.strides[1:]
+    return f"strides {_plain(strides)}{'' if operand.aligned else ' unaligned'}"
+
+
+def _plain(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "none" if value is None else str(value)
