@@ -90,6 +90,18 @@ def test_a_drift_that_all_share_is_not_noise():
     assert (decision.winner, len(bench.passes)) == ("cutlass", 1)
 
 
+@pytest.mark.parametrize("early", [ATEN, CANDIDATES[0]], ids=str)
+def test_a_step_of_the_clock_in_the_middle_round_favours_nobody(early):
+    def clock(contestant):
+        return iter([1.0] * 5 + [1.0 if contestant == early else 1.1] + [1.1] * 5)
+
+    clocks = {c: clock(c) for c in (ATEN, *CANDIDATES)}
+    decision, _ = run(lambda _: 100.0, lambda c: 100 * next(clocks[c]))
+    times = [finalist.time_us for finalist in decision.finalists]
+    assert times == pytest.approx([times[0]] * len(times))
+    assert decision.winner == "aten"
+
+
 def test_a_failing_candidate_never_wins():
     wrong, late, right = CANDIDATES[:3]
     decision, _ = run(

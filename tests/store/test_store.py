@@ -21,13 +21,14 @@ def entry(cache_dir):
 
 def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
     assert (entry.key.problem.b_dtype, entry.key.problem.fast_accum) == ("float8_e4m3fn", True)
+    assert entry.decision.tuning_seconds > 0
     assert any(finalist.host_us > 0 for finalist in entry.decision.finalists)
     assert {"ranked", "probe"} <= {m.phase for m in entry.decision.measured}
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     sample = DATA / f"decision_format_{version}.json"
     store.save(cache_dir, store.read(sample))
@@ -44,7 +45,9 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     if version < 4:
         decision.update(fused=[], alternatives=[])
         decision["problem"]["epilogue"] = None
-    decision["problem"].update(b_dtype=None, fast_accum=False, tf32=False)
+    if version < 5:
+        decision["problem"].update(b_dtype=None, fast_accum=False, tf32=False)
+    decision.update(tuning_seconds=0, built_by="")
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0, "host_us": 0} | f for f in decision["finalists"]]

@@ -13,6 +13,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from ..search.drift import without_drift
+
 Inputs = TypeVar("Inputs")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -109,8 +111,9 @@ class Timer(Generic[Inputs]):
             sample[0].replay()
 
     def compare(self, samples: Mapping[Key, Any], rounds: int) -> dict[Key, float]:
-        """Median microseconds per launch."""
-        return {key: statistics.median(times) for key, times in self.race(samples, rounds).items()}
+        """Median microseconds per launch, at one and the same clock."""
+        steady = without_drift(self.race(samples, rounds))
+        return {key: statistics.median(times) for key, times in steady.items()}
 
     def race(self, samples: Mapping[Key, Any], rounds: int) -> dict[Key, list[float]]:
         """Microseconds per launch, in each round.

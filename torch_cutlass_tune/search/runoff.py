@@ -9,6 +9,7 @@ from typing import Protocol
 
 from ..decision import Backend, Candidate, Decision, Failure, Finalist
 from ..levels import LEVELS
+from .drift import without_drift
 from .explore import Findings
 from .plan import Plan
 from .verdict import is_close, launches_at_stake, verdict
@@ -153,25 +154,24 @@ def _race(
 
 def _summarise(samples: Mapping[Contestant, Samples]) -> dict[Finalist, Contestant]:
     median = statistics.median
-    # What all contestants share in a round, such as the clock's drift, is no noise between them.
-    series = [times for s in samples.values() for times in (s.back_to_back, s.spaced)]
-    relative = [[time / median(times) for time in times] for times in series]
-    drift = [median(in_round) for in_round in zip(*relative, strict=True)]
+    steady = without_drift(
+        {(c, False): s.back_to_back for c, s in samples.items()}
+        | {(c, True): s.spaced for c, s in samples.items()}
+    )
 
     def standard_error(times: list[float]) -> float:
-        steady = [time / factor for time, factor in zip(times, drift, strict=True)]
-        deviation = median(abs(time - median(steady)) for time in steady)
+        deviation = median(abs(time - median(times)) for time in times)
         return 1.86 * deviation / len(times) ** 0.5  # of a median, if the noise is normal
 
     return {
         Finalist(
             _backend(c),
             str(c),
-            median(s.back_to_back),
-            median(s.spaced),
-            standard_error(s.back_to_back),
+            median(steady[c, False]),
+            median(steady[c, True]),
+            standard_error(steady[c, False]),
         ): c
-        for c, s in samples.items()
+        for c in samples
     }
 
 

@@ -78,10 +78,6 @@ class SwappedKernel(Tiling):
         return self.tile_n // 64 * 128 + 32
 
     @property
-    def accumulators(self) -> int:
-        return self.tile_m // 2
-
-    @property
     def shared_bytes(self) -> int:
         return self.stages * self.stage_bytes + source.BARRIER_BYTES
 

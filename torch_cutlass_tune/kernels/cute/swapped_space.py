@@ -14,7 +14,7 @@ from .swapped_kernel import SCHEDULE, SwappedKernel
 MAX_SPLIT = 8
 """The largest cluster that every Hopper card can schedule."""
 
-# Tile M, tile N, bytes of K, and stages. Of each height, some leave room for a second block.
+# Tile M, tile N, bytes of K, and stages. Up to 64 rows, some leave room for a second block.
 _TILES = (
     (16, 64, 256, 3),
     (16, 64, 256, 5),
@@ -66,4 +66,15 @@ def splits(kernel: SwappedKernel, problem: Problem, gpu: Gpu) -> list[int]:
         return [split for split in useful if split > 1 and kernel.tile_m >= _DECODE_ROWS]
     if kernel.tile_m != min(m for m, *_ in _TILES if m >= problem.m):
         return []
-    return useful or [1, 2][:most]  # several waves, the last of which a split can fill better
+    if not useful:
+        return [1, 2][:most]  # several waves, the last of which a split can fill better
+    return [split for split in useful if _is_steady(kernel, tiles * split, gpu)]
+
+
+def _is_steady(kernel: SwappedKernel, blocks: int, gpu: Gpu) -> bool:
+    """A grid of about one block for each SM is not, if an SM has room for two.
+
+    A chain of such launches drops at a random point into a state that is 12% slower, and stays
+    there. So it may win a runoff by 1%, and then lose by far more.
+    """
+    return kernel.blocks_per_sm == 1 or not gpu.sms / 2 < blocks <= gpu.sms

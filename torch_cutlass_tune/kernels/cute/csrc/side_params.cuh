@@ -5,7 +5,7 @@
 
 namespace cutlass_tune {
 
-// As Input in epilogue.py. Packed by launch.py: keep the two in step.
+// As Input in epilogue.py. Packed by arguments.py: keep the two in step.
 struct SideParams {
   const void* data;
   int64_t outer_stride, row_stride, col_stride, period;
