@@ -1,5 +1,6 @@
 """CUTLASS GEMM autotuning for ``torch.compile(mode="max-autotune")``."""
 
+from . import artifacts as _artifacts  # noqa: F401 (torch must know their type to load them)
 from . import config
 from .config.presets import preset
 from .journal import decisions, stats

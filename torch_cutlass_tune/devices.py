@@ -9,6 +9,20 @@ from .problem import Gpu
 reserved_sms = torch._C._get_sm_carveout_experimental
 """PyTorch's SM carve-out, or ``None``."""
 
+reserve_sms = torch._C._set_sm_carveout_experimental
+
+
+def count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def own(local_rank: int) -> torch.device:
+    """Makes a rank's GPU current. Ranks take turns on fewer cards, or each is shown only one."""
+    device = torch.device("cuda", local_rank % max(1, count()))
+    if count():
+        torch.cuda.set_device(device)
+    return device
+
 
 def gpu_of(device: torch.device) -> Gpu | str:
     """The GPU behind ``device``, or why there is none to tune on."""

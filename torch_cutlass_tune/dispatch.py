@@ -35,11 +35,13 @@ class Bucket:
     """What was tuned."""
     candidate: Candidate | None
     """``None`` stands for ATen."""
+    built_by: str = ""
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Bucket:
         candidate = fields["candidate"] and Candidate(**fields["candidate"])
-        return cls(fields["limit"], Problem.from_dict(fields["problem"]), candidate)
+        problem = Problem.from_dict(fields["problem"])
+        return cls(fields["limit"], problem, candidate, fields.get("built_by", ""))
 
 
 def spec_of(
@@ -61,7 +63,7 @@ class DynamicGemm:
         self._buckets = list(map(Bucket.from_dict, fields["buckets"]))
         self._library = library.op_for(self._call, self._roles, self._buckets[0].problem.dtype)
         self._binaries = {
-            bucket.limit: Binaries(bucket.candidate, bucket.problem)
+            bucket.limit: Binaries(bucket.candidate, bucket.problem, bucket.built_by)
             for bucket in self._buckets
             if bucket.candidate is not None
         }

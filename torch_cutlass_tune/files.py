@@ -1,14 +1,17 @@
-"""Writing into the cache directory."""
+"""Writing files whole, above all into the cache directory."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
 from .journal import warn_once
+
+PARTIAL = ".partial"
 
 _REMEDY = "set cutlass_tune_cache_dir to a writable directory"
 
@@ -18,22 +21,29 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def write_to_cache(cache_dir: Path, path: Path, content: bytes) -> None:
-    """Replace ``path`` atomically. A cache that cannot be written costs only a warning."""
+def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """A reader sees the old file or the new one. ``mode`` is narrowed by the umask."""
+    partial = path.with_name(f"{secrets.token_hex(8)}{PARTIAL}")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_to_cache(cache_dir: Path, path: Path, content: bytes) -> bool:
+    """Whether it was written. A cache that cannot be written costs only a warning."""
     try:
         make_private_directory(path.parent)
-        handle, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(content)
-            os.replace(partial, path)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        write_atomically(path, content, 0o600)
     except OSError as error:
         warn_once(
             f"cannot write to {cache_dir} ({error.strerror}), so the next process will repeat "
             f"this work; {_REMEDY}"
         )
+        return False
+    return True
 
 
 def why_unwritable(cache_dir: Path) -> str | None:

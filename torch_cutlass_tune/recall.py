@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from . import fingerprint, generator, store
-from .build import pool
+from .build import cache, pool
+from .build.source import Source
 from .decision import Candidate, Decision, Finalist
 from .kernels import FAMILIES, source_of
 from .problem import Gpu, Problem
@@ -22,41 +24,49 @@ def key_of(problem: Problem, gpu: Gpu) -> store.Key:
     return store.Key(problem, gpu.name, gpu.sms)
 
 
-def matching(
-    problem: Problem,
-    gpu: Gpu,
-    conditions: store.Conditions,
-    rivals: Collection[Rival],
-    settings: Settings,
-) -> Decision | None:
-    """The decision that tuning under these very conditions has reached before."""
-    decision = store.load(settings.cache_dir, key_of(problem, gpu), conditions)
-    if decision is None:
-        return None
-    usable = usable_finalists(decision, gpu, rivals, settings.search)
-    return _served(decision, usable) if len(usable) == len(decision.finalists) else None
+def stored(key: store.Key, conditions: store.Conditions, settings: Settings) -> list[store.Entry]:
+    """The entries that may be served under these conditions."""
+    if settings.search.level == 0:
+        return store.entries(settings.cache_dir, key)
+    return list(filter(None, [store.load(settings.cache_dir, key, conditions)]))
 
 
-def most_thorough(
-    problem: Problem, gpu: Gpu, rivals: Collection[Rival], settings: Settings
-) -> Decision | None:
-    """Whatever search made it, so long as its kernels are still those that were checked."""
-    entries = sorted(store.entries(settings.cache_dir, key_of(problem, gpu)), key=_effort)
+def served(
+    entries: Iterable[store.Entry], gpu: Gpu, rivals: Collection[Rival], settings: Settings
+) -> tuple[store.Entry, Decision] | None:
+    """The best of these that this compile can use, and its decision as it is used."""
+    entries = sorted(entries, key=_effort)
     if any(rival.backend == "aten" for rival in rivals):
         entries.sort(key=_met_library)  # a winner that never met it may be slower than not tuning
+    serve = _whatever_its_search if settings.search.level == 0 else _whole
     for entry in reversed(entries):
-        if entry.conditions.kernels != fingerprint.kernels():
-            continue
-        usable = {
-            finalist: candidate
-            for finalist, candidate in usable_finalists(
-                entry.decision, gpu, rivals, settings.search
-            ).items()
-            if candidate is None or _builds_as_before(candidate, entry, gpu, settings)
-        }
-        if decision := _served(entry.decision, usable) or _judged_again(entry.decision, usable):
-            return decision
+        if decision := serve(entry, gpu, rivals, settings):
+            return entry, decision
     return None
+
+
+def _whole(
+    entry: store.Entry, gpu: Gpu, rivals: Collection[Rival], settings: Settings
+) -> Decision | None:
+    usable = usable_finalists(entry.decision, gpu, rivals, settings.search)
+    return _served(entry.decision, usable) if len(usable) == len(entry.decision.finalists) else None
+
+
+def _whatever_its_search(
+    entry: store.Entry, gpu: Gpu, rivals: Collection[Rival], settings: Settings
+) -> Decision | None:
+    """So long as its kernels are still those that were checked."""
+    if entry.conditions.kernels != fingerprint.kernels():
+        return None
+    usable = usable_finalists(entry.decision, gpu, rivals, settings.search)
+    sources = {f: source_of(ours, entry.key.problem) for f, ours in usable.items() if ours}
+    for finalist, source in sources.items():
+        if not can_be_had(source, entry, settings):
+            del usable[finalist]
+    decision = _served(entry.decision, usable) or _judged_again(entry.decision, usable)
+    if decision is None or all(builds_as_before(s, entry, settings) for s in sources.values()):
+        return decision
+    return replace(decision, built_by=cache.marks(entry.conditions.toolchain))
 
 
 def precedents(problem: Problem, gpu: Gpu, settings: Settings) -> Iterator[Candidate]:
@@ -112,21 +122,30 @@ def is_offered(candidate: Candidate, problem: Problem, gpu: Gpu, search: Search)
     )
 
 
-def _builds_as_before(
-    candidate: Candidate, entry: store.Entry, gpu: Gpu, settings: Settings
-) -> bool:
-    source = source_of(candidate, entry.key.problem)
-    if pool.obstacle(source, settings) is not None:
-        return False
-    toolchain = pool.toolchain_for(source.compiler, gpu.arch)
-    # Without a compiler, there is no obstacle only if the binary is in the cache.
-    return isinstance(toolchain, str) or toolchain.version in entry.conditions.toolchain
+def can_be_had(source: Source, entry: store.Entry, settings: Settings) -> bool:
+    """Whether this machine can build, or has been given, the binary that was checked."""
+    marks = cache.marks(entry.conditions.toolchain)
+    return builds_as_before(source, entry, settings) or bool(
+        cache.built_elsewhere(settings.cache_dir, source, marks)
+    )
+
+
+def builds_as_before(source: Source, entry: store.Entry, settings: Settings) -> bool:
+    toolchain = pool.toolchain_for(source.compiler, source.arch)
+    if isinstance(toolchain, str):
+        is_as_before = f"no {source.compiler}," in entry.conditions.toolchain
+    else:
+        is_as_before = toolchain.version in entry.conditions.toolchain.split("; ")
+    return is_as_before and pool.obstacle(source, settings) is None
 
 
 def _served(decision: Decision, usable: dict[Finalist, Candidate | None]) -> Decision | None:
     for finalist, candidate in usable.items():
         if finalist.name == decision.choice:
-            return replace(decision, source="stored", winner=finalist.backend, candidate=candidate)
+            own: dict[str, Any] = {"fused": (), "alternatives": (), "built_by": ""}  # not a file's
+            return replace(
+                decision, source="stored", winner=finalist.backend, candidate=candidate, **own
+            )
     return None
 
 

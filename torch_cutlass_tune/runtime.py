@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import json
+from concurrent.futures import Future
 from dataclasses import asdict
 
 import torch
 
-from . import devices, evaluate, journal
+from . import artifacts, devices, evaluate, journal
+from .build.cache import built_elsewhere
 from .build.pool import build, wait_for
-from .build.source import BuildError
+from .build.source import Binary, BuildError
 from .config.snapshot import current_settings
 from .decision import Candidate, Decision
 from .kernels import FAMILIES, source_of
@@ -24,8 +26,9 @@ Addresses = tuple[int, ...]
 """As ``Launcher.bind`` takes them."""
 
 
-def spec_of(problem: Problem, candidate: Candidate) -> str:
-    return json.dumps({"problem": asdict(problem), "candidate": asdict(candidate)})
+def spec_of(problem: Problem, candidate: Candidate, built_by: str = "") -> str:
+    fields = {"problem": asdict(problem), "candidate": asdict(candidate), "built_by": built_by}
+    return json.dumps(fields)
 
 
 def restore(decision: str) -> None:
@@ -40,10 +43,15 @@ def runner_of(problem: Problem) -> type[Gemm] | type[FusedGemm]:
 class Binaries:
     """A candidate's binary, and what has been loaded of it."""
 
-    def __init__(self, candidate: Candidate, problem: Problem) -> None:
+    def __init__(self, candidate: Candidate, problem: Problem, built_by: str = "") -> None:
         self._candidate = candidate
-        # Rebuilt if the cache has lost it, in parallel with the graph's other kernels.
-        self._binary = build(source_of(candidate, problem), current_settings())
+        source, settings = source_of(candidate, problem), current_settings()
+        artifacts.note_kernel(source, built_by)
+        self._binary: Future[Binary] = Future()
+        if built_by and (imported := built_elsewhere(settings.cache_dir, source, built_by)):
+            self._binary.set_result(imported[1])
+        else:  # rebuilt if the cache has lost it, in parallel with the graph's other kernels
+            self._binary = build(source, settings)
         self._load = functools.lru_cache(_MAX_LAUNCHERS)(self._load_for)
 
     def launcher(self, problem: Problem, device: torch.device) -> Launcher | None:
@@ -77,7 +85,8 @@ class _Tuned:
     def __init__(self, spec: str) -> None:
         fields = json.loads(spec)
         self._problem = Problem.from_dict(fields["problem"])
-        self._binaries = Binaries(Candidate(**fields["candidate"]), self._problem)
+        candidate = Candidate(**fields["candidate"])
+        self._binaries = Binaries(candidate, self._problem, fields.get("built_by", ""))
         # Making tensor maps costs several launches' worth of host time, so they are kept.
         self._bound: dict[tuple[Addresses, int | None], Launch | None] = {}
 

@@ -43,10 +43,16 @@ class Settings:
     """The sizes at which a GEMM with dynamic shapes is tuned."""
     uses_graphs: bool = True
     """Whether launches are replayed from CUDA graphs, and so cost the host nothing."""
+    record_file: Path | None = None
+    """Where GEMMs are noted, in place of being tuned."""
+    shares_host: bool = False
+    """Whether other ranks compile on the same cores."""
 
     @property
     def why_not_tuning(self) -> str | None:
         """The setting that keeps a problem without a stored decision from being tuned, if any."""
+        if self.record_file:
+            return "cutlass_tune_record_file is set"
         if self.search.level == 0:
             return "cutlass_tune_level is 0"
         return None if self.on_miss == "tune" else f"cutlass_tune_on_miss is {self.on_miss!r}"

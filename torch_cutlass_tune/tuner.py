@@ -1,15 +1,16 @@
-"""The way of one GEMM: the store, else the search and the runoff, then the store again."""
+"""The way of one GEMM: other ranks or the store, else the search, then the two of them again."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
-from . import devices, fingerprint, journal, recall, store
+from . import artifacts, devices, fingerprint, journal, peers, recall, store
+from .basis import Basis, topic_of
 from .build import pool
 from .build.jobs import Urgency
 from .deadline import PER_PROCESS, Deadline, spending
@@ -17,6 +18,7 @@ from .decision import Decision, Failure
 from .files import digest
 from .kernels import source_of
 from .levels import LEVELS
+from .peers import Outcome
 from .profiler import worker
 from .profiler.arena import Arena
 from .profiler.bench import GpuBench, runoff_seconds
@@ -30,6 +32,8 @@ from .settings import Settings
 
 _OVERRUN_S = 10  # by which the holder of a lock may pass its limit, finishing what it had started
 
+_watchers: list[dict[str, Outcome]] = []
+
 
 class MissError(RuntimeError):
     """No decision is stored, and ``cutlass_tune_on_miss`` is ``"error"``."""
@@ -41,6 +45,8 @@ class Tuning:
     def __init__(self, arena: Arena, plan: Plan, settings: Settings) -> None:
         self.provisional = False
         """Whether something that may pass, such as a lack of memory, shaped the decision."""
+        self.basis: Basis | None = None
+        """Set with the decision, unless that is provisional."""
         self._arena = arena
         self._plan = plan
         self._settings = settings
@@ -55,8 +61,11 @@ class Tuning:
                 plan.search,
                 digest(sorted(rival.name for rival in arena.rivals)),
             )
-            self.decision = self._stored() or self._declined()
+            self._topic = topic_of(self._key, self._conditions)
+            self.decision = self._known()
             """The decision, once there is one."""
+            if self.decision is None and (declined := self._declined()):
+                self.decision = self._publish(declined)
             if self.decision is None:
                 worker.shared.warm_up()
                 for candidate in plan.first_builds:
@@ -73,31 +82,75 @@ class Tuning:
                     with spending():
                         has_lock = held.enter_context(self._lock())
                     with spending():
-                        self.decision = self._stored() or self._tune_and_save(has_lock)
+                        self.decision = self._known() or self._publish(self._attempt(has_lock))
             except BaseException:  # Ctrl-C, above all
                 pool.interrupt()
                 worker.shared.shut_down()
                 raise
         return self.decision if self._settings.uses_graphs else without_graphs(self.decision)
 
-    def _stored(self) -> Decision | None:
+    def _known(self) -> Decision | None:
+        """From another rank, or from the store."""
         arena, settings = self._arena, self._settings
-        if not settings.use_store:
-            return None
-        if settings.search.level == 0:
-            decision = recall.most_thorough(arena.problem, arena.gpu, arena.rivals, settings)
-        else:
-            decision = recall.matching(
-                arena.problem, arena.gpu, self._conditions, arena.rivals, settings
-            )
-        journal.count(store_hits=decision is not None)
+        first = peers.first_outcome(self._topic)
+        decision = None if first is None else self._adopt(first)
+        if decision is None and settings.use_store:
+            entries = recall.stored(self._key, self._conditions, settings)
+            if found := recall.served(entries, arena.gpu, arena.rivals, settings):
+                decision = self._agreed(*found)
+        journal.count(store_hits=decision is not None and decision.source == "stored")
         return decision
+
+    def _publish(self, decision: Decision) -> Decision:
+        entry = store.Entry(self._key, self._conditions, decision)
+        agreed = self._agreed(entry, decision)
+        if agreed is decision:
+            self._save(entry)
+        return agreed
+
+    def _agreed(self, entry: store.Entry, decision: Decision) -> Decision:
+        """``decision``, which comes from ``entry``, unless another rank was first."""
+        own = Outcome(entry, self.provisional)
+        first = peers.agree(self._topic, own)
+        if first is not own and (theirs := self._adopt(first)):
+            return theirs
+        self._rest_on(entry)
+        return decision
+
+    def _adopt(self, first: Outcome) -> Decision | None:
+        """Also a skip: the slowest rank sets the pace, and equal kernels give equal results."""
+        arena, entry = self._arena, first.entry
+        if entry.decision.source == "skipped":
+            decision = entry.decision
+        elif found := recall.served([entry], arena.gpu, arena.rivals, self._settings):
+            decision = found[1]
+        else:
+            journal.warn_once(
+                f"for {arena.problem} this rank cannot use {entry.decision.choice}, which another "
+                "has chosen: import the same file on every host"
+            )
+            return None
+        self.provisional = first.provisional
+        self._save(entry)
+        self._rest_on(entry)
+        return decision
+
+    def _save(self, entry: store.Entry) -> None:
+        if self._settings.use_store and not self.provisional:
+            store.save(self._settings.cache_dir, entry)
+
+    def _rest_on(self, entry: store.Entry) -> None:
+        if not self.provisional:
+            self.basis = Basis.of(self._topic, entry)
+            artifacts.note_entry(entry)
+        for settled in _watchers:
+            settled[self._topic] = Outcome(entry, self.provisional)
 
     def _declined(self) -> Decision | None:
         """What a miss leads to, unless it is tuning."""
         problem, settings = self._arena.problem, self._settings
         lack = "none is stored" if settings.use_store else "Inductor's settings bypass the store"
-        if settings.on_miss == "error":
+        if settings.on_miss == "error" and not settings.record_file:
             raise MissError(
                 f"{problem} on {self._arena.gpu.name} needs a decision that fits these settings, "
                 f"but {lack} ({settings.cache_dir}), and cutlass_tune_on_miss is 'error': tune it "
@@ -123,18 +176,15 @@ class Tuning:
         )
         return store.lock(self._settings.cache_dir, self._key, patience.left_s)
 
-    def _tune_and_save(self, has_lock: bool) -> Decision:
+    def _attempt(self, has_lock: bool) -> Decision:
         if not has_lock:
             return self._skip("another process was still tuning it when the time limit ran out")
         if devices.is_capturing():
             return self._skip("a CUDA graph is being captured")
         start = time.monotonic()
         decision = self._tune()
-        decision = replace(decision, tuning_seconds=round(time.monotonic() - start, 3))
         self.provisional |= any(failure.may_pass for failure in decision.failures)
-        if self._settings.use_store and not self.provisional:
-            store.save(self._settings.cache_dir, store.Entry(self._key, self._conditions, decision))
-        return decision
+        return replace(decision, tuning_seconds=round(time.monotonic() - start, 3))
 
     def _tune(self) -> Decision:
         arena, plan, settings = self._arena, self._plan, self._settings
@@ -187,6 +237,16 @@ class Tuning:
         self.provisional = True
         journal.warn_once(f"{self._arena.problem} is not tuned: {reason}")
         return Decision.skipped(self._arena.problem, reason, tuple(failures))
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[dict[str, Outcome]]:
+    """Collects what is settled in the block, by topic. That includes a fusion's lesser contests."""
+    _watchers.append({})
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
 
 
 def release() -> None:

@@ -98,7 +98,7 @@ def test_a_step_of_the_clock_in_the_middle_round_favours_nobody(early):
     clocks = {c: clock(c) for c in (ATEN, *CANDIDATES)}
     decision, _ = run(lambda _: 100.0, lambda c: 100 * next(clocks[c]))
     times = [finalist.time_us for finalist in decision.finalists]
-    assert times == pytest.approx([times[0]] * len(times))
+    assert times == pytest.approx([times[0]] * len(times), rel=TIE)
     assert decision.winner == "aten"
 
 

@@ -75,7 +75,7 @@ def test_the_samples_of_earlier_formats_say_what_they_did():
 
 def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_dir):
     key, conditions, problem = entry.key, entry.conditions, entry.key.problem
-    assert store.load(cache_dir, key, conditions) == replace(entry.decision, source="stored")
+    assert store.load(cache_dir, key, conditions) == entry
     for change in (
         {"gpu": "another model"},
         {"sms": 114},

@@ -14,33 +14,50 @@ from ..files import digest, write_to_cache
 from ..journal import warn_once
 from . import nvcc, nvrtc
 from .nvcc_toolchain import Nvcc, fits_driver
-from .source import Binary, Source
+from .source import Binary, Compiler, Source
 from .toolchain import Toolchain
 
+NAME = re.compile(
+    r"(?P<source>[0-9a-f]{32})-cuda(?P<major>[0-9]{1,3})-(?P<mark>[0-9a-f]{32})\.(cubin|so)"
+)
+
 _FORMAT = 1
+_SUFFIXES: dict[Compiler, str] = {"nvrtc": ".cubin", "nvcc": ".so"}
+
+
+def directory(cache_dir: Path) -> Path:
+    return cache_dir / "binaries"
+
+
+def marks(versions: str) -> str:
+    """What stands for these toolchains in the names of their binaries."""
+    return " ".join(map(digest, versions.split("; ")))
 
 
 def binary_path(cache_dir: Path, source: Source, toolchain: Toolchain | Nvcc) -> Path:
-    if isinstance(toolchain, Nvcc):
-        name = f"{_library_key(source)}-cuda{toolchain.release[0]}-{digest(toolchain.version)}.so"
-    else:
-        name = f"{digest([*_contents(source), nvrtc.OPTIONS, toolchain.version])}.cubin"
-    return cache_dir / "binaries" / name
+    major, _ = toolchain.release if isinstance(toolchain, Nvcc) else toolchain.nvrtc
+    name = f"{source_key(source)}-cuda{major}-{digest(toolchain.version)}"
+    return directory(cache_dir) / f"{name}{_SUFFIXES[source.compiler]}"
 
 
-def built_elsewhere(cache_dir: Path, source: Source) -> Binary | None:
-    """A library of this source from any nvcc that fits the driver, for a machine without one."""
-    pattern = re.compile(rf"{_library_key(source)}-cuda(\d+)-")
-    for name in reversed(libraries(cache_dir)):
-        found = pattern.match(name)
-        if found and fits_driver(int(found[1])) and (binary := load(cache_dir / "binaries" / name)):
-            return binary
+def built_elsewhere(
+    cache_dir: Path, source: Source, among: str | None = None
+) -> tuple[Path, Binary] | None:
+    """A binary of this source that fits the driver, from any toolchain or ``among`` these marks."""
+    key = source_key(source)
+    for name in reversed(names(cache_dir, source.compiler)):
+        found = name.startswith(key) and NAME.fullmatch(name)
+        if found and (among is None or found["mark"] in among) and fits_driver(int(found["major"])):
+            path = directory(cache_dir) / name
+            if binary := load(path):
+                return path, binary
     return None
 
 
-def libraries(cache_dir: Path) -> list[str]:
+def names(cache_dir: Path, compiler: Compiler) -> list[str]:
     try:
-        return sorted(name for name in os.listdir(cache_dir / "binaries") if name.endswith(".so"))
+        present = os.listdir(directory(cache_dir))
+        return sorted(name for name in present if name.endswith(_SUFFIXES[compiler]))
     except PermissionError:
         warn_once(
             f"{cache_dir} cannot be read: fill it as the user who runs the model, or chown it"
@@ -62,11 +79,11 @@ def load(path: Path) -> Binary | None:
         return None
 
 
-def save(path: Path, source: Source, binary: Binary) -> None:
+def save(path: Path, symbol: str, binary: Binary) -> None:
     report = asdict(binary)
     checksum = hashlib.sha256(report.pop("code")).hexdigest()
     write_to_cache(path.parent.parent, path, binary.code)
-    _save_entry(path, source, sha256=checksum, report=report)
+    _save_entry(path, symbol, sha256=checksum, report=report)
 
 
 def rejection(path: Path) -> str | None:
@@ -78,21 +95,18 @@ def rejection(path: Path) -> str | None:
 
 
 def save_rejection(path: Path, source: Source, reason: str) -> None:
-    _save_entry(path, source, rejected=reason)
+    _save_entry(path, source.symbol, rejected=reason)
 
 
-def _save_entry(path: Path, source: Source, **fields: object) -> None:
-    entry = json.dumps({"format": _FORMAT, "symbol": source.symbol, **fields}, indent=1)
+def _save_entry(path: Path, symbol: str, **fields: object) -> None:
+    entry = json.dumps({"format": _FORMAT, "symbol": symbol, **fields}, indent=1)
     write_to_cache(path.parent.parent, path.with_suffix(".json"), entry.encode())
 
 
-def _library_key(source: Source) -> str:
-    return digest([*_contents(source), nvcc.OPTIONS])
-
-
-def _contents(source: Source) -> list[object]:
+def source_key(source: Source) -> str:
     headers = _headers_digest(source.include_dir, _includes(source.text))
-    return [_FORMAT, source.text, source.arch, headers]
+    options = nvcc.OPTIONS if source.compiler == "nvcc" else nvrtc.OPTIONS
+    return digest([_FORMAT, source.text, source.arch, headers, options])
 
 
 def _includes(text: str) -> tuple[str, ...]:

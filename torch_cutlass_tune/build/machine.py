@@ -7,10 +7,12 @@ import functools
 import os
 import platform
 import re
+import tempfile
 from pathlib import Path
 
 from .. import locks
 
+_CORE_PATIENCE_S = 120  # then a build starts anyway: a stopped process may hold the locks
 _ROOT = Path("/")
 # The limit and the use of memory, under cgroups 2 and 1.
 _CGROUP_FILES = (
@@ -20,7 +22,23 @@ _CGROUP_FILES = (
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(_usable_cores())
+
+
+def core() -> contextlib.AbstractContextManager[bool]:
+    """Waits for a core on which no rank of this user compiles, whatever cache each has.
+
+    A fixed share for each rank would leave cores idle, since ranks mostly wait for the same builds.
+    """
+    directory = Path(tempfile.gettempdir(), f"torch_cutlass_tune-{os.getuid()}")
+    names = (f"{platform.node()}-core{index}.lock" for index in _usable_cores())
+    return locks.one_of([directory / name for name in names], _CORE_PATIENCE_S)
+
+
+def _usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def free_memory(root: Path = _ROOT) -> int:

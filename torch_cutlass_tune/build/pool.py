@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
@@ -35,7 +36,7 @@ def version(compiler: Compiler, arch: str, settings: Settings) -> str:
     """Changes whenever the binaries that can be had do."""
     toolchain = toolchain_for(compiler, arch)
     if isinstance(toolchain, str):
-        return f"no {compiler}, libraries {digest(cache.libraries(settings.cache_dir))}"
+        return f"no {compiler}, libraries {digest(cache.names(settings.cache_dir, compiler))}"
     return toolchain.version
 
 
@@ -48,13 +49,24 @@ def obstacle(source: Source, settings: Settings) -> BuildError | None:
     return None if reason is None else RejectedError(reason)
 
 
+def cached(source: Source, settings: Settings, marks: str = "") -> tuple[Path, Binary] | None:
+    """The binary that is there: from a toolchain with one of these marks, or else from ours."""
+    if marks and (found := cache.built_elsewhere(settings.cache_dir, source, marks)):
+        return found
+    toolchain = toolchain_for(source.compiler, source.arch)
+    if isinstance(toolchain, str):
+        return cache.built_elsewhere(settings.cache_dir, source)
+    path = cache.binary_path(settings.cache_dir, source, toolchain)
+    return (path, binary) if (binary := cache.load(path)) else None
+
+
 def build(source: Source, settings: Settings, urgency: Urgency = Urgency.NEEDED) -> Future[Binary]:
     """Start getting the binary, from the cache or the compiler. Fails with ``BuildError``."""
     toolchain = toolchain_for(source.compiler, source.arch)
     pending: Future[Binary] = Future()
     if isinstance(toolchain, str):
-        if binary := cache.built_elsewhere(settings.cache_dir, source):
-            pending.set_result(binary)
+        if found := cache.built_elsewhere(settings.cache_dir, source):
+            pending.set_result(found[1])
         else:
             pending.set_exception(BuildError(toolchain))
         return pending
@@ -67,7 +79,7 @@ def build(source: Source, settings: Settings, urgency: Urgency = Urgency.NEEDED)
             if (binary := cache.load(path)) is not None:
                 pending.set_result(binary)
             else:
-                job = _Job(source, toolchain, path, settings.cache_dir, _interrupts)
+                job = _Job(source, toolchain, path, settings, _interrupts)
                 _queue.add(path, functools.partial(job.run, pending), settings.build_jobs, urgency)
         _queue.hurry(path, urgency)
         return _builds[path]
@@ -79,7 +91,8 @@ def run_beside(job: Callable[[], object], settings: Settings) -> Future[object]:
 
     def run() -> None:
         try:
-            pending.set_result(job())
+            with _core(settings):
+                pending.set_result(job())
         except BaseException as error:
             pending.set_exception(error)
 
@@ -110,6 +123,10 @@ def wait_for(pending: Future[Binary]) -> Binary:
     return pending.result()
 
 
+def _core(settings: Settings) -> contextlib.AbstractContextManager[object]:
+    return machine.core() if settings.shares_host else contextlib.nullcontext()
+
+
 def _may_pass(build: Future[Binary]) -> bool:
     """Such a failure is tried again: the process may only have been short of memory."""
     return build.done() and not isinstance(build.exception(), RejectedError | None)
@@ -120,7 +137,7 @@ class _Job:
     source: Source
     toolchain: Toolchain | Nvcc
     path: Path
-    cache_dir: Path
+    settings: Settings
     interrupts_before: int
 
     def run(self, pending: Future[Binary]) -> None:
@@ -142,13 +159,14 @@ class _Job:
             cache.save_rejection(self.path, self.source, str(error))
             raise
         journal.count(builds=1)
-        cache.save(self.path, self.source, binary)
+        cache.save(self.path, self.source.symbol, binary)
         return binary
 
     def _compile(self) -> Binary:
         if isinstance(self.toolchain, Toolchain):
-            return nvrtc.compile_source(self.source, self.toolchain)
-        with machine.slot(self.cache_dir, nvcc.JOB_BYTES):
+            with _core(self.settings):
+                return nvrtc.compile_source(self.source, self.toolchain)
+        with machine.slot(self.settings.cache_dir, nvcc.JOB_BYTES), _core(self.settings):
             if self.interrupts_before != _interrupts:
                 raise BuildError("the build was called off")
             return nvcc.compile_source(self.source, self.toolchain)

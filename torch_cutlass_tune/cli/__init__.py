@@ -2,7 +2,7 @@
 
 import typer
 
-from . import bench, build, candidates, doctor
+from . import bench, build, cache, candidates, doctor, report, run, transfer, tune
 
 app = typer.Typer(
     help="CUTLASS GEMM autotuning for torch.compile.",
@@ -11,6 +11,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(context_settings=run.CONTEXT)(run.run)
+app.command()(tune.tune)
+app.command()(transfer.export)
+app.command("import")(transfer.import_)
+app.add_typer(cache.app, name="cache")
+app.command()(report.report)
 app.command()(candidates.candidates)
 app.command()(build.build)
 app.command()(bench.bench)

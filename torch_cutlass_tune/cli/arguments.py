@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -11,10 +12,13 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from .. import store
-from ..config.schema import CAP, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
+from ..config import presets
+from ..config.schema import BACKENDS, CAP, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
 from ..config.snapshot import current_settings
 from ..problem import REFERENCE_GPUS, Gpu
+from ..report.text import printable
 from ..settings import Search, Settings
+from ..store.bundle import Bundle
 
 Arch = Annotated[str, typer.Option(help=f"The GPU architecture: {', '.join(REFERENCE_GPUS)}.")]
 Dtype = Annotated[str, typer.Option(help="bf16 or fp16.")]
@@ -25,12 +29,41 @@ Families = Annotated[
     str | None, typer.Option(metavar="cute,collective", help=f"In place of {FAMILY_NAMES}.")
 ]
 
+Preset = Annotated[
+    str | None, typer.Option(help=f"{', '.join(presets.NAMES)}, or a TOML file of settings.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
+def say(message: str, *, err: bool = False) -> None:
+    """For lines that may hold a file's text."""
+    typer.echo("\n".join(map(printable, message.splitlines())), err=err)
+
+
 def fail(message: str, status: int = 2) -> NoReturn:
-    typer.echo(f"cutlass-tune: {message}", err=True)
+    say(f"cutlass-tune: {message}", err=True)
     raise typer.Exit(status)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """For code that refuses bad input with a ``ValueError``."""
+    try:
+        yield
+    except ValueError as error:
+        fail(str(error))
+
+
+def using(preset: str | None) -> contextlib.AbstractContextManager[None]:
+    with plain_errors():
+        return contextlib.nullcontext() if preset is None else presets.preset(preset)
+
+
+def parse_backends(text: str | None) -> str | None:
+    with plain_errors():
+        return text if text is None else BACKENDS.check(text, "--backends")
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:
@@ -69,21 +102,20 @@ def choose(option: str, given: list[str] | None, valid: Collection[str]) -> list
 
 def settings() -> Settings:
     """The settings that the environment gives."""
-    try:
+    with plain_errors():
         return current_settings()
-    except ValueError as error:
-        fail(str(error))
 
 
 def stored_entries(export: Path | None) -> list[store.Entry]:
     """The decisions in an export, or else those in the cache."""
-    return store.all_entries(settings().cache_dir)
+    with plain_errors():
+        return Bundle.read(export).entries if export else store.all_entries(settings().cache_dir)
 
 
 def search(cap: int | None, swizzles: str | None, families: str | None) -> Search:
     """The environment's search, with these options in place of its settings."""
     changes: dict[str, Any] = {}
-    try:
+    with plain_errors():
         if cap is not None:
             changes["cap"] = SETTINGS[CAP].check(cap, f"--cap ({CAP})")
         for option, name, text in (
@@ -93,6 +125,4 @@ def search(cap: int | None, swizzles: str | None, families: str | None) -> Searc
             if text is not None:
                 values = SETTINGS[name].check(SETTINGS[name].read(text), f"--{option} ({name})")
                 changes[option] = values and tuple(sorted(set(values)))
-    except ValueError as error:
-        fail(str(error))
     return replace(settings().search, **changes)

@@ -10,7 +10,7 @@ import typer
 from ..report import destination, words
 from ..report.summary import Row, summarise, to_json
 from ..report.text import printable
-from .arguments import fail, stored_entries
+from .arguments import Json, fail, stored_entries
 
 _PIPED = (100, 24)  # columns and lines, where no terminal says
 
@@ -26,7 +26,7 @@ def report(
         Path | None,
         typer.Option(metavar="FILE", help="Write one self-contained page, with plots."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show what tuning chose, what that gains and what it cost. Needs no GPU."""
     rows = summarise(stored_entries(export))

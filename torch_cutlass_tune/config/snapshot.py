@@ -8,7 +8,7 @@ from typing import Any
 
 from ..build import machine
 from ..settings import Search, Settings
-from . import in_tree, schema
+from . import in_tree, job, presets, schema
 from .entries import inductor
 
 
@@ -22,8 +22,9 @@ def tunes_always() -> bool:
 
 def current_settings() -> Settings:
     """Raises ``ValueError`` for a value that got past the checks, such as an edited list."""
+    presets.check_environment()
     in_tree.warn_of_ignored_keys()
-    families = _value(schema.FAMILY_NAMES)
+    families, record_file = _value(schema.FAMILY_NAMES), _value(schema.RECORD_FILE)
     return Settings(
         Search(
             cap=in_tree.effective(schema.CAP),
@@ -37,7 +38,7 @@ def current_settings() -> Settings:
             runoff=bool(_value(schema.RUNOFF)),
             time_limit_s=_value(schema.TIME_LIMIT),
         ),
-        cache_dir=Path(os.path.abspath(os.path.expanduser(_value(schema.CACHE_DIR)))),
+        cache_dir=_absolute(_value(schema.CACHE_DIR)),
         build_jobs=max(1, inductor.compile_threads or machine.cores()),
         use_store=bool(inductor.autotune_local_cache and not inductor.force_disable_caches),
         on_miss=_value(schema.ON_MISS),
@@ -46,7 +47,13 @@ def current_settings() -> Settings:
         fuse_epilogues=_value(schema.FUSE_EPILOGUES),
         buckets=tuple(sorted(set(_value(schema.BUCKETS)))),
         uses_graphs=bool(inductor.triton.cudagraphs),
+        record_file=record_file and _absolute(record_file),
+        shares_host=job.shares_host(),
     )
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _value(name: str) -> Any:

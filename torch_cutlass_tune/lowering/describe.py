@@ -54,7 +54,7 @@ class Gemm:
         return all(map(is_static, self.nodes.values()))
 
     def problem(self, values: Values | None = None) -> Problem:
-        return self.call.problem(self._layouts(values))
+        return self.call.problem(self.layouts(values))
 
     def views(self, values: Values | None = None) -> dict[str, View]:
         return {role: view_of(node, values) for role, node in self.nodes.items()}
@@ -64,7 +64,7 @@ class Gemm:
         if not all(map(_has_layout, self.nodes.values())):
             is_empty = any(value_of(node.get_numel()) == 0 for node in self.nodes.values())
             return "the GEMM is empty" if is_empty else "Inductor has not yet laid out an input"
-        return self.call.refusal(self._layouts(None)) or compile_refusal()
+        return self.call.refusal(self.layouts()) or compile_refusal()
 
     def freeze_layouts(self) -> None:
         """Until this is done, Inductor may still change the strides that a kernel is chosen for."""
@@ -72,7 +72,7 @@ class Gemm:
             if ir.is_storage_and_layout(node):
                 ir.as_storage_and_layout(node, freeze=True)
 
-    def _layouts(self, values: Values | None) -> dict[str, Layout]:
+    def layouts(self, values: Values | None = None) -> dict[str, Layout]:
         return {role: _layout_of(node, values) for role, node in self.nodes.items()}
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from .. import dispatch, library
+from ..calls import Call
 from ..decision import Decision
-from ..problem import Gpu
+from ..problem import Gpu, Problem
 from ..profiler.arena import Arena, RivalRunner
-from ..profiler.operands import OperandSet
+from ..profiler.operands import OperandSet, View
 from ..search.runoff import Rival
 from ..settings import Settings
-from . import buckets
+from . import buckets, recording
 from .describe import Gemm, Values
 from .ledger import Ledger
 from .nodes import CutlassChoice
@@ -27,7 +30,7 @@ def choices(
     axis, _ = buckets.varying(gemm)
     # All builds start before the first contest does.
     contests = {
-        limit: _contest(gemm, values, layout, gpu, settings, has_library=bool(aten))
+        limit: _bucket(gemm, values, layout, gpu, settings, has_library=bool(aten))
         for limit, values in buckets.buckets(gemm, settings.buckets).items()
     }
     decisions = {limit: finish() for limit, finish in contests.items()}
@@ -43,26 +46,45 @@ def choices(
         return None
     if winners == {"aten"} and library.can_run(replace(gemm.problem(), m=1)):
         return aten[:1]
-    table = [dispatch.Bucket(limit, d.problem, d.candidate) for limit, d in decisions.items()]
+    table = [
+        dispatch.Bucket(limit, d.problem, d.candidate, d.built_by) for limit, d in decisions.items()
+    ]
     spec = dispatch.spec_of(gemm.call, list(gemm.nodes), axis, table, has_library=bool(aten))
     nodes = list(gemm.nodes.values())
     return [CutlassChoice("cutlass_tune_dynamic", dispatch.DynamicGemm, spec, nodes, layout)]
 
 
-def _contest(
+def _bucket(
     gemm: Gemm, values: Values, layout: Any, gpu: Gpu, settings: Settings, *, has_library: bool
 ) -> Callable[[], Decision]:
-    ledger, problem, views = Ledger.current(), gemm.problem(values), gemm.views(values)
+    ledger, problem = Ledger.current(), gemm.problem(values)
+    if not isinstance(ledger.plan(problem, gpu, settings), str):
+        ledger.record(lambda: recording.item_of_gemm(gemm, values))
+    views = gemm.views(values)
+    return contest(gemm.call, problem, views, gpu, layout.device, settings, has_library)
+
+
+def contest(
+    call: Call,
+    problem: Problem,
+    views: Mapping[str, View],
+    gpu: Gpu,
+    device: torch.device,
+    settings: Settings,
+    has_library: bool,
+) -> Callable[[], Decision]:
+    """One bucket's. Its builds start at once, and the function does the rest."""
+    ledger = Ledger.current()
     plan = ledger.plan(problem, gpu, settings)
     if isinstance(plan, str):
         return lambda: Decision.skipped(problem, plan)
 
     def bind(operands: OperandSet) -> Callable[[], object]:
-        op = library.op_for(gemm.call, list(views), problem.dtype)
+        op = library.op_for(call, list(views), problem.dtype)
         return functools.partial(op, *map(operands.tensor, views.values()), out=operands.out)
 
     rivals = {}
     if has_library and library.can_run(problem):
         rivals[Rival("aten", f"aten {problem.op}")] = RivalRunner((*views.values(),), bind)
-    tuning, _ = ledger.tuning(Arena(problem, gpu, layout.device, views, rivals), plan, settings, [])
+    tuning, _ = ledger.tuning(Arena(problem, gpu, device, views, rivals), plan, settings, [])
     return tuning.finish

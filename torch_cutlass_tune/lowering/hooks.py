@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import utils
 from torch._inductor.choices import InductorChoices
-from torch._inductor.codecache import FxGraphCache, FxGraphHashDetails
+from torch._inductor.codecache import FxGraphCache, FxGraphHashDetails, GuardedCache
 from torch._inductor.graph import GraphLowering
 
-from .. import devices, fingerprint, store
+from .. import artifacts, devices, fingerprint, store
+from ..basis import bases_in
 from ..config import entries
 from ..config.snapshot import current_settings, is_enabled
 from . import backends, caches, fusion, idle, ledger, seam, vectors
@@ -22,6 +24,7 @@ from . import backends, caches, fusion, idle, ledger, seam, vectors
 def install() -> None:
     entries.set_default(entries.FINGERPRINT, fingerprint.sources())
     caches.watch_for_fresh_cache()
+    artifacts.hook_saving()
     vectors.hook_decomposition()
     _hook_choices()
     _hook_lowering()
@@ -29,6 +32,7 @@ def install() -> None:
     _hook_cache_key()
     _hook_graph_cache()
     _hook_autograd_cache()
+    _hook_lookup()
 
 
 def _hook_choices() -> None:
@@ -102,25 +106,41 @@ def _hook_graph_cache() -> None:
 
     @functools.wraps(stock)
     def save_graph(key: str, compiled_graph: Any, *args: Any, **kwargs: Any) -> None:
-        if not _is_provisional(compiled_graph):
+        if ledger.PROVISIONAL not in _code_of(compiled_graph):
             stock(key, compiled_graph, *args, **kwargs)
 
     FxGraphCache._save_graph = staticmethod(save_graph)
 
 
 def _hook_autograd_cache() -> None:
-    # With `bundled_autograd_cache` its entries hold the graphs themselves, not their keys.
     cache: Any = AOTAutogradCache
     stock = cache.save
 
     @functools.wraps(stock)
     def save(key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
-        graphs = (getattr(half, "result", None) for half in (entry.compiled_fw, entry.compiled_bw))
-        if not any(map(_is_provisional, graphs)):
+        if ledger.PROVISIONAL not in _code_of(entry):
             stock(key, entry, *args, **kwargs)
 
     cache.save = staticmethod(save)
 
 
-def _is_provisional(compiled_graph: Any) -> bool:
-    return ledger.PROVISIONAL in (getattr(compiled_graph, "source_code", None) or "")
+def _hook_lookup() -> None:
+    cache: Any = GuardedCache  # the base of both graph caches
+    stock = cache.iterate_over_candidates.__func__
+
+    @functools.wraps(stock)
+    def iterate_over_candidates(cls: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        for candidate in stock(cls, *args, **kwargs):
+            bases = bases_in(_code_of(candidate[0])) if is_enabled() else []
+            settings = bases and caches.compile_settings()
+            if not settings or all(basis.holds(settings) for basis in bases):
+                yield candidate
+
+    cache.iterate_over_candidates = classmethod(iterate_over_candidates)
+
+
+def _code_of(cached: Any) -> str:
+    """With `bundled_autograd_cache`, an autograd entry holds its graphs, and not their keys."""
+    halves = (getattr(cached, name, None) for name in ("compiled_fw", "compiled_bw"))
+    graphs = (cached, *(getattr(half, "result", None) for half in halves))
+    return "\n".join(getattr(graph, "source_code", None) or "" for graph in graphs)

@@ -16,4 +16,5 @@ def note_graph() -> None:
         warn_once(
             "no GEMM is tuned, because graphs are compiled without max-autotune: pass "
             'mode="max-autotune" to torch.compile, or call torch_cutlass_tune.enable(always=True)'
+            " or `cutlass-tune run --always`"
         )

@@ -16,9 +16,11 @@ from ..decision import Decision
 from ..entrants import entrants
 from ..problem import Gpu, Problem
 from ..profiler.arena import Arena
+from ..record import Item
 from ..search.plan import Plan
 from ..settings import Settings
 from ..tuner import Tuning
+from . import recording
 from .caches import compile_settings
 from .nodes import RUNTIME, write_at_top
 from .site import Site
@@ -44,8 +46,11 @@ class Ledger:
         self._templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
         self.is_lent = False
-        self.uses_graphs = compile_settings().uses_graphs
+        settings = compile_settings()
+        self.uses_graphs = settings.uses_graphs
         """Of the user's graph, also while it is lent to one that is compiled without."""
+        self._record_file = settings.record_file
+        self._recorded: list[Item] = []
         schedule = graph._update_scheduler
 
         # Only after scheduling is every winner known, and is there a module to write into.
@@ -78,6 +83,10 @@ class Ledger:
                 self._templates.add(choices)
         return self._tunings[key], functools.partial(self._templates.compile, settings)
 
+    def record(self, item: Callable[[], Item]) -> None:
+        if self._record_file:
+            self._recorded.append(item())
+
     def add(self, site: Site) -> None:
         self._gemms.append(site)
 
@@ -104,5 +113,9 @@ class Ledger:
             if is_python:
                 text = json.dumps(decision.to_dict())
                 write_at_top(graph.wrapper_code, f"{RUNTIME}.restore({text!r})")
-        if any(tuning.provisional for tuning in self._tunings.values()):
+        for basis in filter(None, (tuning.basis for tuning in self._tunings.values())):
+            write_at_top(graph.wrapper_code, basis.comment)
+        if self._record_file and self._recorded:
+            recording.write(self._record_file, self._recorded)
+        if self._recorded or any(tuning.provisional for tuning in self._tunings.values()):
             write_at_top(graph.wrapper_code, PROVISIONAL)

@@ -21,7 +21,7 @@ from ..kernels import operands
 from ..problem import Gpu
 from ..profiler.arena import Arena
 from ..search.plan import Plan
-from . import backends, describe, dynamic, rivals
+from . import backends, describe, dynamic, recording, rivals
 from .caches import compile_settings
 from .deferred import DeferredChoice, can_defer
 from .ledger import Ledger
@@ -87,15 +87,19 @@ def _resolve(choices: list[Any]) -> list[Any]:
     aten = [choice for choice in contenders if isinstance(choice, ExternKernelCaller)]
     gemm, gpu, settings = entry.gemm, entry.gpu, entry.settings
 
+    untuned = listed or stock
+    if settings.record_file and library.can_run(gemm.problem()):  # a recording run times nothing
+        untuned = [c for c in stock if isinstance(c, ExternKernelCaller)][:1] or untuned
+
     reason = entry.refusal or rivals.refusal(contenders)
     if not reason and contenders and not aten and not gemm.is_static:
         reason = "with dynamic shapes our one rival is ATen, which is not among the backends"
     if reason or isinstance(gpu, str):
         Ledger.current().add_settled(Decision.skipped(gemm.problem(), str(reason)))
-        return listed or stock
+        return untuned
     if gemm.is_static:
-        return _contest(entry, gpu, contenders, stock) or listed or stock
-    return dynamic.choices(gemm, entry.layout, gpu, settings, aten) or listed or stock
+        return _contest(entry, gpu, contenders, stock) or untuned
+    return dynamic.choices(gemm, entry.layout, gpu, settings, aten) or untuned
 
 
 def _contest(entry: Entry, gpu: Gpu, contenders: list[Any], stock: list[Any]) -> list[Any] | None:
@@ -103,6 +107,7 @@ def _contest(entry: Entry, gpu: Gpu, contenders: list[Any], stock: list[Any]) ->
     ledger, problem = Ledger.current(), entry.gemm.problem()
     plan = ledger.plan(problem, gpu, entry.settings)
     assert isinstance(plan, Plan)
+    ledger.record(lambda: recording.item_of_gemm(entry.gemm))
     if not library.can_run(problem):
         contenders = [choice for choice in contenders if not isinstance(choice, ExternKernelCaller)]
     named = rivals.by_name(contenders)

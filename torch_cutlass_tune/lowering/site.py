@@ -54,7 +54,8 @@ class Site:
         choices = {rival.name: choice for rival, choice in self._rivals.items()}
         if (candidate := self._decision.candidate) is not None:
             problem = self.arena.problem
-            runner, spec = runtime.runner_of(problem), runtime.spec_of(problem, candidate)
+            runner = runtime.runner_of(problem)
+            spec = runtime.spec_of(problem, candidate, self._decision.built_by)
             choices[str(candidate)] = CutlassChoice(
                 candidate.kernel, runner, spec, self._operands, self.layout
             )

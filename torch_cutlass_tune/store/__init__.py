@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from .. import locks
-from ..decision import Decision
 from ..files import digest, write_to_cache
 from .entry import FORMAT, Conditions, Entry, Key, read
 
@@ -18,21 +17,26 @@ __all__ = ["FORMAT", "Conditions", "Entry", "Key", "read"]
 _RECENT = 256  # keys; reading a whole store that has grown for years would take seconds
 
 
-def load(cache_dir: Path, key: Key, conditions: Conditions) -> Decision | None:
-    entry = read(_path(cache_dir, key, conditions))
-    if entry is None or (entry.key, entry.conditions) != (key, conditions):
-        return None
-    return replace(entry.decision, source="stored")
+def load(cache_dir: Path, key: Key, conditions: Conditions) -> Entry | None:
+    entry = read(path_of(cache_dir, key.name, conditions.name))
+    return entry if entry and (entry.key, entry.conditions) == (key, conditions) else None
 
 
-def save(cache_dir: Path, entry: Entry) -> None:
-    path = _path(cache_dir, entry.key, entry.conditions)
-    write_to_cache(cache_dir, path, entry.to_json().encode())
+def save(cache_dir: Path, entry: Entry) -> bool:
+    """Whether it is there afterwards. A read-only cache that has it already is no fault."""
+    if load(cache_dir, entry.key, entry.conditions) == entry:
+        return True
+    path = path_of(cache_dir, entry.key.name, entry.conditions.name)
+    return write_to_cache(cache_dir, path, json.dumps(entry.to_fields(), indent=1).encode())
+
+
+def path_of(cache_dir: Path, key_name: str, conditions_name: str) -> Path:
+    return cache_dir / "decisions" / key_name / f"{conditions_name}.json"
 
 
 def entries(cache_dir: Path, key: Key) -> list[Entry]:
     """Those for one key, under any conditions."""
-    found = (read(path) for path, _ in _listing(_directory(cache_dir, key), ".json"))
+    found = (read(path) for path, _ in _listing(cache_dir / "decisions" / key.name, ".json"))
     return [entry for entry in found if entry is not None and entry.key == key]
 
 
@@ -61,14 +65,6 @@ def contents(cache_dir: Path) -> str:
 def lock(cache_dir: Path, key: Key, patience_s: float) -> contextlib.AbstractContextManager[bool]:
     """Held while a key is tuned, so that processes which start together tune it once."""
     return locks.one_of([cache_dir / "locks" / f"{key.name}.lock"], patience_s)
-
-
-def _directory(cache_dir: Path, key: Key) -> Path:
-    return cache_dir / "decisions" / key.name
-
-
-def _path(cache_dir: Path, key: Key, conditions: Conditions) -> Path:
-    return _directory(cache_dir, key) / f"{digest(asdict(conditions))}.json"
 
 
 def _listing(directory: Path, suffix: str) -> list[tuple[Path, int]]:

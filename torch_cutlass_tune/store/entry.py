@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..decision import Decision
 from ..files import digest
 from ..problem import Problem
@@ -50,6 +52,10 @@ class Conditions:
     rivals: str
     """The hash of the names of the stock choices in the contest."""
 
+    @property
+    def name(self) -> str:
+        return digest(asdict(self))
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -57,64 +63,79 @@ class Entry:
     conditions: Conditions
     decision: Decision
 
-    def to_json(self) -> str:
-        fields = {
+    def to_fields(self) -> dict[str, Any]:
+        return {
             "format": FORMAT,
             "gpu": self.key.gpu,
             "sms": self.key.sms,
             "conditions": asdict(self.conditions),
             "decision": self.decision.to_dict(),
         }
-        return json.dumps(fields, indent=1)
+
+    @classmethod
+    def from_fields(cls, fields: Any) -> Entry:
+        """``ValueError`` says why they are no entry."""
+        try:
+            stored = msgspec.convert(_migrated(fields), _Stored)
+        except (KeyError, TypeError, AttributeError, OverflowError) as error:
+            raise ValueError(f"a field is missing or malformed ({error})") from None
+        decision = stored.decision
+        _check(decision)
+        return cls(Key(decision.problem, stored.gpu, stored.sms), stored.conditions, decision)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    gpu: str
+    sms: int
+    conditions: Conditions
+    decision: Decision
+
+
+class LaterFormatError(ValueError):
+    """A later release wrote the entry."""
+
+
+def parse(content: bytes) -> Entry:
+    """``ValueError`` says why it is no entry."""
+    try:
+        return Entry.from_fields(json.loads(content))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def read(path: Path) -> Entry | None:
     """The entry in a file, unless the file is missing, damaged or of a later format."""
     try:
-        fields = json.loads(path.read_bytes())
-        if fields["format"] not in range(1, FORMAT + 1):
-            return None
-        conditions = dict(fields["conditions"])
-        search: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in dict(conditions["search"]).items()
-        }
-        # Other fields that an earlier format lacks have defaults which describe it.
-        if fields["format"] < 3:
-            conditions["kernels"] = conditions["tuner"] = conditions.pop("sources")
-            search |= {"basin_probes": False, "max_refine_iters": 0}
-        decision = Decision.from_dict(fields["decision"])
-        entry = Entry(
-            Key(decision.problem, fields["gpu"], fields["sms"]),
-            Conditions(**{**conditions, "search": Search(**search)}),
-            decision,
-        )
-        hash(entry)  # fails for a list or an object in the place of a plain value
-        return entry if _is_sound(entry) else None
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ):
+        return parse(path.read_bytes())
+    except (OSError, ValueError):
         return None
 
 
-def _is_sound(entry: Entry) -> bool:
-    """Whether all that is computed with has the right type and range."""
-    decision, problem = entry.decision, entry.key.problem
-    sizes = (problem.batch, problem.m, problem.n, problem.k)
+def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """Other fields that an earlier format lacks have defaults which describe it."""
+    if fields["format"] > FORMAT:
+        raise LaterFormatError(
+            f"it has format {fields['format']}, and this release reads up to {FORMAT}: "
+            "upgrade torch-cutlass-tune"
+        )
+    if fields["format"] >= 3:
+        return fields
+    old = fields["conditions"]
+    search = old["search"] | {"basin_probes": False, "max_refine_iters": 0}
+    hashes = dict.fromkeys(("kernels", "tuner"), old["sources"])
+    return fields | {"conditions": old | hashes | {"search": search}}
+
+
+def _check(decision: Decision) -> None:
+    """That all that is computed with is in range."""
+    problem, finalists = decision.problem, decision.finalists
     times = [m.time_us for m in decision.measured]
-    times += [time for f in decision.finalists for time in (f.time_us, f.spaced_time_us)]
-    names = [entry.conditions.toolchain, decision.reason, *(f.name for f in decision.finalists)]
-    names += [name for m in decision.measured for name in (m.family, m.kernel)]
-    return (
-        all(type(size) is int and size > 0 for size in sizes)
-        and all(math.isfinite(time) and time > 0 for time in times)
-        and all(math.isfinite(f.noise_us + f.host_us) for f in decision.finalists)
-        and all(isinstance(name, str) for name in names)
-        and any(finalist.name == decision.choice for finalist in decision.finalists)
-    )
+    times += [time for f in finalists for time in (f.time_us, f.spaced_time_us)]
+    others = [decision.tuning_seconds, *(x for f in finalists for x in (f.noise_us, f.host_us))]
+    if not all(0 < size < 2**63 for size in (problem.batch, problem.m, problem.n, problem.k)):
+        raise ValueError("a size is out of range")
+    if not all(0 < time < math.inf for time in times) or not all(0 <= x < math.inf for x in others):
+        raise ValueError("a time is out of range")
+    if not any(finalist.name == decision.choice for finalist in finalists):
+        raise ValueError("its winner is not among its finalists")

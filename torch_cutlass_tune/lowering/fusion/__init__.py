@@ -19,7 +19,7 @@ from .. import describe
 from ..caches import compile_settings
 from ..ledger import Ledger
 from ..pins import MARK, Pin
-from .contest import Contest
+from .contest import Brief, Contest
 from .flow import Flow, value_of
 from .products import Gemm
 from .regions import find_regions
@@ -49,19 +49,19 @@ def fuse_epilogues(lowering: Any) -> None:
         warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
         return
     contests = [
-        Contest(region, flow, gpus[device], settings)
+        (region, Contest(Brief.of(region, flow), gpus[device], settings))
         for region in regions
         if (device := value_of(region.inputs[0]).device) in gpus
     ]
-    outcomes = [(contest, contest.outcome()) for contest in contests]
+    outcomes = [(region, contest.gpu, contest.outcome()) for region, contest in contests]
     # From the back, since a region's inputs may be nodes that an earlier one replaces.
-    for contest, decision in reversed(outcomes):
+    for region, gpu, decision in reversed(outcomes):
         if decision.candidate is not None:
-            rewrite(graph, contest.region, decision, contest.gpu, settings.search)
+            rewrite(graph, region, decision, gpu, settings.search)
         else:
-            for gemm in contest.region.products.gemms:
+            for gemm in region.products.gemms:
                 gemm.node.meta[MARK] = Pin(decision.winner, decision)
-    if winners := [contest.region for contest, decision in outcomes if decision.candidate]:
+    if winners := [region for region, _, decision in outcomes if decision.candidate]:
         erase_replaced(graph, winners)
         stable_topological_sort(graph)
         lowering.garbage_collect_values = False  # its list of last uses is out of date

@@ -2,54 +2,92 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from ... import library
+from torch.fx import Node
+
+from ... import library, record
 from ...decision import Backend, Decision
+from ...journal import warn_once
 from ...problem import Gpu, Problem
 from ...profiler.arena import FACTORS, Arena
 from ...search.runoff import Rival
 from ...settings import Settings
-from .. import backends, describe
+from .. import backends, describe, recording
 from ..ledger import Ledger
 from ..pins import MARK, Pin
 from .alternatives import Alternative, view_of
-from .extract import Surroundings
-from .flow import Flow, value_of
+from .extract import Excerpt, Surroundings
+from .flow import Flow, layout_of, value_of
+from .programs import program_of
 from .regions import Region
+
+
+@dataclass(frozen=True)
+class Brief:
+    """All that a contest needs of the graph."""
+
+    problem: Problem
+    operands: Sequence[Node]
+    written: Sequence[Node]
+    whole: Callable[[Mapping[str, object]], Excerpt]
+    sequel: Excerpt
+
+    @classmethod
+    def of(cls, region: Region, flow: Flow) -> Brief:
+        around = Surroundings(region, flow)
+        problem = region.traced_problem(around.description)
+        return cls(problem, region.inputs, region.written, around.whole, around.sequel)
+
+    def recorded(self) -> record.Item:
+        whole = self.whole({})
+        nodes = dict.fromkeys([*self.operands, *self.written, *whole.inputs, *self.sequel.inputs])
+        places = {node: place for place, node in enumerate(nodes)}
+        fusion = record.Fusion(
+            list(map(layout_of, nodes)),
+            [places[node] for node in self.operands],
+            [places[node] for node in self.written],
+            program_of(whole, places),
+            program_of(self.sequel, places),
+        )
+        return recording.item_of(self.problem, fusion=fusion)
 
 
 class Contest:
     """Its builds start at once, and ``outcome`` does the rest."""
 
-    def __init__(self, region: Region, flow: Flow, gpu: Gpu, settings: Settings) -> None:
-        self.region, self.gpu = region, gpu
-        around = Surroundings(region, flow)
-        self._problem = region.traced_problem(around.description)
+    def __init__(self, brief: Brief, gpu: Gpu, settings: Settings) -> None:
+        self.gpu = gpu
+        self._problem = brief.problem
         ledger = Ledger.current()
         plan = ledger.plan(self._problem, gpu, settings)
         if isinstance(plan, str):
             self._tuning = None
             self._refusal = plan
             return
+        try:
+            ledger.record(brief.recorded)
+        except ValueError as error:
+            warn_once(f"{self._problem} is recorded only as a GEMM alone: {error}")
 
         rivals = {
             Rival(backend, f"{backend} + pointwise"): Alternative(
-                around.whole({MARK: Pin(backend)}), backend
+                brief.whole({MARK: Pin(backend)}), backend
             )
             for backend in _rival_backends(self._problem, settings)
         }
-        has_sequel = bool(rivals) and around.sequel.computes
-        sequel = Alternative(around.sequel, written=region.written) if has_sequel else None
+        has_sequel = bool(rivals) and brief.sequel.computes
+        sequel = Alternative(brief.sequel, written=brief.written) if has_sequel else None
         self._alternatives = [*rivals.values(), *filter(None, [sequel])]
 
         roles = list(FACTORS[: 1 + self._problem.products])
-        roles += [f"side {index}" for index in range(len(region.sides))]
+        roles += [f"side {index}" for index in range(len(brief.operands) - len(roles))]
         arena = Arena(
             self._problem,
             gpu,
-            value_of(region.inputs[0]).device,
-            dict(zip(roles, map(view_of, region.inputs), strict=True)),
+            value_of(brief.operands[0]).device,
+            dict(zip(roles, map(view_of, brief.operands), strict=True)),
             {rival: alternative.runner for rival, alternative in rivals.items()},
             sequel.runner if sequel else None,
         )

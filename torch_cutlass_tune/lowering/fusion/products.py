@@ -26,13 +26,13 @@ from .flow import (
     viewed_by,
 )
 
-_GEMMS: tuple[Any, ...] = (
+GEMMS: tuple[Any, ...] = (
     aten.mm.default,
     aten.addmm.default,
     aten.bmm.default,
     aten.baddbmm.default,
 )
-_GEMMS += (aten.mm.dtype, aten.bmm.dtype, aten._int_mm.default, aten._scaled_mm.default)
+GEMMS += (aten.mm.dtype, aten.bmm.dtype, aten._int_mm.default, aten._scaled_mm.default)
 _ORDERS = {
     **dict.fromkeys(("addmm", "baddbmm"), ("bias", "a", "b")),
     "scaled_mm": ("a", "b", *SCALES, "bias"),
@@ -53,7 +53,7 @@ class Gemm:
 
     @classmethod
     def of(cls, node: Node) -> Gemm | None:
-        if node.target not in _GEMMS:
+        if node.target not in GEMMS:
             return None
         target: Any = node.target
         schema = target._schema

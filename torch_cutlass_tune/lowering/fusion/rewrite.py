@@ -79,7 +79,7 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
             lowering.empty_strided(x.shape, None, dtype=x.dtype, device=x.device) for x in others
         ]
         layout = ir.FixedLayout(last.device, last.dtype, list(last.shape))
-        spec = runtime.spec_of(problem, candidate)
+        spec = runtime.spec_of(problem, candidate, decision.built_by)
         kernel = FusedCall(layout, inputs, spec, whole_sides, results)
         return [*results, ir.TensorBox.create(kernel)]
 

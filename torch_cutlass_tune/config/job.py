@@ -1,0 +1,41 @@
+"""The environment of a process: what torchrun says in it, and what ``run`` passes on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int = 0
+    of: int = 1
+    on_host: int = 0
+    attempt: int = 0
+    """How often the launcher has restarted the job."""
+
+
+def rank() -> Rank:
+    """The only one, unless there is a job to join."""
+    if not all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        return Rank()
+    return Rank(*map(_number, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RESTART_COUNT")))
+
+
+def shares_host() -> bool:
+    return os.environ.get("LOCAL_WORLD_SIZE", "1") != "1"
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "").strip() or "0"
+    if not text.isdecimal():
+        raise ValueError(f"{variable} must be a number; got {text!r}")
+    return int(text)
+
+
+def environment_with(settings: Mapping[str, str], first_on_path: Path) -> dict[str, str]:
+    """For a new interpreter. ``settings`` are the variables to add."""
+    path = os.pathsep.join(filter(None, [str(first_on_path), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, **settings, "PYTHONPATH": path}

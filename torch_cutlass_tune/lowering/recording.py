@@ -1,0 +1,34 @@
+"""Notes a graph's contests for a record, while ``cutlass_tune_record_file`` is set."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from torch._inductor import config
+
+from .. import devices, record
+from ..documents import FileError
+from ..journal import warn_once
+from ..problem import Problem
+from . import describe
+
+
+def item_of(problem: Problem, **contest: Any) -> record.Item:
+    """With the settings that decide its key and its rivals."""
+    backends, is_max_autotune = config.max_autotune_gemm_backends, describe.is_max_autotune()
+    return record.Item(problem, backends, is_max_autotune, devices.reserved_sms(), **contest)
+
+
+def item_of_gemm(gemm: describe.Gemm, bucket: describe.Values | None = None) -> record.Item:
+    contest = {"call": gemm.call, "operands": gemm.layouts(bucket), "is_bucket": bucket is not None}
+    return item_of(gemm.problem(bucket), **contest)
+
+
+def write(path: Path, items: list[record.Item]) -> None:
+    try:
+        record.add(path, items)
+    except FileError as error:
+        warn_once(f"GEMMs are neither tuned nor recorded: {error}")
+    else:
+        warn_once(f"GEMMs are recorded in {path}, and not tuned: give it to `cutlass-tune tune`")

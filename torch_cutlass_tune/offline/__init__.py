@@ -1,0 +1,1 @@
+"""Tuning ahead of a program's run: what the commands ``run``, ``tune`` and ``cache`` do."""

@@ -1,0 +1,122 @@
+"""Tunes a list of tasks into the store, alone or divided among the ranks of a job.
+
+No rank waits for another. Each first takes the tasks that nobody has claimed. It then collects the
+others' results, and does for itself what is still missing, since its owner may be dead. So every
+rank ends with every decision, and as the first writer wins, with the same ones.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import msgspec
+import torch
+
+from .. import devices, journal, peers, store, tuner
+from ..config.job import Rank
+from ..decision import Decision
+from ..files import digest
+from ..lowering.arms import plain_misses
+from ..peers import Outcome
+from ..problem import Gpu
+from ..settings import Settings
+from .tasks import Task
+
+Status = Literal["tuned", "stored", "failed"]
+"""``stored`` was there before, and with ``failed`` the store still lacks it."""
+
+
+@dataclass(frozen=True)
+class Result:
+    task: str
+    status: Status
+    winner: str | None
+    choice: str | None
+    reason: str
+    seconds: float
+    rank: int
+
+
+@dataclass(frozen=True)
+class _Done:
+    result: Result
+    outcomes: list[Outcome]
+
+
+def work_through(
+    tasks: Sequence[Task], device: torch.device, gpu: Gpu, settings: Settings, rank: Rank
+) -> Iterator[Result]:
+    """One result for each task. Raises ``MissError`` if ``cutlass_tune_on_miss`` asks for it."""
+
+    def key(stage: str, task: Task) -> str:
+        return f"{stage}/{digest([rank.attempt, gpu.name, gpu.sms, task.identity])}"
+
+    def do(task: Task) -> Result:
+        done = _do(task, device, settings, rank)
+        peers.offer(key("done", task), msgspec.json.encode(done))
+        return done.result
+
+    mine, theirs = str(rank.number).encode(), []
+    for task in tasks:
+        if peers.offer(key("claim", task), mine) == mine:
+            yield do(task)
+        else:
+            theirs.append(task)
+
+    while theirs:
+        missing = []
+        for task in theirs:
+            if text := peers.peek(key("done", task)):
+                yield _kept(msgspec.json.decode(text, type=_Done), settings)
+            else:
+                missing.append(task)
+        theirs = missing
+        if theirs:
+            yield do(theirs.pop(rank.number % len(theirs)))  # idle ranks take different ones
+
+
+def _do(task: Task, device: torch.device, settings: Settings, rank: Rank) -> _Done:
+    start, timings = time.monotonic(), journal.stats().timings
+    with tuner.watching() as settled:
+        try:
+            with plain_misses():
+                decisions = task.hold(device)
+        except tuner.MissError:
+            raise
+        except Exception as error:  # one task must not cost the others
+            cause = "out of GPU memory" if devices.is_out_of_memory(error) else repr(error)
+            decisions, settled = [], {}
+        else:
+            cause = "Inductor did not run it as a GEMM"
+    outcomes = list(settled.values())
+    unfinished = [outcome.entry.decision for outcome in outcomes if outcome.provisional]
+    unfinished += [decision for decision in decisions if decision.source == "skipped"]
+    seconds = round(time.monotonic() - start, 2)
+
+    if unfinished or not decisions:
+        reason = _why_unfinished(unfinished[0]) if unfinished else cause
+        result = Result(task.name, "failed", None, None, reason, seconds, rank.number)
+    else:
+        first = decisions[0]
+        status: Status = "tuned" if journal.stats().timings > timings else "stored"
+        result = Result(
+            task.name, status, first.winner, first.choice, first.reason, seconds, rank.number
+        )
+    done = _Done(result, [outcome for outcome in outcomes if not outcome.provisional])
+    return replace(done, result=_kept(done, settings))
+
+
+def _why_unfinished(decision: Decision) -> str:
+    passing = [failure for failure in decision.failures if failure.may_pass]
+    if decision.source == "skipped" or not passing:
+        return decision.reason
+    return f"{passing[0].name}: {passing[0].kind}: {passing[0].detail}"
+
+
+def _kept(done: _Done, settings: Settings) -> Result:
+    if all(store.save(settings.cache_dir, outcome.entry) for outcome in done.outcomes):
+        return done.result
+    return replace(done.result, status="failed", reason=f"cannot write to {settings.cache_dir}")

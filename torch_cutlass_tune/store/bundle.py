@@ -1,0 +1,114 @@
+"""Decisions and binaries as one piece: an export. docs/deployment.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from .. import fingerprint, store
+from ..build import cache
+from ..build.source import Binary, Source
+from ..calls import OPS
+from ..documents import FileError, Kind, read_bytes
+from ..kernels import FAMILIES, source_of
+from .entry import Entry
+
+KIND = Kind("export", 1)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A file of the cache's ``binaries``."""
+
+    name: str
+    symbol: str
+    sha256: str
+    binary: Binary
+
+    @classmethod
+    def of(cls, path: Path, source: Source, binary: Binary) -> Packed:
+        return cls(path.name, source.symbol, hashlib.sha256(binary.code).hexdigest(), binary)
+
+    def __post_init__(self) -> None:
+        if not cache.NAME.fullmatch(self.name) or not re.fullmatch(r"\w+", self.symbol, re.ASCII):
+            raise ValueError(f"{self.name!r}, with {self.symbol!r}, does not name a binary of ours")
+        if hashlib.sha256(self.binary.code).hexdigest() != self.sha256:
+            raise ValueError(f"{self.name} does not match its checksum")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    entries: list[Entry]
+    binaries: list[Packed] = field(default_factory=list)
+
+    def dumps(self) -> bytes:
+        return KIND.dumps(
+            decisions=[entry.to_fields() for entry in self.entries],
+            binaries=msgspec.to_builtins(self.binaries),
+        )
+
+    @classmethod
+    def loads(cls, content: bytes, origin: object) -> Bundle:
+        """All of it is checked before any of it is used."""
+        fields = KIND.loads(content, origin)
+        try:
+            body = msgspec.convert(fields, _Body)
+        except msgspec.ValidationError as error:
+            raise FileError(f"{origin} is damaged: {error}") from None
+        entries = []
+        for place, entry in enumerate(body.decisions, 1):
+            try:
+                entries.append(_vetted(Entry.from_fields(entry)))
+            except ValueError as error:
+                raise FileError(f"{origin} cannot be used: decision {place}: {error}") from None
+        return cls(entries, body.binaries)
+
+    @classmethod
+    def read(cls, path: Path) -> Bundle:
+        return cls.loads(read_bytes(path), path)
+
+    def install(self, cache_dir: Path) -> bool:
+        """Whether all is there afterwards. Binaries go first, so no decision is seen without."""
+        paths = [cache.directory(cache_dir) / packed.name for packed in self.binaries]
+        for path, packed in zip(paths, self.binaries, strict=True):
+            if cache.load(path) is None:
+                cache.save(path, packed.symbol, packed.binary)
+        return all(map(cache.load, paths)) and all(
+            store.save(cache_dir, entry) for entry in self.entries
+        )
+
+
+@dataclass(frozen=True)
+class _Body:
+    decisions: list[dict[str, Any]]
+    binaries: list[Packed]
+
+
+def is_current(entry: Entry) -> bool:
+    """Whether it is about this release's kernels. Any other is only good for a warm start."""
+    return entry.conditions.kernels == fingerprint.kernels()
+
+
+def sources(entry: Entry) -> Iterator[Source]:
+    """Of all our finalists: a fusion's contest or other settings may pick any of them."""
+    names = {finalist.name for finalist in entry.decision.finalists}
+    for measurement in entry.decision.measured:
+        if str(measurement) in names:
+            if measurement.family not in FAMILIES:
+                raise ValueError(f"there is no kernel family {measurement.family!r}")
+            yield source_of(measurement.candidate, entry.key.problem)
+
+
+def _vetted(entry: Entry) -> Entry:
+    problem = entry.key.problem
+    if problem.dtype not in OPS.get(problem.op, ()):
+        raise ValueError(f"{problem.op!r} in {problem.dtype!r} is not a GEMM that is tuned")
+    if is_current(entry):
+        list(sources(entry))  # raises for a name that spells no kernel
+    return entry
