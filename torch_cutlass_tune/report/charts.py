@@ -17,6 +17,7 @@ from typing import NamedTuple
 from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from .text import clipped
 
@@ -72,8 +73,9 @@ def to_svg(chart: Chart) -> str:
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         _figure(chart).savefig(text, format="svg", transparent=True, metadata=no_metadata)
     svg = text.getvalue()
-    # Groups are numbered afresh in each figure, and a page must not repeat an id.
-    return re.sub(r'<g id="\w+"', "<g", re.sub(r">\s*\n\s*<", "><", svg[svg.index("<svg") :]))
+    svg = re.sub(r">\s*\n\s*<", "><", svg[svg.index("<svg") :])
+    svg = re.sub(r'<g id="\w+"', "<g", svg)  # each figure numbers its groups from 1 again
+    return re.sub(r'(<a [^>]*) target="_blank"', r"\1", svg)  # links stay within the page
 
 
 def _figure(chart: Chart) -> Figure:
@@ -123,9 +125,13 @@ def _scale(axes: Axes, chart: Chart, values: list[float]) -> None:
 
 def _label(axes: Axes, index: int, lane: Lane) -> None:
     value = clipped(lane.value, _CHARACTERS // 2)
-    label = clipped(lane.label, _CHARACTERS - len(value) - 2)
+    label = clipped(lane.label, _CHARACTERS - len(value) - 3)
     across = axes.get_yaxis_transform()
-    axes.text(0.006, index - 0.27, label, transform=across, url=lane.link)
+    text = axes.text(0.006, index - 0.27, label, transform=across, url=lane.link, clip_on=True)
+    # Letters may be wider than was reckoned, and must still not hide the value.
+    room = Bbox.from_extents(0, 0, 1 - (len(value) + 2) / _CHARACTERS, 1)
+    text.set_clip_path(None)
+    text.set_clip_box(room.transformed(axes.transAxes))
     axes.text(1, index - 0.27, value, transform=across, ha="right", weight="bold")
 
 

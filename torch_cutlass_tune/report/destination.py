@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
+import stat
 from pathlib import Path
+
+from ..files import write_atomically
 
 _START = b"<!doctype html"
 
@@ -30,10 +31,5 @@ def refusal(path: Path, source: Path | None) -> str | None:
 
 def write(path: Path, page: str) -> None:
     target = Path(os.path.realpath(path))  # a link stays a link
-    # In a directory of its own the file gets the usual permissions, which mkstemp's would not.
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".cutlass-tune-") as directory:
-        partial = Path(directory, "page")
-        partial.write_text(page, "utf-8")
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
+    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o666
+    write_atomically(target, page.encode(), mode)

@@ -9,6 +9,7 @@ from dataclasses import asdict
 from ..files import digest
 from ..problem import Operand
 from ..store import Entry
+from ..store.bundle import is_current
 
 _HASH = 6  # characters
 
@@ -18,17 +19,21 @@ Facets = dict[str, str]
 def distinctions(entries: Sequence[Entry]) -> list[tuple[str, ...]]:
     """For each entry, phrases such as ``level 3``. There are none if its name is its own."""
     phrases: list[tuple[str, ...]] = [() for _ in entries]
-    names = [(entry.key.gpu, entry.key.sms, str(entry.key.problem)) for entry in entries]
-    # Each tier speaks only for those that the tiers before it have left alike.
+    # Each tier speaks only for those that the tiers before it have left alike. Of two entries
+    # for one problem, an outdated one is marked as such, and needs no more.
     for tier in (_layout, _search, _versions, _hashes):
+        groups = [
+            (e.key.gpu, e.key.sms, str(e.key.problem), said, tier is _layout or is_current(e))
+            for e, said in zip(entries, phrases, strict=True)
+        ]
         facets = [tier(entry) for entry in entries]
         seen = defaultdict(set)
-        for name, said, own in zip(names, phrases, facets, strict=True):
+        for group, own in zip(groups, facets, strict=True):
             for facet, value in own.items():
-                seen[name, said, facet].add(value)
+                seen[group, facet].add(value)
         phrases = [
-            (*said, *(f"{f} {value}" for f, value in own.items() if len(seen[name, said, f]) > 1))
-            for name, said, own in zip(names, phrases, facets, strict=True)
+            (*said, *(f"{facet} {own[facet]}" for facet in own if len(seen[group, facet]) > 1))
+            for group, said, own in zip(groups, phrases, facets, strict=True)
         ]
     return phrases
 
@@ -65,9 +70,9 @@ def _search(entry: Entry) -> Facets:
 def _versions(entry: Entry) -> Facets:
     conditions = entry.conditions
     return {
-        "torch": str(conditions.torch),
+        "torch": conditions.torch,
         "toolchain": conditions.toolchain,
-        "rivals": str(conditions.rivals)[:_HASH],
+        "rivals": conditions.rivals[:_HASH],
     }
 
 

@@ -24,7 +24,6 @@ _PHASES = {
     "probe": Series(_ORANGE, "s"),
     "refinement": Series(_GREEN, "^"),
     "warm_start": Series(_PURPLE, "D"),
-    "other": Series(_GREY, "X"),
 }
 _SWIZZLES = {
     f"swizzle {swizzle}": Series(colour, marker)
@@ -42,12 +41,10 @@ def speedups(rows: Sequence[Row]) -> Chart | None:
         if row.speedup is None or row.winner is row.library:
             lanes.append(_lane(row, "ATen won" if row.library else "no ATen", []))
         else:
-            series = "triton" if row.winner.backend == "triton" else "cutlass"
-            point = (words.OUTDATED if row.outdated else series, row.speedup)
+            point = (words.OUTDATED if row.outdated else row.winner.backend, row.speedup)
             lanes.append(_lane(row, words.figure(row.speedup, 2, "x"), [point]))
-    if not any(row.library for row in rows):
-        return None
-    return Chart(lanes, _WINNERS, 1, (1, 1.1), "{:g}x".format)
+    chart = Chart(lanes, _WINNERS, 1, (1, 1.1), "{:g}x".format)
+    return chart if any(row.library for row in rows) else None
 
 
 def candidates(rows: Sequence[Row]) -> Chart | None:
@@ -55,26 +52,23 @@ def candidates(rows: Sequence[Row]) -> Chart | None:
     for row in rows:
         if measured := row.entry.decision.measured:
             best = min(m.time_us for m in measured)
-            points = [
-                (m.phase if m.phase in _PHASES else "other", min(SLOWEST, _more(m.time_us / best)))
-                for m in measured
-            ]
+            points = [(m.phase, min(SLOWEST, _more(m.time_us / best))) for m in measured]
             lanes.append(_lane(row, f"{len(measured)} timed", points))
-    return Chart(lanes, _PHASES, 0, (0, 10), "{:+g}%".format) if lanes else None
+    return Chart(lanes, _PHASES, 0, (0, 10), _percent) if lanes else None
 
 
 def swizzles(rows: Sequence[Row]) -> Chart | None:
     lanes = []
     for row in rows:
         if effects := row.swizzle_effects:
-            points = [(f"swizzle {effects[0].baseline:g}", 0.0)]
-            points += [(f"swizzle {e.swizzle:g}", _more(e.time_ratio)) for e in effects]
+            points = [(f"swizzle {effects[0].baseline}", 0.0)]
+            points += [(f"swizzle {e.swizzle}", _more(e.time_ratio)) for e in effects]
             lanes.append(_lane(row, words.counted(sum(e.pairs for e in effects), "pair"), points))
-    return Chart(lanes, _SWIZZLES, 0, (-5, 5), "{:+g}%".format) if lanes else None
+    return Chart(lanes, _SWIZZLES, 0, (-5, 5), _percent) if lanes else None
 
 
 def failures(rows: Sequence[Row]) -> Chart | None:
-    kinds = Counter(str(f.kind) for row in rows for f in row.entry.decision.failures)
+    kinds = Counter(f.kind for row in rows for f in row.entry.decision.failures)
     lanes = [Lane(kind, str(count), [("failed", count)]) for kind, count in kinds.most_common()]
     series = {"failed": Series(_RED)}
     return Chart(lanes, series, 0, (0, 4), "{:g}".format, whole=True) if lanes else None
@@ -95,8 +89,9 @@ def repayments(rows: Sequence[Row]) -> Chart | None:
 
 
 def _lane(row: Row, value: str, points: Sequence[tuple[str, float]]) -> Lane:
-    notes = [*[words.OUTDATED] * row.outdated, *row.distinctions]
-    label = f"#{row.number} {words.problem(row)}" + (f" ({'; '.join(notes)})" if notes else "")
+    mark = f" ({words.OUTDATED})" * row.outdated  # first, since a long label loses its end
+    notes = f" ({'; '.join(row.distinctions)})" if row.distinctions else ""
+    label = f"#{row.number}{mark} {words.problem(row)}{notes}"
     return Lane(label, value, points, f"#decision-{row.number}")
 
 
@@ -106,6 +101,10 @@ def _bar(row: Row, text: str, value: float | None) -> Lane:
 
 def _more(ratio: float) -> float:
     return 100 * (ratio - 1)
+
+
+def _percent(change: float) -> str:
+    return f"{change:+g}%" if change else "0"
 
 
 def _short(count: float) -> str:

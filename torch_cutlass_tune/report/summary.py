@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from .. import fingerprint
 from ..decision import Finalist
 from ..search.verdict import TIE, without_graphs
 from ..store import Entry
+from ..store.bundle import is_current
 from .namesakes import distinctions
 from .swizzles import SwizzleEffect, swizzle_effects
 
@@ -80,30 +80,24 @@ def to_json(rows: Sequence[Row]) -> str:
     return json.dumps(json.loads(text, parse_constant=str), indent=1)
 
 
-def _is_outdated(entry: Entry) -> bool:
-    return entry.conditions.kernels != fingerprint.kernels()
-
-
 def _order(entry: Entry) -> tuple[object, ...]:
     key, problem = entry.key, entry.key.problem
-    names = (str(problem.op), str(problem.dtype))
     sizes = (problem.batch, problem.m, problem.n, problem.k)
     rest = (str(problem), repr(problem), len(entry.decision.measured), repr(entry.conditions))
-    return (str(key.gpu), str(key.sms), _is_outdated(entry), names, sizes, rest)
+    return (key.gpu, key.sms, not is_current(entry), problem.op, problem.dtype, sizes, rest)
 
 
 def _row(number: int, entry: Entry, phrases: tuple[str, ...]) -> Row:
     decision = entry.decision
     winner = next(f for f in decision.finalists if f.name == decision.choice)
-    seconds = decision.tuning_seconds
     return Row(
         number,
         entry,
         phrases,
-        _is_outdated(entry),
+        not is_current(entry),
         winner,
         winner if winner.backend == "aten" else _incumbent(decision.finalists),
-        seconds if isinstance(seconds, int | float) and 0 < seconds < math.inf else None,
+        decision.tuning_seconds or None,
         swizzle_effects(decision.measured),
     )
 

@@ -12,7 +12,7 @@ from rich.text import Text
 from . import words
 from .summary import Row, by_gpu
 
-_NARROWEST = 76  # columns; in fewer, rich would cut digits off
+_NARROWEST = 80  # columns; in fewer, a problem's sizes would be broken up
 
 
 def render(rows: Sequence[Row], width: int) -> str:
@@ -21,7 +21,8 @@ def render(rows: Sequence[Row], width: int) -> str:
     console = Console(file=text, width=max(width, _NARROWEST), height=1, color_system=None)
     # A Text is taken as it is, where a str would be read as markup.
     for group in by_gpu(rows):
-        console.print(Text(words.gpu(group[0])), _table(group), Text(words.totals(group)), "")
+        console.print(Text(words.gpu(group[0])), _table(group), Text(words.totals(group)))
+        console.line()
     for footnote in words.footnotes(rows):
         console.print(Text(footnote))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).rstrip()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .summary import Row
 from .text import clipped
 
-NOTHING = "No decisions are stored. Compile a model with max-autotune and the backend on first."
+NOTHING = "No decisions are stored. Tune a model first, or import an export."
 
 OUTDATED = "outdated"
 UNKNOWN = "unknown"
@@ -38,7 +38,7 @@ def notes(row: Row) -> list[str]:
 def winner(row: Row) -> str:
     """An alternative to a fused kernel goes by its name, lest it be taken for that kernel."""
     name, backend = row.winner.name, row.winner.backend
-    return clipped(name if name == f"{backend} + pointwise" else backend, 24)
+    return name if name == f"{backend} + pointwise" else backend
 
 
 def figure(value: float | None, decimals: int = 1, unit: str = "") -> str:
@@ -68,7 +68,7 @@ def cells(row: Row) -> dict[str, str]:
 
 
 def totals(rows: Sequence[Row]) -> str:
-    wins = Counter(clipped(row.winner.backend, 24) for row in rows)
+    wins = Counter(row.winner.backend for row in rows)
     text = f"{counted(len(rows), 'decision')}: "
     text += ", ".join(f"{backend} won {count}" for backend, count in wins.most_common())
     if known := [row.tuning_seconds for row in rows if row.tuning_seconds]:
@@ -95,6 +95,13 @@ def footnotes(rows: Sequence[Row]) -> list[str]:
         ),
     }
     return [text for text in applies if applies[text]]
+
+
+def why_no_swizzle_effects(rows: Sequence[Row]) -> str:
+    timed = {m.swizzle for row in rows for m in row.entry.decision.measured}
+    if len(timed) == 1:
+        return f"Only swizzle {timed.pop()} was timed"
+    return "No kernel was timed with more than one swizzle"
 
 
 def counted(count: int, noun: str) -> str:
