@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     packages=[*find_packages(include=["torch_cutlass_tune*"]), "torch_cutlass_tune.configs"],
+    py_modules=["pytest_cutlass_tune"],
     package_dir={"torch_cutlass_tune.configs": "configs"},
     package_data={
         "torch_cutlass_tune": ["py.typed"],

@@ -28,10 +28,21 @@ pytestmark = [
 
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
 
+PLUGIN_TEST = """
+import pytest_cutlass_tune
+from torch_cutlass_tune import config
+
+def test_presets():
+    assert pytest_cutlass_tune.__file__.startswith({site!r})
+    assert config.presets.CONFIGS.is_relative_to({site!r})
+    assert all(map(config.presets.load, config.presets.NAMES))
+    assert config.cutlass_tune_enabled and config.cutlass_max_profiling_configs == 1
+"""
+
 
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
@@ -51,16 +62,17 @@ def git_url_of(tree):
 
 
 @pytest.mark.parametrize("requirement_of", [wheel_of, git_url_of])
-def test_an_installed_copy_ranks_builds_and_has_its_workloads(requirement_of, tmp_path):
+def test_an_installed_copy_ranks_builds_and_has_its_configs_and_plugin(requirement_of, tmp_path):
     tree, site = tmp_path / "tree", tmp_path / "site"
     for name in ("torch_cutlass_tune", "configs"):
         shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.py", "pyproject.toml", "README.md", ".gitignore"):
+    for name in ("setup.py", "pyproject.toml", "pytest_cutlass_tune.py", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, tree)
     run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", site, requirement_of(tree))
     shutil.rmtree(tree)
-    for header in (ROOT / "torch_cutlass_tune").rglob("*.cuh"):
-        assert (site / header.relative_to(ROOT)).is_file()
+    for pattern in ("*.cuh", "*.html"):
+        for file in (ROOT / "torch_cutlass_tune").rglob(pattern):
+            assert (site / file.relative_to(ROOT)).is_file()
 
     environment = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
@@ -80,3 +92,9 @@ def test_an_installed_copy_ranks_builds_and_has_its_workloads(requirement_of, tm
     """
     output = run_python(script, cwd=tmp_path, **environment)
     assert output.split() == [str(site / "torch_cutlass_tune"), "1", "decode"]
+
+    (tmp_path / "test_installed.py").write_text(PLUGIN_TEST.format(site=str(site)))
+    # The entry point alone must load the plugin, and naming it as well must do no harm.
+    named = ["-p", "pytest_cutlass_tune"] if requirement_of is git_url_of else []
+    command = [sys.executable, "-m", "pytest", *named, "--cutlass-tune-preset=ci"]
+    assert "1 passed" in run(*command, cwd=tmp_path, env={**os.environ, **environment})
