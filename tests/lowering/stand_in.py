@@ -40,6 +40,7 @@ class StandIn:
             pool, "find_nvcc", lambda arch: Nvcc(Path(), (13, 0), "", None, "stand-in")
         )
         monkeypatch.setattr(devices, "identity", lambda device: f"stand-in-{id(self)}")
+        monkeypatch.setattr(devices, "own", lambda local_rank: torch.device("cpu"))
         monkeypatch.setattr(devices, "claim", lambda card: torch.device("cpu"))
         self.worker = InProcessWorker()
         monkeypatch.setattr(worker, "shared", self.worker)

@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import stat
-import tempfile
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -13,7 +12,7 @@ import torch
 
 from tests.helpers import H100, run_python
 from tests.lowering.stand_in import StandIn
-from torch_cutlass_tune import recall, store
+from torch_cutlass_tune import files, recall, store
 from torch_cutlass_tune.problem import Problem
 from torch_cutlass_tune.profiler.arena import Arena
 from torch_cutlass_tune.profiler.operands import View
@@ -106,7 +105,7 @@ def test_a_file_cut_short_is_tuned_again_and_mended(cache):
 def test_a_directory_that_takes_nothing_still_serves_and_warns(cache, code, monkeypatch, caplog):
     tuned(cache)
     refusal = Mock(side_effect=OSError(code, os.strerror(code)))
-    monkeypatch.setattr(tempfile, "mkstemp", refusal)
+    monkeypatch.setattr(files, "open", refusal, raising=False)
     monkeypatch.setattr("filelock.FileLock.acquire", refusal)
     assert [tuned(cache, cap=cap).source for cap in (4, 2, 2)] == ["stored", "tuned", "tuned"]
     assert caplog.text.count(os.strerror(code)) == 1

@@ -1,5 +1,6 @@
 """``cutlass-tune build``."""
 
+import json
 from concurrent.futures import as_completed
 from dataclasses import replace
 from typing import Annotated
@@ -40,6 +41,7 @@ def build(
     families: arguments.Families = None,
     cap: Annotated[int | None, typer.Option(help="In place of the setting.")] = None,
     swizzles: arguments.Swizzles = None,
+    as_json: arguments.Json = False,
 ) -> None:
     """Fill the cache with the kernels that tuning would build. Needs no GPU."""
     gpu, dtype = arguments.parse_arch(arch), arguments.parse_dtype(dtype)
@@ -59,7 +61,7 @@ def build(
         obstacle = pool.obstacle(source, settings)
         if not isinstance(obstacle, RejectedError | None):
             fail(f"nothing was built: {obstacle}", status=1)
-    _build_all(list(dict.fromkeys(sources)), settings)
+    _build_all(list(dict.fromkeys(sources)), settings, as_json)
 
 
 def _sources(problem: Problem, gpu: Gpu, settings: Settings, *, every: bool) -> list[Source]:
@@ -83,7 +85,7 @@ def _sources(problem: Problem, gpu: Gpu, settings: Settings, *, every: bool) -> 
     ]
 
 
-def _build_all(sources: list[Source], settings: Settings) -> None:
+def _build_all(sources: list[Source], settings: Settings, as_json: bool) -> None:
     built_before = journal.stats().builds
     pending = {pool.build(source, settings): source for source in sources}
     errors = []
@@ -91,10 +93,16 @@ def _build_all(sources: list[Source], settings: Settings) -> None:
         if error := done.exception():
             errors.append(error)
         outcome = str(error).partition("\n")[0] if error else _summary(done.result())
-        typer.echo(f"[{place}/{len(pending)}] {pending[done].symbol}: {outcome}")
+        typer.echo(f"[{place}/{len(pending)}] {pending[done].symbol}: {outcome}", err=as_json)
 
     usable, built = len(pending) - len(errors), journal.stats().builds - built_before
-    typer.echo(f"{usable} kernels are in {settings.cache_dir}, of which {built} were built now.")
+    if as_json:
+        counts = {"kernels": usable, "built": built, "failed": len(errors)}
+        typer.echo(json.dumps({"directory": str(settings.cache_dir), **counts}, indent=1))
+    else:
+        typer.echo(
+            f"{usable} kernels are in {settings.cache_dir}, of which {built} were built now."
+        )
     # Tuning does without a rejected kernel, but would try any other again.
     if not usable or not all(isinstance(error, RejectedError) for error in errors):
         fail(f"{len(errors)} kernels could not be built", status=1)

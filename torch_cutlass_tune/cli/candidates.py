@@ -20,7 +20,7 @@ def candidates(
     dtype: arguments.Dtype = "bf16",
     cap: Annotated[int | None, typer.Option(help="List at most this many.")] = None,
     swizzles: arguments.Swizzles = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON array.")] = False,
+    as_json: arguments.Json = False,
     families: arguments.Families = None,
 ) -> None:
     """List a GEMM's candidates, most promising first. Needs no GPU and builds nothing."""

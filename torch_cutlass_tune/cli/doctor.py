@@ -1,5 +1,6 @@
 """``cutlass-tune doctor``."""
 
+import json
 from collections.abc import Iterator
 
 import torch
@@ -23,7 +24,7 @@ Finding = tuple[bool, str]
 """Whether the thing is in order, and what it is or else the remedy."""
 
 
-def doctor() -> None:
+def doctor(as_json: arguments.Json = False) -> None:
     """Show what tuning needs on this machine, and the remedy for each thing that is missing."""
     settings = arguments.settings()
     gpu = devices.gpu_of(torch.device("cuda", 0))
@@ -36,6 +37,12 @@ def doctor() -> None:
         "nvcc": _nvcc(gpu),
         "cache": _cache(settings),
     }
+    if as_json:
+        checks = {name: {"ok": ok, "text": text} for name, (ok, text) in findings.items()}
+        typer.echo(
+            json.dumps({"checks": checks, "verdicts": [*_verdicts(gpu, settings)]}, indent=1)
+        )
+        return
     for name, (is_fine, text) in findings.items():
         typer.echo(f"{name:<9}{'ok' if is_fine else 'MISSING':<9}{text}")
     typer.echo("\n".join(["", *_verdicts(gpu, settings)]))

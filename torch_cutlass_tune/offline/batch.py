@@ -15,7 +15,7 @@ from typing import Literal
 import msgspec
 import torch
 
-from .. import devices, journal, peers, store, tuner
+from .. import devices, peers, store, tuner
 from ..config.job import Rank
 from ..decision import Decision
 from ..files import digest
@@ -51,11 +51,13 @@ def work_through(
 ) -> Iterator[Result]:
     """One result for each task. Raises ``MissError`` if ``cutlass_tune_on_miss`` asks for it."""
 
+    at_start = set(store.all_entries(settings.cache_dir))
+
     def key(stage: str, task: Task) -> str:
         return f"{stage}/{digest([rank.attempt, gpu.name, gpu.sms, task.identity])}"
 
     def do(task: Task) -> Result:
-        done = _do(task, device, settings, rank)
+        done = _do(task, device, settings, rank, at_start)
         peers.offer(key("done", task), msgspec.json.encode(done))
         return done.result
 
@@ -78,8 +80,10 @@ def work_through(
             yield do(theirs.pop(rank.number % len(theirs)))  # idle ranks take different ones
 
 
-def _do(task: Task, device: torch.device, settings: Settings, rank: Rank) -> _Done:
-    start, timings = time.monotonic(), journal.stats().timings
+def _do(
+    task: Task, device: torch.device, settings: Settings, rank: Rank, at_start: set[store.Entry]
+) -> _Done:
+    start = time.monotonic()
     with tuner.watching() as settled:
         try:
             with plain_misses():
@@ -101,7 +105,7 @@ def _do(task: Task, device: torch.device, settings: Settings, rank: Rank) -> _Do
         result = Result(task.name, "failed", None, None, reason, seconds, rank.number)
     else:
         first = decisions[0]
-        status: Status = "tuned" if journal.stats().timings > timings else "stored"
+        status: Status = "stored" if all(o.entry in at_start for o in outcomes) else "tuned"
         result = Result(
             task.name, status, first.winner, first.choice, first.reason, seconds, rank.number
         )

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..decision import Finalist
-from ..search.verdict import TIE, without_graphs
+from ..search.verdict import fastest, without_graphs
 from ..store import Entry
 from ..store.bundle import is_current
 from .namesakes import distinctions
@@ -104,8 +104,8 @@ def _row(number: int, entry: Entry, phrases: tuple[str, ...]) -> Row:
 
 def _incumbent(finalists: Sequence[Finalist]) -> Finalist | None:
     """The library's choice that the verdict had to beat, so that the ratio is the reason's."""
-    totals = {f: f.time_us + f.spaced_time_us for f in finalists if f.backend == "aten"}
-    return next((f for f in totals if totals[f] <= min(totals.values()) * (1 + TIE)), None)
+    library = [finalist for finalist in finalists if finalist.backend == "aten"]
+    return fastest(library) if library else None
 
 
 def _fields(row: Row) -> dict[str, Any]:

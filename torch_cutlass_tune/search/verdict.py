@@ -22,12 +22,12 @@ def verdict(finalists: Sequence[Finalist]) -> tuple[Finalist, str]:
     """The winner and the reason. ``finalists`` come in the order that breaks ties."""
     library, others = _sides(finalists)
     if not library:
-        winner = _fastest(others)
+        winner = fastest(others)
         return winner, f"fastest at {winner.time_us:.1f} us, with ATen not in the contest"
 
-    incumbent = _fastest(library)
+    incumbent = fastest(library)
     if challengers := [finalist for finalist in others if _displaces(finalist, incumbent)]:
-        winner = _fastest(challengers)
+        winner = fastest(challengers)
         speedup = incumbent.time_us / winner.time_us
         return winner, f"{winner.time_us:.1f} us, {speedup:.2f}x ATen's {incumbent.time_us:.1f} us"
 
@@ -49,7 +49,7 @@ def is_close(finalists: Sequence[Finalist]) -> bool:
     library, others = _sides(finalists)
     if not library:
         return False
-    incumbent = _fastest(library)
+    incumbent = fastest(library)
 
     def is_displaced(sign: int) -> bool:
         errors = {other: sign * _noise_us(other, incumbent) for other in others}
@@ -69,7 +69,7 @@ def launches_at_stake(winner: Finalist, finalists: Sequence[Finalist]) -> list[F
     library, _ = _sides(finalists)
     if winner.backend != "cutlass" or not library or winner.time_us > _OUTLASTS_ANY_LAUNCH_US:
         return []
-    return [winner, _fastest(library)]
+    return [winner, fastest(library)]
 
 
 def without_graphs(decision: Decision) -> Decision:
@@ -108,7 +108,7 @@ def _noise_us(one: Finalist, other: Finalist) -> float:
     return _STANDARD_ERRORS * math.hypot(one.noise_us, other.noise_us)
 
 
-def _fastest(finalists: Sequence[Finalist]) -> Finalist:
+def fastest(finalists: Sequence[Finalist]) -> Finalist:
     totals = [finalist.time_us + finalist.spaced_time_us for finalist in finalists]
     good_enough = min(totals) * (1 + TIE)
     return next(f for f, total in zip(finalists, totals, strict=True) if total <= good_enough)

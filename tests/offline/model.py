@@ -1,0 +1,37 @@
+"""A script that knows nothing of us: two training steps of an MLP, under DDP if it is a rank."""
+
+import json
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+torch.manual_seed(0)
+layers = [torch.nn.Linear(768, 3072), torch.nn.GELU(), torch.nn.Linear(3072, 768)]
+model = eager = torch.nn.Sequential(*layers).cuda().bfloat16()
+x = torch.randn(4096, 768, device="cuda", dtype=torch.bfloat16)
+if "RANK" in os.environ:
+    home = os.path.join(sys.argv[1], os.environ["RANK"])
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(home, "inductor")
+    os.environ["TORCHINDUCTOR_CUTLASS_TUNE_CACHE_DIR"] = os.path.join(home, "cache")
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+
+compiled = torch.compile(model, options={"max_autotune_gemm": True})
+compiled(x).sum().backward()
+with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    (y := compiled(x)).sum().backward()
+    torch.cuda.synchronize()
+with torch.no_grad():
+    torch.testing.assert_close(y, eager(x), rtol=0.02, atol=0.02)
+
+backend = sys.modules["torch_cutlass_tune"]
+facts = {
+    "kernels": sorted({e.name for e in profile.events() if e.name.startswith("cutlass_tune_")}),
+    "choices": [[str(d.problem), d.choice] for d in backend.decisions()],
+    "builds": backend.stats().builds,
+    "timings": backend.stats().timings,
+}
+with open(os.path.join(sys.argv[1], f"{os.environ.get('RANK', 'alone')}.json"), "w") as file:
+    json.dump(facts, file)

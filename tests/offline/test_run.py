@@ -1,0 +1,69 @@
+import json
+import textwrap
+
+import pytest
+
+from torch_cutlass_tune import record
+
+from .commands import COMMAND, in_new_process, refusal
+
+SCRIPT = """
+    import json, multiprocessing, os, sys
+    os.environ["TORCHINDUCTOR_MAX_AUTOTUNE"] = "1"  # read as torch is imported
+
+    def look():
+        import torch
+        torch.compile(lambda: None)
+        config = torch._inductor.config
+        names = ("cutlass_tune_enabled", "cutlass_tune_always", "cutlass_max_profiling_configs")
+        return [config.max_autotune, *(getattr(config, name) for name in names)]
+
+    if __name__ == "__main__":
+        import neighbour
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            child = pool.apply_async(look)
+            print(json.dumps([sys.argv[1:], os.environ.get("OWN_SITE"), look(), child.get()]))
+        sys.exit(3)
+"""
+
+
+def test_a_script_and_its_children_run_unchanged_with_the_backend_on(tmp_path, monkeypatch):
+    (script := tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
+    (tmp_path / "neighbour.py").touch()
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        "import os, sys\nif 'script.py' in sys.orig_argv[1]: os.environ['OWN_SITE'] = 'ran'"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+    words = ["--help", "--record", "a b"]
+    result = in_new_process(*COMMAND, "run", "--preset", "ci", "--always", script, *words, status=3)
+    assert json.loads(result.stdout) == [words, "ran", *[[True, True, True, 1]] * 2]
+
+
+def test_a_module_is_recorded_into_the_file_that_was_named(tmp_path):
+    (tmp_path / "program.py").write_text(
+        textwrap.dedent("""
+            import os, pytest, torch
+            from tests.lowering.stand_in import StandIn
+            StandIn(pytest.MonkeyPatch())
+            os.chdir("/")
+            torch.compile(lambda a: a @ a, mode="max-autotune")(torch.ones(64, 64).bfloat16())
+        """)
+    )
+    result = in_new_process(*COMMAND, "run", "--record", "r.json", "-m", "program", cwd=tmp_path)
+    (item,) = record.loads((tmp_path / "r.json").read_bytes(), "r.json")
+    assert str(item.problem) == "mm 64x64x64 bfloat16"
+    assert "recorded in" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["missing.py"], "there is no script"),
+        (["--preset", "fast", __file__], "a preset is one of"),
+        (["--record", __file__, __file__], "is not a cutlass-tune record"),
+        (["--record", "/no/such/r.json", __file__], "there is no directory"),
+    ],
+)
+def test_bad_input_is_refused_before_the_script_starts(words, cause):
+    assert cause in refusal("run", *words)

@@ -1,0 +1,105 @@
+import codecs
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import ROOT
+from torch_cutlass_tune.bench.workloads import load_cases
+from torch_cutlass_tune.documents import FileError
+from torch_cutlass_tune.offline import shapes
+from torch_cutlass_tune.offline.shapes import Shape
+
+CLEAN = (ROOT / "tests" / "data" / "shapes.csv").read_text()
+EXPECTED = [
+    Shape(8192, 2304, 768, bias=True),
+    Shape(16, 4096, 14336, dtype="float16"),
+    Shape(512, 512, 64, b=96, op="bmm"),
+    Shape(2048, 14336, 4096, op="swiglu"),
+]
+
+
+def read(text, **defaults):
+    return shapes.read(text if isinstance(text, bytes) else text.encode(), "f", **defaults).shapes
+
+
+@given(
+    delimiter=st.sampled_from([",", ";", "\t", ", ", "|"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    title=st.sampled_from(["", "Größen, März; v2", "sep=;", '"unclosed']),
+    blank=st.sampled_from([None, "", "  ", ",,,,,,", "# a comment"]),
+    case=st.sampled_from([str, str.upper, str.title]),
+    quote=st.sampled_from(["{}", '"{}"', " {} "]),
+)
+def test_a_table_reads_the_same_however_it_was_saved(
+    delimiter, newline, encoding, title, blank, case, quote
+):
+    lines = [title] * bool(title)
+    for line in CLEAN.splitlines():
+        lines.append(delimiter.join(quote.format(case(cell)) for cell in line.split(",")))
+        lines += [] if blank is None else [blank.replace(",", delimiter)]
+    assert read(newline.join(lines).encode(encoding)) == EXPECTED
+
+
+@pytest.mark.parametrize("size", ["4096", '"4,096"', "4 096", "4.096", "4096.0", "4_096", "04096"])
+def test_a_size_may_be_written_as_a_spreadsheet_shows_it(size):
+    assert read(f"k,n,m\n8,16,{size}") == [Shape(4096, 16, 8)]
+
+
+def test_the_benchmarks_table_is_one_and_other_columns_are_named():
+    table = shapes.read((ROOT / "configs" / "workloads.csv").read_bytes(), "f")
+    assert [s.case.shape for s in table.shapes] == [case.shape for case in load_cases()]
+    assert table.ignored_columns == ["class"]
+
+
+def test_the_options_are_for_rows_that_do_not_say():
+    found = read("m,n,k,dtype,bias\n1,2,3\n1,2,3,bf16,no", dtype="float16", bias=True)
+    assert found == [Shape(1, 2, 3, dtype="float16", bias=True), Shape(1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("8,8", "K is missing"),
+        ("8,eight,8", "N must be a whole number"),
+        ("8,8.5,8", "'8.5'"),
+        ("8,4.10E+03,8", "'4.10E+03'"),
+        ("8,4.000,8", "two readings"),
+        ("0,8,8", "M must be from 1"),
+        ("-8,8,8", "'-8'"),
+        (f"8,8,{shapes.MAX_SIZE + 1}", f"K must be from 1 to {shapes.MAX_SIZE}"),
+        ("9" * 5000 + ",8,8", "M must be a whole number"),
+        ("1000000,1000000,8", f"may have {shapes.MAX_ELEMENTS} elements"),
+        ("8,8,8,fp64", "dtype must be"),
+        ("8,8,8,,maybe", "bias must be"),
+        ("8,8,8,,,conv", "op must be one of"),
+        ("8,8,8,,1,swiglu", "for linear layers"),
+        ("8,8,8,,,linear,2", "only bmm has a batch"),
+        ("8,8,8,,,,,8", "it has 8 values"),
+        ('8,"8,8', "quotation mark"),
+    ],
+)
+def test_a_bad_row_is_reported_by_line_and_cause(row, cause):
+    with pytest.raises(FileError, match=r"^f, line 5: ") as error:
+        read(f"Title\r\nm,n,k,dtype,bias,op,batch\r\n\r\n8,8,8\r\n{row}\r\n")
+    assert cause in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "needs a header"),
+        (b"8,8,8", "needs a header"),
+        (b"\0\xff" * 100, "needs a header"),
+        (codecs.BOM_UTF8 + b"m,n,k\n", "no row below"),
+        (b"m,n,k,M\n8,8,8,8", "two columns for m"),
+        (b"PK\x03\x04", "save the sheet as CSV"),
+        (b"m,n,k\n" + b"8,8,8\n" * (shapes.MAX_ROWS + 1), "more than"),
+        (b"m,n,k\n" + b"8,8\n" * 12, "line 11: K is missing\nand 2 more"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_file_that_is_no_table_says_why(content, cause):
+    with pytest.raises(FileError, match=cause):
+        read(content)
