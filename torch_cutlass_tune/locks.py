@@ -1,10 +1,12 @@
-"""Lock files, by which the processes that use one cache take turns."""
+"""Lock files, by which the processes that share a cache or a host take turns."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
+import os
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -15,6 +17,11 @@ import filelock
 from .files import make_private_directory
 
 _POLL_S = 0.05
+
+
+def of_host() -> Path:
+    """The directory for ranks that share cores or a card, whatever cache each has."""
+    return Path(tempfile.gettempdir(), f"torch_cutlass_tune-{os.getuid()}")
 
 
 @contextlib.contextmanager

@@ -7,9 +7,18 @@ import sys
 import torch
 import torch.distributed as dist
 
+
+class Mlp(torch.nn.Module):  # under DDP, Dynamo would pass over a Sequential
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(768, 3072), torch.nn.Linear(3072, 768)
+
+    def forward(self, x):
+        return self.down(torch.nn.functional.gelu(self.up(x)))
+
+
 torch.manual_seed(0)
-layers = [torch.nn.Linear(768, 3072), torch.nn.GELU(), torch.nn.Linear(3072, 768)]
-model = eager = torch.nn.Sequential(*layers).cuda().bfloat16()
+model = eager = Mlp().cuda().bfloat16()
 x = torch.randn(4096, 768, device="cuda", dtype=torch.bfloat16)
 if "RANK" in os.environ:
     home = os.path.join(sys.argv[1], os.environ["RANK"])
@@ -30,6 +39,7 @@ backend = sys.modules["torch_cutlass_tune"]
 facts = {
     "kernels": sorted({e.name for e in profile.events() if e.name.startswith("cutlass_tune_")}),
     "choices": [[str(d.problem), d.choice] for d in backend.decisions()],
+    "reasons": [decision.reason for decision in backend.decisions()],
     "builds": backend.stats().builds,
     "timings": backend.stats().timings,
 }

@@ -15,6 +15,7 @@ SETTINGS = {
     "TORCHINDUCTOR_MAX_AUTOTUNE_GEMM_BACKENDS": "ATEN,CUTLASS",
     "TORCHINDUCTOR_CUTLASS_MAX_PROFILING_CONFIGS": 4,
 }
+OURS_ONLY = {"TORCHINDUCTOR_CUTLASS_TUNE_STOCK_FALLBACK": 0}
 
 
 def test_record_tune_export_import_gives_the_same_kernels_for_nothing(tmp_path):
@@ -38,15 +39,17 @@ def test_record_tune_export_import_gives_the_same_kernels_for_nothing(tmp_path):
 
     step("import", export, on="server")
     strict = {"TORCHINDUCTOR_CUTLASS_TUNE_LEVEL": 0, "TORCHINDUCTOR_CUTLASS_TUNE_ON_MISS": "error"}
-    assert run(on="server", **strict) == here
+    there = run(on="server", **strict)
+    for fact in ("kernels", "choices", "builds", "timings"):
+        assert there[fact] == here[fact]
 
 
 def test_two_ddp_ranks_on_one_gpu_agree(tmp_path):
     launcher = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     words = ["run", "-m", *launcher, "--nproc-per-node", 2, MODEL, tmp_path]
-    in_new_process(*COMMAND, *words, GLOO_SOCKET_IFNAME="lo", **SETTINGS)
+    in_new_process(*COMMAND, *words, GLOO_SOCKET_IFNAME="lo", **SETTINGS | OURS_ONLY)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
-    assert first["kernels"] == second["kernels"] != []
+    assert first["kernels"] == second["kernels"] != [], first["reasons"]
     assert first["choices"] == second["choices"]
     assert None not in dict(first["choices"]).values()
     stores = [

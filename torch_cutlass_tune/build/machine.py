@@ -7,7 +7,6 @@ import functools
 import os
 import platform
 import re
-import tempfile
 from pathlib import Path
 
 from .. import locks
@@ -30,9 +29,8 @@ def core() -> contextlib.AbstractContextManager[bool]:
 
     A fixed share for each rank would leave cores idle, since ranks mostly wait for the same builds.
     """
-    directory = Path(tempfile.gettempdir(), f"torch_cutlass_tune-{os.getuid()}")
     names = (f"{platform.node()}-core{index}.lock" for index in _usable_cores())
-    return locks.one_of([directory / name for name in names], _CORE_PATIENCE_S)
+    return locks.one_of([locks.of_host() / name for name in names], _CORE_PATIENCE_S)
 
 
 def _usable_cores() -> list[int]:

@@ -98,8 +98,9 @@ class Kernel:
             functools.partial(_launch_config, geometry, dependent)
         )
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        with on_device(device):
-            _call(cu.cuFuncSetAttribute, self._function, limit, geometry.shared_bytes)
+        with on_device(device):  # never lowered: other launches of the function may ask for more
+            if _call(cu.cuFuncGetAttribute, limit, self._function) < geometry.shared_bytes:
+                _call(cu.cuFuncSetAttribute, self._function, limit, geometry.shared_bytes)
 
     def bind(self, params: ctypes.Array[ctypes.c_char]) -> Launch:
         # A pointer to the one argument is the array that the driver wants, and keeps it alive.

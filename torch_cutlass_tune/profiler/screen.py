@@ -35,8 +35,9 @@ OUT_OF_MEMORY = "there is not enough free GPU memory to time it"
 def turn_on_gpu(
     arena: Arena, settings: Settings, patience_s: float
 ) -> contextlib.AbstractContextManager[bool]:
-    """Processes that share a card and a cache time in turns, or each would slow the other."""
-    path = settings.cache_dir / "locks" / f"{devices.identity(arena.device)}.lock"
+    """Processes that share a card time in turns, or each would slow the other."""
+    directory = locks.of_host() if settings.shares_host else settings.cache_dir / "locks"
+    path = directory / f"{devices.identity(arena.device)}.lock"
     return locks.one_of([path], min(patience_s, _TURN_PATIENCE_S))
 
 

@@ -56,7 +56,8 @@ def estimate_us(
         problem.batch * (problem.m + wide.n) * k_bytes * dram_byte,
     )
     # The next launch overlaps with this one as far as there is room for its blocks.
-    crowding = min(1, max(0, 2 * blocks / (gpu.sms * kernel.blocks_per_sm) - 1))
+    room = gpu.sms * kernel.blocks_per_sm_in(blocks, gpu.sms)
+    crowding = min(1, max(0, 2 * blocks / room - 1))
     fixed = rates.launch + crowding * rates.launch_without_overlap
     fixed += (split - 1) ** 0.5 * rates.cluster_launch + (waves - 1) * rates.further_wave
     return (fixed + main_loops + per_sm * rows * kernel.tile_n * rates.summed_element) / 1000

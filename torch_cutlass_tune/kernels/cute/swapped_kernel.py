@@ -86,6 +86,19 @@ class SwappedKernel(Tiling):
         """With two, the next kernel can start and fetch its weights while this one runs."""
         return min(2, _SM_SHARED_BYTES // (self.shared_bytes + _DRIVER_SHARED_BYTES))
 
+    def blocks_per_sm_in(self, blocks: int, sms: int) -> int:
+        """A grid of about one block for each SM is kept to that.
+
+        Otherwise a chain of launches can drop, at a random point, into a state that is 9% slower
+        and stays so. Such a kernel may win a runoff by 1% and then lose by far more.
+        """
+        return 1 if sms / 2 < blocks <= sms else self.blocks_per_sm
+
+    def launch_bytes(self, blocks: int, sms: int) -> int:
+        """Of shared memory: with more than half of an SM's, no second block fits."""
+        is_alone = self.blocks_per_sm_in(blocks, sms) == 1
+        return max(self.shared_bytes, _SM_SHARED_BYTES // 2 * is_alone)
+
     def rows_loaded(self, problem: Problem) -> int:
         """As in the persistent kernel."""
         return min(self.tile_m, problem.m) if self.a_k_major else self.tile_m

@@ -39,13 +39,12 @@ class SwappedLauncher:
         split = min(candidate.split, -(-problem.k // kernel.tile_k), usable)
         blocks = usable if usable < driver.sm_count(device) else _MAX_BLOCKS
         clusters = min(kernel.items(problem.widened), blocks // split)
+        shared_bytes = kernel.launch_bytes(clusters * split, driver.sm_count(device))
         self._device = device
         self._kernel = driver.Kernel(
             driver.load_cubin(binary.code, candidate.kernel, device),
             device,
-            driver.Geometry(
-                (clusters * split, 1, 1), (split, 1, 1), kernel.threads, kernel.shared_bytes
-            ),
+            driver.Geometry((clusters * split, 1, 1), (split, 1, 1), kernel.threads, shared_bytes),
             dependent=True,
         )
 

@@ -66,15 +66,4 @@ def splits(kernel: SwappedKernel, problem: Problem, gpu: Gpu) -> list[int]:
         return [split for split in useful if split > 1 and kernel.tile_m >= _DECODE_ROWS]
     if kernel.tile_m != min(m for m, *_ in _TILES if m >= problem.m):
         return []
-    if not useful:
-        return [1, 2][:most]  # several waves, the last of which a split can fill better
-    return [split for split in useful if _is_steady(kernel, tiles * split, gpu)]
-
-
-def _is_steady(kernel: SwappedKernel, blocks: int, gpu: Gpu) -> bool:
-    """A grid of about one block for each SM is not, if an SM has room for two.
-
-    A chain of such launches drops at a random point into a state that is 12% slower, and stays
-    there. So it may win a runoff by 1%, and then lose by far more.
-    """
-    return kernel.blocks_per_sm == 1 or not gpu.sms / 2 < blocks <= gpu.sms
+    return useful or [1, 2][:most]  # several waves, the last of which a split can fill better
