@@ -9,10 +9,11 @@ from dataclasses import asdict
 
 import torch
 
-from . import artifacts, devices, evaluate, journal
+from . import artifacts, devices, evaluate, journal, library
 from .build.cache import built_elsewhere
 from .build.pool import build, wait_for
 from .build.source import Binary, BuildError
+from .calls import Call
 from .config.snapshot import current_settings
 from .decision import Candidate, Decision
 from .kernels import FAMILIES, source_of
@@ -130,8 +131,8 @@ class Gemm(_Tuned):
 
     def _run_aten(self, inputs: tuple[torch.Tensor, ...], out: torch.Tensor) -> None:
         problem = self._problem
-        scalars = {"alpha": problem.alpha, "beta": problem.beta} if problem.bias else {}
-        getattr(torch, problem.op)(*inputs, **scalars, out=out)
+        call = Call(problem.op, problem.dtype, problem.alpha, problem.beta)
+        library.op_for(call, ("bias", "a", "b")[-len(inputs) :], problem.dtype)(*inputs, out=out)
 
 
 class FusedGemm(_Tuned):

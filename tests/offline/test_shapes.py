@@ -28,7 +28,7 @@ def read(text, **defaults):
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     title=st.sampled_from(["", "Größen, März; v2", "sep=;", '"unclosed']),
-    blank=st.sampled_from([None, "", "  ", ",,,,,,", "# a comment"]),
+    blank=st.sampled_from([None, "", "  ", ",,,,,,", "# a comment", "#8,8,8"]),
     case=st.sampled_from([str, str.upper, str.title]),
     quote=st.sampled_from(["{}", '"{}"', " {} "]),
 )
@@ -63,6 +63,7 @@ def test_the_options_are_for_rows_that_do_not_say():
     [
         ("8,8", "K is missing"),
         ("8,eight,8", "N must be a whole number"),
+        ("#REF!,8,8", "'#REF!'"),
         ("8,8.5,8", "'8.5'"),
         ("8,4.10E+03,8", "'4.10E+03'"),
         ("8,4.000,8", "two readings"),

@@ -15,6 +15,7 @@ from .. import devices, generator, library
 from ..calls import Call
 from ..config.snapshot import current_settings, is_enabled
 from ..layouts import Layout, name_of
+from ..problem import ALIGNMENT_BYTES
 from . import describe
 from .fusion.flow import base_of
 
@@ -57,8 +58,12 @@ def _is_computed(weight: torch.Tensor) -> bool:
 
 def _example(tensor: torch.Tensor) -> Layout:
     def value(size: Any) -> int:
-        return int(size.node.hint or 1024) if isinstance(size, torch.SymInt) else int(size)
+        return (
+            int(size.node.hint or describe.UNKNOWN_SIZE)
+            if isinstance(size, torch.SymInt)
+            else int(size)
+        )
 
     shape, strides = (tuple(map(value, sizes)) for sizes in (tensor.shape, tensor.stride()))
-    is_aligned = value(tensor.storage_offset()) * tensor.element_size() % 16 == 0
+    is_aligned = value(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT_BYTES == 0
     return Layout(shape, strides, name_of(tensor.dtype), is_aligned)

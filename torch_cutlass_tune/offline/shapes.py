@@ -20,8 +20,8 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 _COLUMNS = {"batch": "b", **{name: name for name in ("b", "m", "n", "k", "op", "dtype", "bias")}}
 _SWITCH = {
-    **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
-    **dict.fromkeys(("0", "false", "no", "n"), False),
+    **dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no", "n"), False),
 }
 _MOST_FAULTS = 10
 
@@ -52,6 +52,8 @@ class Shape:
             raise ValueError(f"a tensor may have {MAX_ELEMENTS} elements, and one has {largest}")
         if self.op not in OPS:
             raise ValueError(f"op must be one of {', '.join(OPS)}; got {self.op!r}")
+        if self.bias and self.op != "linear":
+            raise ValueError(f"the bias column is for linear layers, and not for {self.op}")
         if self.b > 1 and self.op != "bmm":
             raise ValueError(f"only bmm has a batch: for {self.op}, multiply it into M")
         return self
@@ -82,9 +84,8 @@ def read(content: bytes, origin: object, dtype: str = "bfloat16", bias: bool = F
     default = Shape(1, 1, 1, dtype=dtype, bias=bias)
     try:
         for cells in rows:
-            is_comment = "".join(cells).strip()[:1] in ("", "#")
             try:
-                if not is_comment and _names(cells) != header:
+                if not _is_remark(cells) and _names(cells) != header:
                     shapes.append(_shape(columns, cells, delimiter, default))
             except ValueError as error:
                 faults.append(f"{origin}, line {line}: {error}")
@@ -112,6 +113,14 @@ def _find_header(lines: list[str], origin: object) -> tuple[int, str, list[str]]
     )
 
 
+def _is_remark(cells: list[str]) -> bool:
+    """Blank or a comment, which a spreadsheet's ``#REF!`` before other values is not."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    if len(filled) > 1 and re.fullmatch(r"#[A-ZÀ-Ý][^\sa-z]*|#{3,}", filled[0]):
+        return False
+    return not filled or filled[0].startswith("#")
+
+
 def _names(cells: list[str]) -> list[str]:
     return [cell.strip().strip("\ufeff#\"' ").lower() for cell in cells]
 
@@ -130,8 +139,6 @@ def _shape(columns: list[str | None], cells: list[str], delimiter: str, default:
     bias = _SWITCH.get(row["bias"].lower()) if row.get("bias") else default.bias and op == "linear"
     if bias is None:
         raise ValueError(f"bias must be 1 or 0, true or false, yes or no; got {row['bias']!r}")
-    if bias and op != "linear":
-        raise ValueError(f"the bias column is for linear layers, and not for {op!r}")
     return replace(default, b=batch, op=op, dtype=dtype, bias=bias, **sizes).checked()
 
 
