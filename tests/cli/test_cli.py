@@ -59,6 +59,7 @@ def test_a_shape_without_candidates_is_explained():
         ("build --cap 1", "need --shape"),
         ("build --arch sm_120", "sm_80"),
         ("bench --class huge", "--class must be among decode, large"),
+        ("bench --model resnet", "--model must be among all, vit"),
         ("bench --arm mine", "--arm must be among default, max-autotune, ours"),
         ("bench --json no/such/dir.json", "a directory that exists"),
     ],

@@ -11,6 +11,7 @@ import torch
 
 from .. import fingerprint
 from ..config.snapshot import current_settings
+from ..decision import Decision
 from ..problem import Gpu
 from .runner import CaseResult
 
@@ -30,8 +31,12 @@ HEADER = _ROW.format(
 )
 
 
-def _ratio(value: float | None) -> str:
+def ratio_text(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}x"
+
+
+def winner_of(decision: Decision) -> str:
+    return "fused" if decision.fused else decision.winner or "skipped"
 
 
 def rows(result: CaseResult) -> list[str]:
@@ -41,12 +46,12 @@ def rows(result: CaseResult) -> list[str]:
             *(labels if i == 0 else ["", "", ""]),
             name,
             f"{arm.time_us:.1f}",
-            _ratio(result.speedup(name)),
-            _ratio(result.speedup(name, spaced=True)),
+            ratio_text(result.speedup(name)),
+            ratio_text(result.speedup(name, spaced=True)),
             f"{arm.error:.1e}",
             f"{arm.compile_seconds:.1f}",
             f"{arm.tuning_seconds:.1f}" if name == "ours" else "-",
-            ", ".join("fused" if d.fused else d.winner or "skipped" for d in arm.decisions),
+            ", ".join(map(winner_of, arm.decisions)),
         ).rstrip()
         for i, (name, arm) in enumerate(result.arms.items())
     ]

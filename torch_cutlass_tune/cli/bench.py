@@ -1,5 +1,6 @@
 """``cutlass-tune bench``."""
 
+import importlib.util
 import json
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ import torch
 import typer
 
 from .. import devices
+from ..bench.models import MODELS
 from ..bench.workloads import load_cases
 from .arguments import choose, fail, settings
 
@@ -28,10 +30,22 @@ def bench(
     json_path: Annotated[
         Path, typer.Option("--json", help="Where the results are written, after every case.")
     ] = Path("cutlass-tune-bench.json"),
+    models: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model",
+            help=f"Whole models in place of the cases: all, or some of {', '.join(MODELS)}.",
+        ),
+    ] = None,
 ) -> None:
     """Time the benchmark's cases through torch.compile: default, stock max-autotune and ours."""
     cases = load_cases()
     groups = choose("--class", classes, dict.fromkeys(case.group for case in cases))
+    cases = [case for case in cases if case.group in groups and (classes or not models)]
+    names = choose("--model", models, ["all", *MODELS]) if models else []
+    chosen_models = [model for name, model in MODELS.items() if {name, "all"} & {*names}]
+    if chosen_models and importlib.util.find_spec("transformers") is None:
+        fail("--model needs the transformers package: pip install 'transformers>=5'")
     chosen_arms = choose("--arm", arms, _ARMS)
     settings()
     if json_path.is_dir() or not json_path.parent.is_dir():
@@ -41,20 +55,31 @@ def bench(
     if isinstance(gpu, str):
         fail(f"nothing was timed: {gpu}", status=1)
 
-    from ..bench import report  # these import Inductor, which takes seconds
-    from ..bench.runner import run_case
+    from ..bench import model_report, report  # these import Inductor, which takes seconds
+    from ..bench.model_runner import ModelResult, run_model
+    from ..bench.runner import CaseResult, run_case
     from ..lowering.arms import nothing_tuned_yet
     from ..tuner import MissError
 
-    typer.echo(f"{gpu.name}, torch {torch.__version__}\n{report.HEADER}")
-    results = []
-    with nothing_tuned_yet():
-        for case in cases:
-            if case.group in groups:
-                try:
-                    results.append(run_case(case, chosen_arms, gpu, device, backends))
-                except MissError as error:
-                    fail(str(error), status=1)
-                typer.echo("\n".join(report.rows(results[-1])))
-                json_path.write_text(json.dumps(report.as_json(results, gpu, backends), indent=1))
-    typer.echo("\n".join(["", *report.summary_rows(results), f"Written to {json_path}"]))
+    results: list[CaseResult] = []
+    of_models: list[ModelResult] = []
+
+    def show(lines: list[str], header: str, is_first: bool) -> None:
+        typer.echo("\n".join([header] * is_first + lines))
+        data = report.as_json(results, gpu, backends)
+        data["models"] = list(map(model_report.as_json, of_models))
+        json_path.write_text(json.dumps(data, indent=1))
+
+    typer.echo(f"{gpu.name}, torch {torch.__version__}")
+    try:
+        with nothing_tuned_yet():
+            for case in cases:
+                results.append(run_case(case, chosen_arms, gpu, device, backends))
+                show(report.rows(results[-1]), report.HEADER, len(results) == 1)
+        for model in chosen_models:
+            of_models.append(run_model(model, chosen_arms, device, backends))
+            show(model_report.rows(of_models[-1]), model_report.HEADER, len(of_models) == 1)
+    except MissError as error:
+        fail(str(error), status=1)
+    summary = [*report.summary_rows(results), *model_report.summary_rows(of_models)]
+    typer.echo("\n".join(["", *summary, f"Written to {json_path}"]))

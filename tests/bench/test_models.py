@@ -1,0 +1,48 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.lowering.conftest import stand_in  # noqa: F401
+from torch_cutlass_tune.bench import model_report, model_runner
+from torch_cutlass_tune.bench.model_runner import ModelArm, ModelResult
+from torch_cutlass_tune.bench.models import MODELS, NEW_TOKENS
+
+pytest.importorskip("transformers")
+
+
+def tiny(name):
+    model = MODELS[name]
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 128, "num_key_value_heads": 2, "vocab_size": 256}
+    shape = (2, *model.shape[1:]) if name == "vit" else (1, 16)
+    return replace(model, shape=shape, config=model.config | sizes)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_models_step_gives_the_same_finite_result_each_time(name):
+    model = tiny(name)
+    first, second = (model.step(*model.build(torch.device("cpu")), None)() for _ in range(2))
+    assert first.isfinite().all()
+    assert first.any()
+    assert torch.equal(first, second)
+
+
+def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
+    result = model_runner.run_model(tiny("gpt2"), ["default", "ours"], torch.device("cpu"), "ATEN")
+    assert result.arms["default"].decisions == []
+    assert "cutlass" in {decision.winner for decision in result.arms["ours"].decisions}
+    assert all(0 < arm.error < 0.05 for arm in result.arms.values())
+    assert json.loads(json.dumps(model_report.as_json(result)))["name"] == "gpt2"
+
+
+def test_ours_is_set_against_the_faster_stock_arm():
+    times = {"default": 12, "max-autotune": 10, "ours": 8}
+    arms = {arm: ModelArm(time, 0.01, 1, 0, []) for arm, time in times.items()}
+    result = ModelResult(MODELS["vit"], arms)
+    assert list(map(result.speedup, times)) == [None, 1.2, 1.25]
+    assert "1.250x the faster" in model_report.summary_rows([result])[0]
+    generating = ModelResult(MODELS["llama_generate"], arms)
+    assert f" {NEW_TOKENS * 125} " in model_report.rows(generating)[2]

@@ -1,0 +1,102 @@
+"""Compiles one model once per arm, with Inductor's own CUDA graphs, and times the arms in turns."""
+
+from __future__ import annotations
+
+import copy
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .. import journal
+from ..decision import Decision
+from ..lowering.arms import nothing_tuned_yet, plain_misses
+from ..search.drift import without_drift
+from .models import NEW_TOKENS, Model
+from .runner import options_of
+
+_WARM_UP_STEPS = 3  # CUDA graphs are recorded in the second
+_ROUNDS, _SAMPLE_S = 15, 0.05
+
+Step = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class ModelArm:
+    time_ms: float
+    error: float
+    """The norm of the difference from eager float32, over the norm of that."""
+    compile_seconds: float
+    tuning_seconds: float
+    """Our share of ``compile_seconds``."""
+    decisions: list[Decision]
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    model: Model
+    arms: dict[str, ModelArm]
+
+    def speedup(self, arm: str) -> float | None:
+        """Ours over the faster stock arm that ran, and stock max-autotune over the default."""
+        stock = {"ours": ("default", "max-autotune"), "max-autotune": ("default",)}.get(arm, ())
+        times = [self.arms[name].time_ms for name in stock if name in self.arms]
+        return min(times) / self.arms[arm].time_ms if times else None
+
+    def tokens_per_second(self, arm: str) -> float | None:
+        if self.model.work != "generate":
+            return None
+        return self.model.shape[0] * NEW_TOKENS * 1000 / self.arms[arm].time_ms
+
+
+def run_model(
+    model: Model, arms: Sequence[str], device: torch.device, backends: str | None = None
+) -> ModelResult:
+    module, x = model.build(device)
+    wide = x.float() if x.is_floating_point() else x
+    expected = model.step(copy.deepcopy(module).float(), wide, None)()
+
+    torch.compiler.reset()
+    steps, facts = {}, {}
+    for arm in arms:
+        options = options_of(arm, backends) | {"triton.cudagraphs": True}
+        # `generate` keeps one compiled call with the module.
+        own = copy.deepcopy(module) if model.work == "generate" else module
+        steps[arm] = model.step(own, x, options)
+        listed, tuned = len(journal.decisions()), journal.stats().tuning_seconds
+        with nothing_tuned_yet(), plain_misses():
+            start = time.perf_counter()
+            steps[arm]()
+            seconds = time.perf_counter() - start
+            for _ in range(_WARM_UP_STEPS):
+                steps[arm]()
+            error = float((steps[arm]().float() - expected).norm() / expected.norm())
+        tuned = journal.stats().tuning_seconds - tuned
+        facts[arm] = (error, seconds, tuned, journal.decisions()[listed:])
+
+    times = _compare(steps, device)
+    return ModelResult(model, {arm: ModelArm(times[arm], *facts[arm]) for arm in arms})
+
+
+def _compare(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
+    """Median milliseconds of wall clock for a step, the host's work included."""
+
+    def seconds(step: Step, count: int) -> float:
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / count
+
+    count = max(1, round(_SAMPLE_S / min(seconds(step, 1) for step in steps.values())))
+    order, shuffle = list(steps), random.Random(0).shuffle
+    samples: dict[str, list[float]] = {arm: [] for arm in steps}
+    for _ in range(_ROUNDS):
+        shuffle(order)
+        for arm in order:
+            samples[arm].append(1000 * seconds(steps[arm], count))
+    return {arm: statistics.median(times) for arm, times in without_drift(samples).items()}

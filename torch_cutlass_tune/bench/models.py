@@ -1,0 +1,119 @@
+"""The benchmark's whole models: those of ``transformers``, with random weights."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+NEW_TOKENS = 64
+
+_LLAMA_3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "num_hidden_layers": 4,  # of its 32, which are all alike
+}
+_NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    architecture: str
+    """A class of ``transformers``."""
+    shape: tuple[int, ...]
+    """Of its input: tokens, or with four sizes, images."""
+    work: Literal["inference", "training", "generate"] = "inference"
+    config: dict[str, Any] = field(default_factory=dict)
+
+    def build(self, device: torch.device) -> tuple[Any, Tensor]:
+        """The module in bfloat16, and its input. The same each time."""
+        import transformers
+
+        kind = getattr(transformers, self.architecture)
+        config = kind.config_class(**self.config, attn_implementation="sdpa")
+        config.use_cache = self.work == "generate"
+        torch.manual_seed(0)
+        with device:
+            module = kind(config).to(torch.bfloat16).train(self.work == "training")
+            if len(self.shape) == 4:
+                return module, torch.randn(self.shape, dtype=torch.bfloat16)
+            return module, torch.randint(config.vocab_size, self.shape)
+
+    def step(self, module: Any, x: Tensor, options: dict[str, Any] | None) -> Callable[[], Tensor]:
+        """One step, compiled with ``options`` or else eager. It returns what is checked."""
+        if self.work == "generate":
+            return functools.partial(_generate, module, x, options)
+        forward, step = (_loss, _train) if self.work == "training" else (_output, _infer)
+        if options is not None:
+            forward = torch.compile(forward, dynamic=False, options=options)
+        return functools.partial(step, forward, module, x)
+
+
+def _output(module: Any, x: Tensor) -> Tensor:
+    return module(x)[0]
+
+
+def _loss(module: Any, x: Tensor) -> Tensor:
+    return module(x, labels=x).loss
+
+
+@torch.no_grad()
+def _infer(forward: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
+    torch.compiler.cudagraph_mark_step_begin()
+    return forward(module, x)
+
+
+def _train(forward: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
+    """The embedding's gradient has come through every layer."""
+    torch.compiler.cudagraph_mark_step_begin()
+    return torch.autograd.grad(forward(module, x), list(module.parameters()))[0]
+
+
+@torch.no_grad()
+def _generate(module: Any, x: Tensor, options: dict[str, Any] | None) -> Tensor:
+    """The first decoded step's logits: later ones follow tokens that a rounding can change."""
+    from transformers import CompileConfig
+
+    how: dict[str, Any] = {"disable_compile": True}
+    if options is not None:
+        how = {"compile_config": CompileConfig(mode=None, dynamic=False, options=options)}
+    first = torch.zeros(1, dtype=torch.long, device=x.device)
+
+    def fix_first_token(tokens: Tensor, scores: Tensor) -> Tensor:
+        return scores.index_fill(1, first, torch.inf) if tokens.shape == x.shape else scores
+
+    result = module.generate(
+        x,
+        attention_mask=torch.ones_like(x),
+        max_new_tokens=NEW_TOKENS,
+        eos_token_id=None,
+        do_sample=False,
+        cache_implementation="static",
+        logits_processor=[fix_first_token],
+        output_logits=True,
+        return_dict_in_generate=True,
+        **how,
+    )
+    return result.logits[1]
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("vit", "ViTModel", (64, 3, 224, 224)),
+        Model("bert", "BertModel", (32, 512)),
+        Model("gpt2", "GPT2LMHeadModel", (8, 1024)),
+        Model("gpt2_train", "GPT2LMHeadModel", (8, 1024), "training", _NO_DROPOUT),
+        Model("llama_prefill", "LlamaModel", (1, 2048), config=_LLAMA_3_8B),
+        Model("llama_decode", "LlamaModel", (1, 16), config=_LLAMA_3_8B),
+        Model("llama_generate", "LlamaForCausalLM", (1, 32), "generate", _LLAMA_3_8B),
+    )
+}
