@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 
 from . import artifacts, peers, store
 from .files import digest
@@ -14,7 +14,9 @@ _LINE = re.compile(rf"^{_COMMENT}{' '.join(['([0-9a-f]{32})'] * 4)}$", re.M)
 
 
 def topic_of(key: store.Key, conditions: store.Conditions) -> str:
-    """What the ranks of a job agree on."""
+    """What the ranks of a job agree on. At level 0 they build nothing, with whichever compiler."""
+    if conditions.search.level == 0:
+        conditions = replace(conditions, toolchain="")
     return digest([key.name, asdict(conditions)])
 
 

@@ -24,7 +24,7 @@ AXES = ("m", "k", "n", "batch")
 _MAX_BOUND = 8192  # of addresses and sizes, per GEMM: many layers times many sizes
 _MAX_ROUTES = 1024  # sizes per GEMM
 _MAX_RATIO = 2  # of a size to the tuned one; beyond it, the contest says nothing
-_FILLS_THE_GPU = 2048  # a kernel that wins at this size is taken for any larger one
+FILLS_THE_GPU = 2048  # a kernel that wins at this size is taken for any larger one
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class DynamicGemm:
         for axis in AXES:
             size, tuned = getattr(problem, axis), getattr(bucket.problem, axis)
             if axis == self._axis:
-                if size > _MAX_RATIO * bucket.limit and tuned < _FILLS_THE_GPU:
+                if size > _MAX_RATIO * bucket.limit and tuned < FILLS_THE_GPU:
                     return False
             elif not tuned / _MAX_RATIO <= size <= tuned * _MAX_RATIO:
                 return False

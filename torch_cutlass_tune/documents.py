@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,6 @@ class Kind:
                     self.loads(present, path)
                 except FileError as error:
                     raise FileError(f"{error}. It is left as it is: name another file") from None
-            write_atomically(path.resolve(), content)
+            write_atomically(Path(os.path.realpath(path)), content)
         except OSError as error:
             raise FileError(f"{path} cannot be written: {error.strerror}") from None

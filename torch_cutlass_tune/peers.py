@@ -24,7 +24,7 @@ _lost: list[Any] = []
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a rank has reached for one problem. The decision may be a skip."""
+    """What a rank has reached for one problem."""
 
     entry: Entry
     provisional: bool
@@ -36,7 +36,7 @@ def is_in_job() -> bool:
 
 @contextlib.contextmanager
 def joined(job_store: Any) -> Iterator[None]:
-    """For a job that has a store but no process group."""
+    """For the ranks of ``cutlass-tune tune``, which have a store but no process group."""
     _joined.append(job_store)
     try:
         yield
@@ -50,9 +50,13 @@ def first_outcome(topic: str) -> Outcome | None:
 
 
 def agree(topic: str, own: Outcome) -> Outcome:
-    """``own``, unless another rank was first."""
-    if not is_in_job():
-        return own
+    """``own``, unless another rank was first.
+
+    A rank that could not tune does not stop the others, nor does a decision that will not be
+    stored when the job's one purpose is to store them.
+    """
+    if not is_in_job() or own.entry.decision.source == "skipped" or (own.provisional and _joined):
+        return first_outcome(topic) or own
     text = msgspec.json.encode(own)
     first = offer(topic, text)
     return own if first == text else _decoded(first) or own

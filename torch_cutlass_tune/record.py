@@ -5,6 +5,7 @@ docs/deployment.md describes the format.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -69,6 +70,8 @@ class Item:
     reserved_sms: int | None
     call: Call | None = None
     operands: dict[str, Layout] = field(default_factory=dict)
+    bias_is_vector: bool = False
+    """Whether the op was given it so, before any expansion. ATen's choices depend on that."""
     is_bucket: bool = False
     """Whether it is one size of a GEMM with dynamic shapes, whose one rival is ATen."""
     fusion: Fusion | None = None
@@ -95,7 +98,7 @@ class Item:
     @property
     def identity(self) -> str:
         """Items that agree in this lead to the same stored decision."""
-        rivals = (self.backends, self.max_autotune, self.is_bucket)
+        rivals = (self.backends, self.max_autotune, self.bias_is_vector, self.is_bucket)
         return digest(msgspec.to_builtins([self.problem, rivals, self.reserved_sms]))
 
 
@@ -113,11 +116,16 @@ def loads(content: bytes, origin: object) -> list[Item]:
 
 def add(path: Path, items: Iterable[Item]) -> None:
     """To what the file holds. Several processes may do so at once."""
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise FileError(f"{path} cannot be written: there is no directory {path.parent}")
+
+    def present() -> dict[str, Item]:
+        content = read_bytes(path) if os.path.isfile(path) else b""
+        return {item.identity: item for item in loads(content, path)} if content else {}
+
+    present()  # a file of another kind is refused before a lock is put beside it
     with locks.one_of([path.with_name(f".{path.name}.lock")]):
-        content = read_bytes(path) if path.is_file() else b""
-        known = {item.identity: item for item in loads(content, path)} if content else {}
+        known = present()
         everything = known | {item.identity: item for item in items if item.identity not in known}
-        if not content or len(everything) > len(known):
+        if not known or len(everything) > len(known):
             KIND.write(path, KIND.dumps(gemms=msgspec.to_builtins(list(everything.values()))))

@@ -98,7 +98,7 @@ class Tuning:
             entries = recall.stored(self._key, self._conditions, settings)
             if found := recall.served(entries, arena.gpu, arena.rivals, settings):
                 decision = self._agreed(*found)
-        journal.count(store_hits=decision is not None and decision.source == "stored")
+        journal.count(store_hits=decision is not None)
         return decision
 
     def _publish(self, decision: Decision) -> Decision:
@@ -118,13 +118,9 @@ class Tuning:
         return decision
 
     def _adopt(self, first: Outcome) -> Decision | None:
-        """Also a skip: the slowest rank sets the pace, and equal kernels give equal results."""
         arena, entry = self._arena, first.entry
-        if entry.decision.source == "skipped":
-            decision = entry.decision
-        elif found := recall.served([entry], arena.gpu, arena.rivals, self._settings):
-            decision = found[1]
-        else:
+        found = recall.served([entry], arena.gpu, arena.rivals, self._settings)
+        if found is None:
             journal.warn_once(
                 f"for {arena.problem} this rank cannot use {entry.decision.choice}, which another "
                 "has chosen: import the same file on every host"
@@ -133,7 +129,7 @@ class Tuning:
         self.provisional = first.provisional
         self._save(entry)
         self._rest_on(entry)
-        return decision
+        return found[1]
 
     def _save(self, entry: store.Entry) -> None:
         if self._settings.use_store and not self.provisional:
@@ -158,6 +154,8 @@ class Tuning:
             )
         if cause := settings.why_not_tuning:
             self.provisional = True
+            if peers.is_in_job() and not settings.record_file:
+                journal.warn_once(f"this rank has no decision for {problem}; others may have one")
             return Decision.skipped(problem, f"it needs a decision, but {lack} and {cause}")
         deadline = self._deadline()
         return None if deadline.left_s else self._skip(_out_of_time(deadline))

@@ -17,12 +17,16 @@ import torch.distributed as dist
 from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
-from tests.helpers import ROOT
+from tests.helpers import H100, ROOT
 from tests.lowering.test_caches import compile_again
 from torch_cutlass_tune import devices, peers, store
 from torch_cutlass_tune.build import machine as host
 from torch_cutlass_tune.build import pool
+from torch_cutlass_tune.config.job import Rank, rank
 from torch_cutlass_tune.config.snapshot import current_settings
+from torch_cutlass_tune.offline.batch import work_through
+from torch_cutlass_tune.offline.shapes import Shape
+from torch_cutlass_tune.offline.tasks import Task
 
 from .commands import environment, in_new_process
 
@@ -104,11 +108,52 @@ def test_a_rank_takes_a_decision_that_came_while_it_was_tuning(stand_in, tmp_pat
     assert store.all_entries(tmp_path / "b")[0].decision.winner == "cutlass"
 
 
-def test_ranks_also_agree_on_the_stock_path(in_job, stand_in, cache_dir):
-    assert compile_again(stand_in, cutlass_tune_total_time_limit_s=0) == (False, 0, False)
-    assert compile_again(stand_in) == (False, 0, False)
-    assert "ran out" in tune.decisions()[-1].reason
-    assert store.files(cache_dir) == []
+@pytest.mark.parametrize(
+    "hindrance", [{"cutlass_tune_total_time_limit_s": 0}, {"cutlass_tune_on_miss": "fallback"}]
+)
+def test_a_rank_that_cannot_tune_follows_the_others_and_never_stops_them(
+    hindrance, in_job, stand_in, tmp_path
+):
+    hindered = {"cutlass_tune_cache_dir": tmp_path / "b", **hindrance}
+    assert compile_again(stand_in, **hindered) == (False, 0, False)
+    assert compile_again(stand_in) == (False, 3, True)
+    assert compile_again(stand_in, **hindered) == (False, 0, True)
+
+
+def test_the_tasks_that_one_rank_fails_are_done_by_another(in_job, stand_in, tmp_path):
+    def statuses(number):
+        tasks = [Task.of(Shape(m, 72, 64)) for m in (16, 48)]
+        results = work_through(
+            tasks, torch.device("cpu"), H100, current_settings(), Rank(number, 2)
+        )
+        return [result.status for result in results]
+
+    with inductor.patch(cutlass_tune_total_time_limit_s=0):
+        assert statuses(1) == ["failed"] * 2
+    assert statuses(0) == ["tuned"] * 2
+
+
+def test_ranks_whose_first_sizes_differ_have_the_same_buckets(stand_in):
+    def sizes_tuned(m):
+        torch.compiler.reset()
+        tune.decisions(reset=True)
+        a, b = torch.ones(m, 64).bfloat16(), torch.ones(64, 72).bfloat16()
+        torch._dynamo.mark_dynamic(a, 0)
+        with inductor.patch(cutlass_tune_dynamic_buckets=[16, 256]):
+            torch.compile(lambda a, b: a @ b, mode="max-autotune-no-cudagraphs")(a, b)
+        return [decision.problem.m for decision in tune.decisions()]
+
+    assert sizes_tuned(48) == [16, 48, 256]
+    with peers.joined(dist.HashStore()):
+        assert sizes_tuned(48) == sizes_tuned(50) == [16, 256]
+
+
+def test_without_the_launchers_store_no_job_is_joined(monkeypatch):
+    for name, value in {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert rank() == Rank(on_host=1)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    assert rank() == Rank(3, 4, 1)
 
 
 def test_a_rank_whose_store_has_died_goes_on_alone(stand_in, caplog):

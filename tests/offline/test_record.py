@@ -29,6 +29,8 @@ LAYER = ((48, 64), (80, 64), (80,))
 PROGRAMS = {
     "bias": (F.linear, LAYER),
     "one_row": (F.linear, ((1, 64), (80, 64), (80,))),
+    "row_bias": (lambda x, w, b: torch.addmm(b, x, w), ((1, 64), (64, 80), (1, 80))),
+    "expanded_bias": (lambda x, w, b: torch.addmm(b.expand(48, 80), x, w.T), LAYER),
     "views": (lambda x: x[:, :64] @ x[:, 64:].T, ((48, 128),)),
     "scaled": (lambda a, b, c: torch.baddbmm(c, a, b, alpha=2, beta=0.5), [(3, 64, 64)] * 3),
     "gelu": (lambda *x: F.gelu(F.linear(*x), approximate="tanh"), LAYER),
@@ -77,11 +79,13 @@ def test_a_program_finds_what_was_tuned_from_its_record(name, machine, rivals, t
     assert launched == [decision.candidate.kernel]
 
 
-@pytest.mark.parametrize("name", ["bias", "one_row", "before_a_norm"])
+@pytest.mark.parametrize("name", ["bias", "one_row", "row_bias", "expanded_bias", "before_a_norm"])
 def test_the_rivals_are_those_of_the_program(name, machine, rivals, tmp_path):
     function, shapes = PROGRAMS[name]
     inputs = [machine.new(*shape) for shape in shapes]
-    backends = "ATEN,TRITON" if machine.device == "cuda" and name != "one_row" else "ATEN"
+    backends = (
+        "ATEN,TRITON" if machine.device == "cuda" and name in ("bias", "before_a_norm") else "ATEN"
+    )
     with inductor.patch(max_autotune_gemm_backends=backends):
         (decision,) = round_trip(
             lambda: torch.compile(function, mode=MODE)(*inputs), tmp_path / "record.json"
@@ -111,6 +115,14 @@ def test_each_bucket_of_a_dynamic_gemm_is_recorded(machine, rivals, tmp_path):
             lambda: torch.compile(lambda *x: F.linear(*x), mode=MODE)(x, w, b), tmp_path / "r.json"
         )
     assert [decision.problem.m for decision in decisions] == [16, 48, 256]
+
+    torch.compiler.reset()
+    tune.decisions(reset=True)
+    torch._dynamo.mark_dynamic(x := machine.new(50, 64), 0)
+    strict = {"cutlass_tune_level": 0, "cutlass_tune_on_miss": "error", "fx_graph_cache": False}
+    with inductor.patch(cutlass_tune_dynamic_buckets=[16, 256], **strict):
+        torch.compile(lambda *x: F.linear(*x), mode=MODE)(x, w, b)
+    assert [decision.problem.m for decision in tune.decisions()] == [16, 256]
 
 
 def test_a_training_step_is_recorded_with_its_backward(machine, rivals, tmp_path):

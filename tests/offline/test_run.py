@@ -43,7 +43,10 @@ def test_a_script_and_its_children_run_unchanged_with_the_backend_on(tmp_path, m
 def test_a_module_is_recorded_into_the_file_that_was_named(tmp_path):
     (tmp_path / "program.py").write_text(
         textwrap.dedent("""
-            import os, pytest, torch
+            import os, sys, pytest, torch
+            assert "torch_cutlass_tune" not in sys.modules
+            torch.compiler.load_cache_artifacts(b"")  # which may hold ours
+            assert "torch_cutlass_tune" in sys.modules
             from tests.lowering.stand_in import StandIn
             StandIn(pytest.MonkeyPatch())
             os.chdir("/")
@@ -62,6 +65,7 @@ def test_a_module_is_recorded_into_the_file_that_was_named(tmp_path):
         (["missing.py"], "there is no script"),
         (["--preset", "fast", __file__], "a preset is one of"),
         (["--record", __file__, __file__], "is not a cutlass-tune record"),
+        (["--record", "r" * 300, __file__], "cannot be written"),
         (["--record", "/no/such/r.json", __file__], "there is no directory"),
     ],
 )

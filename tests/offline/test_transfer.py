@@ -118,6 +118,17 @@ def test_a_graph_that_predates_an_import_is_lowered_again(
     assert tune.stats().timings == 0
 
 
+def test_an_import_names_the_decisions_that_compete_with_it_or_removes_them(
+    model, exported, stand_in
+):
+    stand_in.ours_us = 100.0
+    assert model(cutlass_max_profiling_configs=3) == []
+    assert "1 other decisions" in invoke("import", exported).stdout
+    assert model(**LEVEL_0) == []
+    assert data("import", exported, "--replace")["notes"] == []
+    assert model(**LEVEL_0) == model.launched
+
+
 def test_a_file_for_another_gpu_is_explained_and_never_served(
     model, exported, elsewhere, monkeypatch
 ):

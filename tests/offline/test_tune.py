@@ -85,7 +85,7 @@ def test_the_settings_hold_on_the_command_line(stand_in, cache_dir):
         (["--shape", "8x8x99999999999"], "K must be from 1 to"),
         (["--shape", "8x8x8", "--dtype", "int4"], "--dtype"),
         (["--shape", "8x8x8", "--preset", "fast"], "a preset is one of"),
-        (["--shape", "8x8x8", "--backends", "ATEN;CUTLASS"], "--backends"),
+        (["--shape", "8x8x8", "--backends", "ATN,CUTLASS"], "--backends"),
     ],
 )
 def test_bad_input_is_refused_before_a_gpu_is_looked_for(words, cause):

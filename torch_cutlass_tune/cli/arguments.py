@@ -13,7 +13,7 @@ import typer
 
 from .. import store
 from ..config import presets
-from ..config.schema import BACKENDS, CAP, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
+from ..config.schema import CAP, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
 from ..config.snapshot import current_settings
 from ..problem import REFERENCE_GPUS, Gpu
 from ..report.text import printable
@@ -62,8 +62,10 @@ def using(preset: str | None) -> contextlib.AbstractContextManager[None]:
 
 
 def parse_backends(text: str | None) -> str | None:
-    with plain_errors():
-        return text if text is None else BACKENDS.check(text, "--backends")
+    """Inductor passes over a mistyped name, which would leave that rival out."""
+    if text is None:
+        return None
+    return ",".join(choose("--backends", [text.upper()], ("ATEN", "TRITON", "CUTLASS", "CPP")))
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:

@@ -51,6 +51,9 @@ def import_(
     any_gpu: Annotated[
         bool, typer.Option("--any-gpu", help="Even if none of it is for this machine's GPUs.")
     ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Remove the other decisions for its problems.")
+    ] = False,
     as_json: arguments.Json = False,
 ) -> None:
     """Add an export's decisions to the cache, for use at level 0. Needs no GPU."""
@@ -72,6 +75,17 @@ def import_(
     if not whole.install(settings.cache_dir):
         fail(f"{file} was imported only in part: {settings.cache_dir} took no more", status=1)
     notes = _notes(whole, here, settings)
+    stored = (
+        e for key in {e.key for e in whole.entries} for e in store.entries(settings.cache_dir, key)
+    )
+    others = set(filter(bundle.is_current, stored)) - set(whole.entries)
+    for other in others if replace else ():
+        store.path_of(settings.cache_dir, other.key.name, other.conditions.name).unlink(True)
+    if others and not replace:
+        notes.append(
+            f"the cache has {len(others)} other decisions for these problems, and level 0 serves "
+            "the most thorough: --replace removes them"
+        )
     _summarise(whole, f"Imported {{}} into {settings.cache_dir}", notes, as_json)
 
 

@@ -76,9 +76,11 @@ def tune(
         results = _tune(tasks, rank, quiet=as_json)
 
     counts = Counter(result.status for result in results)
-    if rank.number == 0 and as_json:
+    if rank.number > 0:
+        return  # torchrun would answer a failure by killing the ranks that still work
+    if as_json:
         typer.echo(json.dumps(list(map(asdict, results)), indent=1))
-    elif rank.number == 0:
+    else:
         say(
             f"{counts['tuned']} tuned, {counts['stored']} already stored, {counts['failed']} failed"
         )
@@ -130,6 +132,8 @@ def _tune(tasks: list[Task], rank: job.Rank, *, quiet: bool) -> list["Result"]:
                 results.append(result)
                 if rank.number == 0:
                     say(f"[{len(results)}/{len(tasks)}] {_line(result, rank)}", err=quiet)
+                elif result.status == "failed":
+                    say(_line(result, rank), err=True)
     except MissError as error:
         fail(str(error), status=1)
     except KeyboardInterrupt:

@@ -18,9 +18,12 @@ class Rank:
 
 
 def rank() -> Rank:
-    """The only one, unless there is a job to join."""
-    if not all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
-        return Rank()
+    """The only one, unless the launcher keeps a store.
+
+    One that rank 0 kept would have to wait for all to join, and would end before they had.
+    """
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return Rank(on_host=_number("LOCAL_RANK"))
     return Rank(*map(_number, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RESTART_COUNT")))
 
 

@@ -35,10 +35,10 @@ def varying(gemm: Gemm) -> tuple[str, Any]:
     return axis, sizes[axis]
 
 
-def buckets(gemm: Gemm, limits: Sequence[int]) -> dict[int, Values]:
+def buckets(gemm: Gemm, limits: Sequence[int], *, with_example: bool) -> dict[int, Values]:
     """For each limit that is of use, in order, the symbols' values at which it is tuned.
 
-    The example's size is one of them.
+    The example's size may be one of them.
     """
     _, size = varying(gemm)
     example = _largest_within(size, UNKNOWN_SIZE) if _depends_on_data(size) else {}
@@ -46,7 +46,7 @@ def buckets(gemm: Gemm, limits: Sequence[int]) -> dict[int, Values]:
     known = _elements(gemm, example if has_run else _largest_within(size, 1))
     affordable = max(_AFFORDABLE_ELEMENTS, 2 * known)
     found: dict[int, tuple[int, Values]] = {}  # by the size that is tuned
-    for limit in sorted({*limits, _size_at(size, example)}):
+    for limit in sorted({*limits, *[_size_at(size, example)] * with_example}):
         values = example if limit == _size_at(size, example) else _largest_within(size, limit)
         tuned = _size_at(size, values)
         if tuned <= limit and 0 < _elements(gemm, values) <= affordable:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import dispatch, library
+from .. import dispatch, library, peers, recall, store
 from ..calls import Call
 from ..decision import Decision
 from ..problem import Gpu, Problem
@@ -31,7 +31,7 @@ def choices(
     # All builds start before the first contest does.
     contests = {
         limit: _bucket(gemm, values, layout, gpu, settings, has_library=bool(aten))
-        for limit, values in buckets.buckets(gemm, settings.buckets).items()
+        for limit, values in _buckets(gemm, gpu, settings).items()
     }
     decisions = {limit: finish() for limit, finish in contests.items()}
     name = axis.upper() if len(axis) == 1 else f"a {axis}"
@@ -52,6 +52,21 @@ def choices(
     spec = dispatch.spec_of(gemm.call, list(gemm.nodes), axis, table, has_library=bool(aten))
     nodes = list(gemm.nodes.values())
     return [CutlassChoice("cutlass_tune_dynamic", dispatch.DynamicGemm, spec, nodes, layout)]
+
+
+def _buckets(gemm: Gemm, gpu: Gpu, settings: Settings) -> dict[int, Values]:
+    """The example's size gets its own, unless another rank or a later run could not match that."""
+    every = buckets.buckets(gemm, settings.buckets, with_example=True)
+    usual = buckets.buckets(gemm, settings.buckets, with_example=False)
+    own = [limit for limit in every if limit not in usual]
+    if not own or max(usual, default=0) < min(own[0], dispatch.FILLS_THE_GPU):
+        return every
+    key = recall.key_of(gemm.problem(every[own[0]]), gpu)
+    only_looks_up = settings.why_not_tuning and not settings.record_file
+    if peers.is_in_job() or (only_looks_up and not store.entries(settings.cache_dir, key)):
+        return usual
+    Ledger.current().follows_example = True
+    return every
 
 
 def _bucket(

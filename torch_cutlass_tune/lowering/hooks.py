@@ -13,7 +13,7 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import FxGraphCache, FxGraphHashDetails, GuardedCache
 from torch._inductor.graph import GraphLowering
 
-from .. import artifacts, devices, fingerprint, store
+from .. import artifacts, devices, fingerprint, peers, store
 from ..basis import bases_in
 from ..config import entries
 from ..config.snapshot import current_settings, is_enabled
@@ -131,12 +131,17 @@ def _hook_lookup() -> None:
     @functools.wraps(stock)
     def iterate_over_candidates(cls: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
         for candidate in stock(cls, *args, **kwargs):
-            bases = bases_in(_code_of(candidate[0])) if is_enabled() else []
-            settings = bases and caches.compile_settings()
-            if not settings or all(basis.holds(settings) for basis in bases):
+            if not is_enabled() or _may_be_served(_code_of(candidate[0])):
                 yield candidate
 
     cache.iterate_over_candidates = classmethod(iterate_over_candidates)
+
+
+def _may_be_served(code: str) -> bool:
+    if ledger.NOT_FOR_RANKS in code and peers.is_in_job():
+        return False
+    settings = caches.compile_settings()
+    return all(basis.holds(settings) for basis in bases_in(code))
 
 
 def _code_of(cached: Any) -> str:

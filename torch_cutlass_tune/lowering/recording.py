@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torch._inductor import config
+from torch._inductor.virtualized import V
+from torch.fx import Node
 
 from .. import devices, record
 from ..documents import FileError
@@ -22,7 +24,12 @@ def item_of(problem: Problem, **contest: Any) -> record.Item:
 
 def item_of_gemm(gemm: describe.Gemm, bucket: describe.Values | None = None) -> record.Item:
     contest = {"call": gemm.call, "operands": gemm.layouts(bucket), "is_bucket": bucket is not None}
-    return item_of(gemm.problem(bucket), **contest)
+    is_addmm = gemm.call.op == "addmm" and bucket is None
+    first = getattr(V.graph.current_node, "args", ())[:1] if is_addmm else ()
+    is_vector = any(
+        isinstance(x, Node) and getattr(x.meta.get("val"), "ndim", 0) == 1 for x in first
+    )
+    return item_of(gemm.problem(bucket), bias_is_vector=is_vector, **contest)
 
 
 def write(path: Path, items: list[record.Item]) -> None:

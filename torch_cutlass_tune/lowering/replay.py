@@ -31,6 +31,8 @@ from .ledger import Ledger
 
 aten = torch.ops.aten
 
+_WEIGHS_FUSIONS = ("benchmark_epilogue_fusion", "benchmark_template_fusion")
+
 
 def hold(item: Item, device: torch.device) -> list[Decision]:
     """The decisions for the item itself. No code is generated for it."""
@@ -85,9 +87,6 @@ def _as_recorded(item: Item) -> Iterator[None]:
         devices.reserve_sms(reserved)
 
 
-_WEIGHS_FUSIONS = ("benchmark_epilogue_fusion", "benchmark_template_fusion")
-
-
 def _view(name: str, layout: Layout) -> View:
     return View(name, layout.shape, layout.strides, int(not layout.aligned), layout.dtype)
 
@@ -118,9 +117,9 @@ def _call(graph: Graph, item: Item, tensors: list[Node]) -> Node:
         target = aten._int_mm.default
     elif bias := by_role.get("bias"):
         value = bias.meta["val"]
-        if value.dim() == 2 and (value.stride(0) == 0 or len(value) == 1):
+        if value.dim() == 2 and item.bias_is_vector:
             with V.fake_mode:
-                bias.meta["val"] = value[0]  # as a layer has it, which gives it other rivals
+                bias.meta["val"] = value[0]
         target, args = getattr(aten, call.op).default, [bias, *args]
         kwargs = {name: x for name in ("alpha", "beta") if (x := getattr(call, name)) != 1}
     elif call.out_dtype == item.problem.dtype:

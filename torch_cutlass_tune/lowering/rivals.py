@@ -31,7 +31,9 @@ def by_name(choices: list[Any]) -> dict[Rival, Any]:
             named[Rival("aten", f"aten {choice.name}")] = choice
         else:
             uncounted = re.sub(r"_\d+$", "", choice.name)
-            named[Rival("triton", f"{uncounted} {choice.description}")] = choice
+            # It is there for every dtype, and where it matters the problem says the same.
+            description = re.sub(r"ALLOW_TF32=\w+(, )?", "", choice.description)
+            named[Rival("triton", f"{uncounted} {description}")] = choice
     return named
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .. import runtime
+from .. import peers, runtime
 from ..decision import Decision
 from ..kernels.cost import RATES
 from ..profiler.arena import Arena
@@ -80,6 +80,8 @@ class Site:
         """
         decision, problem = self._decision, self.arena.problem
         winner = next(f for f in decision.finalists if f.name == decision.choice)
+        if not self.may_time or peers.is_in_job():  # Inductor's timer must not undo what was agreed
+            return [self.winner()]
         out_bytes = problem.batch * problem.m * problem.n * self.layout.dtype.itemsize
         beyond_l2 = max(0, out_bytes - self.arena.gpu.l2_bytes // 2)
         limit_us = winner.spaced_time_us + 2 * beyond_l2 * RATES.dram_byte / 1000

@@ -1,8 +1,8 @@
 """Tunes a list of tasks into the store, alone or divided among the ranks of a job.
 
 No rank waits for another. Each first takes the tasks that nobody has claimed. It then collects the
-others' results, and does for itself what is still missing, since its owner may be dead. So every
-rank ends with every decision, and as the first writer wins, with the same ones.
+others' results, and does for itself what is still missing, since its owner may be dead or ill. So
+every rank ends with every decision, and as the first writer wins, with the same ones.
 """
 
 from __future__ import annotations
@@ -58,7 +58,8 @@ def work_through(
 
     def do(task: Task) -> Result:
         done = _do(task, device, settings, rank, at_start)
-        peers.offer(key("done", task), msgspec.json.encode(done))
+        if done.result.status != "failed":  # which may be this rank's own fault
+            peers.offer(key("done", task), msgspec.json.encode(done))
         return done.result
 
     mine, theirs = str(rank.number).encode(), []

@@ -1,6 +1,6 @@
 """``cutlass-tune run`` puts this directory on ``PYTHONPATH``, for the script and its children.
 
-The backend is imported at the first ``torch.compile``. Any earlier, and torch would read the
+The backend is imported only when it is first needed. Any earlier, and torch would read the
 environment before the script has set it.
 """
 
@@ -22,16 +22,16 @@ def _import_backend() -> None:
     importlib.import_module("torch_cutlass_tune")  # the environment turns it on
 
 
-def _wrap_compile(torch: Any) -> None:
-    stock = torch.compile
+def _import_backend_before(owner: Any, name: str) -> None:
+    stock = getattr(owner, name)
 
     @functools.wraps(stock)
-    def compile(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if "torch_cutlass_tune" not in sys.modules:
             _import_backend()
         return stock(*args, **kwargs)
 
-    torch.compile = compile
+    setattr(owner, name, call)
 
 
 class _AfterTorch(importlib.abc.MetaPathFinder):
@@ -46,7 +46,8 @@ class _AfterTorch(importlib.abc.MetaPathFinder):
             def exec_module(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == "torch" and hasattr(module, "compile"):
-                    _wrap_compile(module)
+                    _import_backend_before(module, "compile")
+                    _import_backend_before(module.compiler, "load_cache_artifacts")
 
             spec.loader.exec_module = exec_module
         return spec
