@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
-from . import artifacts, devices, fingerprint, journal, peers, recall, store
-from .basis import Basis, topic_of
+from . import devices, journal, peers, recall, store
 from .build import pool
 from .build.jobs import Urgency
 from .deadline import PER_PROCESS, Deadline, spending
 from .decision import Decision, Failure
-from .files import digest
+from .docket import Docket
 from .kernels import source_of
 from .levels import LEVELS
-from .peers import Outcome
 from .profiler import worker
 from .profiler.arena import Arena
 from .profiler.bench import GpuBench, runoff_seconds
@@ -32,8 +30,6 @@ from .settings import Settings
 
 _OVERRUN_S = 10  # by which the holder of a lock may pass its limit, finishing what it had started
 
-_watchers: list[dict[str, Outcome]] = []
-
 
 class MissError(RuntimeError):
     """No decision is stored, and ``cutlass_tune_on_miss`` is ``"error"``."""
@@ -43,29 +39,17 @@ class Tuning:
     """One problem. Its builds start at once, and ``finish`` does the rest."""
 
     def __init__(self, arena: Arena, plan: Plan, settings: Settings) -> None:
-        self.provisional = False
-        """Whether something that may pass, such as a lack of memory, shaped the decision."""
-        self.basis: Basis | None = None
-        """Set with the decision, unless that is provisional."""
+        self._was_hindered = False
         self._arena = arena
         self._plan = plan
         self._settings = settings
-        self._key = recall.key_of(arena.problem, arena.gpu)
         self._runoff_s = runoff_seconds(arena, LEVELS[plan.search.level])
         with spending():
-            self._conditions = store.Conditions(
-                fingerprint.kernels(),
-                fingerprint.tuner(),
-                fingerprint.toolchain(arena.gpu, settings),
-                str(torch.__version__),
-                plan.search,
-                digest(sorted(rival.name for rival in arena.rivals)),
-            )
-            self._topic = topic_of(self._key, self._conditions)
-            self.decision = self._known()
+            self.docket = Docket(arena, plan.search, settings)
+            self.decision = self.docket.known()
             """The decision, once there is one."""
             if self.decision is None and (declined := self._declined()):
-                self.decision = self._publish(declined)
+                self.decision = self._file(declined)
             if self.decision is None:
                 worker.shared.warm_up()
                 for candidate in plan.first_builds:
@@ -82,65 +66,16 @@ class Tuning:
                     with spending():
                         has_lock = held.enter_context(self._lock())
                     with spending():
-                        self.decision = self._known() or self._publish(self._attempt(has_lock))
+                        self.decision = self.docket.known() or self._file(self._attempt(has_lock))
             except BaseException:  # Ctrl-C, above all
                 pool.interrupt()
                 worker.shared.shut_down()
                 raise
         return self.decision if self._settings.uses_graphs else without_graphs(self.decision)
 
-    def _known(self) -> Decision | None:
-        """From another rank, or from the store."""
-        arena, settings = self._arena, self._settings
-        first = peers.first_outcome(self._topic)
-        decision = None if first is None else self._adopt(first)
-        if decision is None and settings.use_store:
-            entries = recall.stored(self._key, self._conditions, settings)
-            if found := recall.served(entries, arena.gpu, arena.rivals, settings):
-                decision = self._agreed(*found)
-        journal.count(store_hits=decision is not None)
-        return decision
-
-    def _publish(self, decision: Decision) -> Decision:
-        entry = store.Entry(self._key, self._conditions, decision)
-        agreed = self._agreed(entry, decision)
-        if agreed is decision:
-            self._save(entry)
-        return agreed
-
-    def _agreed(self, entry: store.Entry, decision: Decision) -> Decision:
-        """``decision``, which comes from ``entry``, unless another rank was first."""
-        own = Outcome(entry, self.provisional)
-        first = peers.agree(self._topic, own)
-        if first is not own and (theirs := self._adopt(first)):
-            return theirs
-        self._rest_on(entry)
-        return decision
-
-    def _adopt(self, first: Outcome) -> Decision | None:
-        arena, entry = self._arena, first.entry
-        found = recall.served([entry], arena.gpu, arena.rivals, self._settings)
-        if found is None:
-            journal.warn_once(
-                f"for {arena.problem} this rank cannot use {entry.decision.choice}, which another "
-                "has chosen: import the same file on every host"
-            )
-            return None
-        self.provisional = first.provisional
-        self._save(entry)
-        self._rest_on(entry)
-        return found[1]
-
-    def _save(self, entry: store.Entry) -> None:
-        if self._settings.use_store and not self.provisional:
-            store.save(self._settings.cache_dir, entry)
-
-    def _rest_on(self, entry: store.Entry) -> None:
-        if not self.provisional:
-            self.basis = Basis.of(self._topic, entry)
-            artifacts.note_entry(entry)
-        for settled in _watchers:
-            settled[self._topic] = Outcome(entry, self.provisional)
+    def _file(self, decision: Decision) -> Decision:
+        is_hindered = self._was_hindered or any(failure.may_pass for failure in decision.failures)
+        return self.docket.file(decision, provisional=is_hindered or decision.source == "skipped")
 
     def _declined(self) -> Decision | None:
         """What a miss leads to, unless it is tuning."""
@@ -153,7 +88,6 @@ class Tuning:
                 "first with 'tune', or set 'fallback'"
             )
         if cause := settings.why_not_tuning:
-            self.provisional = True
             if peers.is_in_job() and not settings.record_file:
                 journal.warn_once(f"this rank has no decision for {problem}; others may have one")
             return Decision.skipped(problem, f"it needs a decision, but {lack} and {cause}")
@@ -172,7 +106,7 @@ class Tuning:
         patience = Deadline.starting_now(
             None if limit_s is None else limit_s + _OVERRUN_S, self._settings.total_time_limit_s
         )
-        return store.lock(self._settings.cache_dir, self._key, patience.left_s)
+        return store.lock(self._settings.cache_dir, self.docket.key, patience.left_s)
 
     def _attempt(self, has_lock: bool) -> Decision:
         if not has_lock:
@@ -181,7 +115,6 @@ class Tuning:
             return self._skip("a CUDA graph is being captured")
         start = time.monotonic()
         decision = self._tune()
-        self.provisional |= any(failure.may_pass for failure in decision.failures)
         return replace(decision, tuning_seconds=round(time.monotonic() - start, 3))
 
     def _tune(self) -> Decision:
@@ -200,7 +133,7 @@ class Tuning:
                 found = explore(plan, screen)
                 screen.close()
             journal.count(timings=len(found.measured))
-            self.provisional |= screen.was_hindered
+            self._was_hindered |= screen.was_hindered
             if screen.trouble or (found.cut_short and not found.leaders):
                 return self._skip(screen.trouble or _out_of_time(deadline), found.failures)
             if not found.leaders and {f.kind for f in found.failures} == {"out_of_memory"}:
@@ -213,7 +146,7 @@ class Tuning:
         if not found.cut_short:
             return decision
         # If timing alone used up its own limit, this is the search that was asked for.
-        self.provisional |= deadline.setting == PER_PROCESS
+        self._was_hindered |= deadline.setting == PER_PROCESS
         note = f"{deadline.setting} ended the search after {len(found.measured)} candidates"
         return replace(decision, reason=f"{decision.reason}; {note}")
 
@@ -232,19 +165,8 @@ class Tuning:
             return Decision.skipped(arena.problem, OUT_OF_MEMORY, tuple(found.failures))
 
     def _skip(self, reason: str, failures: Sequence[Failure] = ()) -> Decision:
-        self.provisional = True
         journal.warn_once(f"{self._arena.problem} is not tuned: {reason}")
         return Decision.skipped(self._arena.problem, reason, tuple(failures))
-
-
-@contextlib.contextmanager
-def watching() -> Iterator[dict[str, Outcome]]:
-    """Collects what is settled in the block, by topic. That includes a fusion's lesser contests."""
-    _watchers.append({})
-    try:
-        yield _watchers[-1]
-    finally:
-        _watchers.pop()
 
 
 def release() -> None:

@@ -41,12 +41,12 @@ def job(homes, *words_of_ranks, **variables):
     variables |= {"WORLD_SIZE": len(words_of_ranks), "TORCHELASTIC_USE_AGENT_STORE": True}
     variables |= {"GLOO_SOCKET_IFNAME": "lo"}
 
-    def rank(number, words):
+    def start(number, words):
         command, env = [*RANK, *map(str, words)], environment(RANK=number, **variables)
         return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, timeout=600)
 
     with ThreadPoolExecutor(len(words_of_ranks)) as threads:
-        results = list(threads.map(rank, range(len(words_of_ranks)), words_of_ranks))
+        results = list(threads.map(start, range(len(words_of_ranks)), words_of_ranks))
     for number, result in enumerate(results):
         expected = -signal.SIGKILL if variables.get("DIES") == number else 0
         assert result.returncode == expected, result.stderr.decode()[-4000:]

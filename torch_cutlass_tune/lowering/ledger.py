@@ -116,11 +116,12 @@ class Ledger:
             if is_python:
                 text = json.dumps(decision.to_dict())
                 write_at_top(graph.wrapper_code, f"{RUNTIME}.restore({text!r})")
-        for basis in filter(None, (tuning.basis for tuning in self._tunings.values())):
+        dockets = [tuning.docket for tuning in self._tunings.values()]
+        for basis in filter(None, (docket.basis for docket in dockets)):
             write_at_top(graph.wrapper_code, basis.comment)
         if self.follows_example:
             write_at_top(graph.wrapper_code, NOT_FOR_RANKS)
         if self._record_file and self._recorded:
             recording.write(self._record_file, self._recorded)
-        if self._recorded or any(tuning.provisional for tuning in self._tunings.values()):
+        if self._recorded or any(docket.provisional for docket in dockets):
             write_at_top(graph.wrapper_code, PROVISIONAL)

@@ -15,7 +15,7 @@ from typing import Literal
 import msgspec
 import torch
 
-from .. import devices, peers, store, tuner
+from .. import devices, docket, peers, store, tuner
 from ..config.job import Rank
 from ..decision import Decision
 from ..files import digest
@@ -85,7 +85,7 @@ def _do(
     task: Task, device: torch.device, settings: Settings, rank: Rank, at_start: set[store.Entry]
 ) -> _Done:
     start = time.monotonic()
-    with tuner.watching() as settled:
+    with docket.watching() as settled:
         try:
             with plain_misses():
                 decisions = task.hold(device)

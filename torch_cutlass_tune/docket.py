@@ -1,0 +1,99 @@
+"""Where a problem's decision is looked for and left: with the other ranks, and in the store."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from . import artifacts, fingerprint, journal, peers, recall, store
+from .basis import Basis, topic_of
+from .decision import Decision
+from .files import digest
+from .peers import Outcome
+from .profiler.arena import Arena
+from .settings import Search, Settings
+
+_watchers: list[dict[str, Outcome]] = []
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[dict[str, Outcome]]:
+    """Collects what is settled in the block, by topic. That includes a fusion's lesser contests."""
+    _watchers.append({})
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
+
+
+class Docket:
+    def __init__(self, arena: Arena, search: Search, settings: Settings) -> None:
+        self.key = recall.key_of(arena.problem, arena.gpu)
+        self.provisional = False
+        """Whether something that may pass, such as a lack of memory, shaped the decision."""
+        self.basis: Basis | None = None
+        """Set with the decision, unless that is provisional."""
+        self._arena, self._settings = arena, settings
+        self._conditions = store.Conditions(
+            fingerprint.kernels(),
+            fingerprint.tuner(),
+            fingerprint.toolchain(arena.gpu, settings),
+            str(torch.__version__),
+            search,
+            digest(sorted(rival.name for rival in arena.rivals)),
+        )
+        self._topic = topic_of(self.key, self._conditions)
+
+    def known(self) -> Decision | None:
+        """From another rank, or from the store."""
+        arena, settings = self._arena, self._settings
+        first = peers.first_outcome(self._topic)
+        decision = None if first is None else self._adopt(first)
+        if decision is None and settings.use_store:
+            entries = recall.stored(self.key, self._conditions, settings)
+            if found := recall.served(entries, arena.gpu, arena.rivals, settings):
+                decision = self._agreed(Outcome(found[0], provisional=False), found[1])
+        journal.count(store_hits=decision is not None)
+        return decision
+
+    def file(self, decision: Decision, *, provisional: bool) -> Decision:
+        """This process's own, which stands unless another rank was first."""
+        own = Outcome(store.Entry(self.key, self._conditions, decision), provisional)
+        agreed = self._agreed(own, decision)
+        if agreed is decision:
+            self._save(own)
+        return agreed
+
+    def _agreed(self, own: Outcome, decision: Decision) -> Decision:
+        first = peers.agree(self._topic, own)
+        if first is not own and (theirs := self._adopt(first)):
+            return theirs
+        self._settle(own)
+        return decision
+
+    def _adopt(self, first: Outcome) -> Decision | None:
+        arena, entry = self._arena, first.entry
+        found = recall.served([entry], arena.gpu, arena.rivals, self._settings)
+        if found is None:
+            journal.warn_once(
+                f"for {arena.problem} this rank cannot use {entry.decision.choice}, which another "
+                "has chosen: import the same file on every host"
+            )
+            return None
+        self._save(first)
+        self._settle(first)
+        return found[1]
+
+    def _save(self, outcome: Outcome) -> None:
+        if self._settings.use_store and not outcome.provisional:
+            store.save(self._settings.cache_dir, outcome.entry)
+
+    def _settle(self, outcome: Outcome) -> None:
+        self.provisional = outcome.provisional
+        if not outcome.provisional:
+            self.basis = Basis.of(self._topic, outcome.entry)
+            artifacts.note_entry(outcome.entry)
+        for settled in _watchers:
+            settled[self._topic] = outcome
