@@ -43,7 +43,12 @@ def binary_path(cache_dir: Path, source: Source, toolchain: Toolchain | Nvcc) ->
 def built_elsewhere(
     cache_dir: Path, source: Source, among: str | None = None
 ) -> tuple[Path, Binary] | None:
-    """A binary of this source that fits the driver, from any toolchain or ``among`` these marks."""
+    """A binary of this source that fits the driver, from a toolchain ``among`` these marks.
+
+    Without marks, a library from any nvcc: an image is filled with those, and runs without one.
+    """
+    if among is None and source.compiler != "nvcc":
+        return None
     key = source_key(source)
     for name in reversed(names(cache_dir, source.compiler)):
         found = name.startswith(key) and NAME.fullmatch(name)
