@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.compiler._cache import CacheArtifact, CacheArtifactFactory, CacheArtifactManager
 
-from .build import cache, pool
 from .build.source import Source
 from .config.snapshot import current_settings
 from .documents import FileError
@@ -15,7 +14,7 @@ from .files import digest
 from .journal import warn_once
 from .settings import Settings
 from .store import Entry
-from .store.bundle import Bundle, Packed, sources
+from .store.bundle import Bundle, kernels_of, pack
 
 # What this process's graphs use. Nothing is read or encoded until artifacts are saved.
 _entries: dict[Entry, None] = {}
@@ -45,11 +44,8 @@ class _Artifact(CacheArtifact):
 
 def _bundles(settings: Settings) -> list[Bundle]:
     """One for each thing, since torch leaves out those that an earlier call has saved."""
-    entries, kernels = list(_entries), list(_kernels)
-    kernels += [(s, cache.marks(e.conditions.toolchain)) for e in entries for s in sources(e)]
-    found = ((source, pool.cached(source, settings, marks)) for source, marks in kernels)
-    packed = {hit[0]: Packed.of(hit[0], source, hit[1]) for source, hit in found if hit}
-    return [*(Bundle([], [one]) for one in packed.values()), *(Bundle([e]) for e in entries)]
+    packed = pack({*_kernels, *kernels_of(_entries)}, settings)
+    return [*(Bundle([], [one]) for one in packed), *(Bundle([entry]) for entry in _entries)]
 
 
 def hook_saving() -> None:

@@ -21,6 +21,10 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
     """A reader sees the old file or the new one. ``mode`` is narrowed by the umask."""
     partial = path.with_name(f"{secrets.token_hex(8)}{PARTIAL}")

@@ -13,6 +13,7 @@ from .build.source import Source
 from .decision import Candidate, Decision, Finalist
 from .kernels import FAMILIES, source_of
 from .problem import Gpu, Problem
+from .search.plan import effective
 from .search.runoff import Rival
 from .search.verdict import verdict
 from .settings import Search, Settings
@@ -29,6 +30,16 @@ def stored(key: store.Key, conditions: store.Conditions, settings: Settings) -> 
     if settings.search.level == 0:
         return store.entries(settings.cache_dir, key)
     return list(filter(None, [store.load(settings.cache_dir, key, conditions)]))
+
+
+def is_stored(problem: Problem, gpu: Gpu, settings: Settings) -> bool:
+    """Whether there is an entry for this release and search. Its rivals may still be others."""
+    search = effective(settings.search, gpu)
+    return any(
+        entry.conditions.kernels == fingerprint.kernels()
+        and (search.level == 0 or entry.conditions.search == search)
+        for entry in store.entries(settings.cache_dir, key_of(problem, gpu))
+    )
 
 
 def served(

@@ -14,7 +14,7 @@ from .build import pool
 from .build.jobs import Urgency
 from .deadline import PER_PROCESS, Deadline, spending
 from .decision import Decision, Failure
-from .docket import Docket
+from .docket import Docket, watching
 from .kernels import source_of
 from .levels import LEVELS
 from .profiler import worker
@@ -61,7 +61,9 @@ class Tuning:
         if self.decision is None:
             try:
                 if self._deadline().left_s:
-                    wait_for_rivals()
+                    with watching() as lesser:  # a fusion's alternatives tune their own GEMMs
+                        wait_for_rivals()
+                    self._was_hindered |= any(outcome.provisional for outcome in lesser.values())
                 with contextlib.ExitStack() as held:
                     with spending():
                         has_lock = held.enter_context(self._lock())

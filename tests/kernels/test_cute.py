@@ -79,9 +79,10 @@ def test_a_swapped_name_spells_out_its_kernel(bias):
 
 def test_a_grid_of_one_block_for_each_sm_leaves_no_room_for_a_second():
     small, *_, large = swapped_space.kernels(Problem.linear(16, 4096, 4096))
-    blocks_that_fit = [228 * 1024 // (small.launch_bytes(n, 132) + 1024) for n in (66, 128, 133)]
+    blocks_that_fit = [228 * 1024 // (small.launch_bytes(n, 2, 132) + 1024) for n in (66, 128, 133)]
     assert [count > 1 for count in blocks_that_fit] == [True, False, True]
-    assert large.launch_bytes(128, 132) == large.shared_bytes
+    assert small.launch_bytes(128, 4, 132) == small.shared_bytes  # such clusters would not all fit
+    assert large.launch_bytes(128, 2, 132) == large.shared_bytes
 
 
 @pytest.mark.parametrize("sms", [132, 20, 1])

@@ -10,8 +10,9 @@ from torch._inductor import config as inductor
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateCaller
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune import tuner
+from torch_cutlass_tune import peers, tuner
 from torch_cutlass_tune.lowering import deferred
+from torch_cutlass_tune.lowering.ledger import NOT_FOR_RANKS
 from torch_cutlass_tune.profiler.arena import Arena
 
 from .fake_cuda import CALLS
@@ -132,3 +133,15 @@ def test_a_regex_that_leaves_no_kernel_leaves_stock_autotuning_on(lower, monkeyp
         code = lower(torch.mm, cutlass=8, aten=10, triton=9)
     assert CALLS["triton"] in code
     assert "leave no kernel" in tune.decisions()[0].reason
+
+
+def test_inductor_overrules_a_winner_neither_in_a_job_nor_at_level_0(lower):
+    def code():
+        tune.decisions(reset=True)
+        return lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9, fused=11)
+
+    assert NOT_FOR_RANKS in code()
+    with peers.joined(torch.distributed.HashStore()):
+        assert CALLS["cutlass"] in code()
+    with tune.config.patch(cutlass_tune_level=0):
+        assert CALLS["cutlass"] in code()

@@ -24,6 +24,7 @@ from torch_cutlass_tune.build import machine as host
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.config.job import Rank, rank
 from torch_cutlass_tune.config.snapshot import current_settings
+from torch_cutlass_tune.lowering import buckets
 from torch_cutlass_tune.offline.batch import work_through
 from torch_cutlass_tune.offline.shapes import Shape
 from torch_cutlass_tune.offline.tasks import Task
@@ -131,21 +132,27 @@ def test_the_tasks_that_one_rank_fails_are_done_by_another(in_job, stand_in, tmp
     with inductor.patch(cutlass_tune_total_time_limit_s=0):
         assert statuses(1) == ["failed"] * 2
     assert statuses(0) == ["tuned"] * 2
+    with inductor.patch(cutlass_tune_total_time_limit_s=0, cutlass_tune_cache_dir=tmp_path / "b"):
+        assert "failed" not in statuses(1)
+    assert len(store.files(tmp_path / "b")) == 2
 
 
-def test_ranks_whose_first_sizes_differ_have_the_same_buckets(stand_in):
-    def sizes_tuned(m):
+def test_ranks_whose_first_sizes_differ_have_the_same_buckets(stand_in, monkeypatch):
+    def sizes_tuned(m, limits=(16, 256)):
         torch.compiler.reset()
         tune.decisions(reset=True)
         a, b = torch.ones(m, 64).bfloat16(), torch.ones(64, 72).bfloat16()
         torch._dynamo.mark_dynamic(a, 0)
-        with inductor.patch(cutlass_tune_dynamic_buckets=[16, 256]):
+        with inductor.patch(cutlass_tune_dynamic_buckets=list(limits)):
             torch.compile(lambda a, b: a @ b, mode="max-autotune-no-cudagraphs")(a, b)
         return [decision.problem.m for decision in tune.decisions()]
 
     assert sizes_tuned(48) == [16, 48, 256]
     with peers.joined(dist.HashStore()):
         assert sizes_tuned(48) == sizes_tuned(50) == [16, 256]
+        monkeypatch.setattr(buckets, "_AFFORDABLE_ELEMENTS", 40_000)
+        with inductor.patch(fx_graph_cache=False):
+            assert sizes_tuned(20, (16, 256, 400)) == sizes_tuned(250, (16, 256, 400)) == [16, 256]
 
 
 def test_without_the_launchers_store_no_job_is_joined(monkeypatch):

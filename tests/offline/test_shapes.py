@@ -28,7 +28,7 @@ def read(text, **defaults):
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     title=st.sampled_from(["", "Größen, März; v2", "sep=;", '"unclosed']),
-    blank=st.sampled_from([None, "", "  ", ",,,,,,", "# a comment", "#8,8,8"]),
+    blank=st.sampled_from([None, "", "  ", ",,,,,,", "# a comment", "#8,8,8", "#QKV,8,8"]),
     case=st.sampled_from([str, str.upper, str.title]),
     quote=st.sampled_from(["{}", '"{}"', " {} "]),
 )

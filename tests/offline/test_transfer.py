@@ -100,7 +100,9 @@ def test_without_binaries_only_the_same_toolchain_may_build_them(model, exported
         for path in directory.glob("binaries/*"):
             path.unlink()
     with elsewhere(replace(find_toolchain(), version="nvrtc 99")):
-        assert "need their binaries" in invoke("import", exported, "--no-binaries").stdout
+        assert (
+            "not served without the binaries" in invoke("import", exported, "--no-binaries").stdout
+        )
         assert model(cutlass_tune_level=0) == []
 
 
@@ -123,9 +125,16 @@ def test_an_import_names_the_decisions_that_compete_with_it_or_removes_them(
 ):
     stand_in.ours_us = 100.0
     assert model(cutlass_max_profiling_configs=3) == []
-    assert "1 other decisions" in invoke("import", exported).stdout
+    assert "1 other decision for these problems: kept" in invoke("import", exported).stdout
     assert model(**LEVEL_0) == []
-    assert data("import", exported, "--replace")["notes"] == []
+    outdated = exported.with_name("outdated.json")
+    outdated.write_text(exported.read_text())
+    edited(outdated, lambda f: f["decisions"][0]["conditions"].update(kernels="earlier"))
+    assert "removed" not in invoke("import", outdated, "--replace").stdout
+    assert (
+        "1 other decision for these problems: removed"
+        in invoke("import", exported, "--replace").stdout
+    )
     assert model(**LEVEL_0) == model.launched
 
 
@@ -271,6 +280,6 @@ def test_pruning_keeps_what_can_be_served_and_what_is_not_ours(model, exported, 
         assert tune.stats().builds == 0
 
         os.utime(kept, (0, 0))
-        assert "1 decisions and 2 binaries" in invoke("cache", "prune", "--older-than", 1).stdout
+        assert "1 decision and 2 kernels" in invoke("cache", "prune", "--older-than", 1).stdout
         assert list(directory.glob("[bd]*/**/*")) == [foreign]
         assert "--older-than" in refusal("cache", "prune", "--older-than", "nan")

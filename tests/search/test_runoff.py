@@ -1,5 +1,6 @@
 import itertools
 import random
+import statistics
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from tests.helpers import H100
 from torch_cutlass_tune.decision import Candidate, Finalist
 from torch_cutlass_tune.problem import Problem
+from torch_cutlass_tune.search.drift import standard_error
 from torch_cutlass_tune.search.plan import Plan
 from torch_cutlass_tune.search.runoff import MAX_PASSES, Rival
 from torch_cutlass_tune.search.verdict import MARGIN, TIE, verdict
@@ -100,6 +102,13 @@ def test_a_step_of_the_clock_in_the_middle_round_favours_nobody(early):
     times = [finalist.time_us for finalist in decision.finalists]
     assert times == pytest.approx([times[0]] * len(times), rel=TIE)
     assert decision.winner == "aten"
+
+
+def test_the_claimed_noise_is_no_less_than_the_true_one():
+    gauss = random.Random(0).gauss
+    trials = [{name: [gauss(100, 2) for _ in range(11)] for name in "abcd"} for _ in range(300)]
+    true = statistics.stdev(statistics.median(trial["a"]) for trial in trials)
+    assert true <= statistics.mean(standard_error("a", trial) for trial in trials) <= 1.3 * true
 
 
 def test_a_failing_candidate_never_wins():

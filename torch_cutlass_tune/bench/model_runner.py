@@ -61,7 +61,7 @@ def run_model(
 
     torch.compiler.reset()
     steps, facts = {}, {}
-    for arm in arms:
+    for arm in sorted(arms, key=lambda arm: arm != "ours"):  # the first pays for the imports
         options = options_of(arm, backends) | {"triton.cudagraphs": True}
         # `generate` keeps one compiled call with the module.
         own = copy.deepcopy(module) if model.work == "generate" else module

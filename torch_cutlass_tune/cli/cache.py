@@ -13,6 +13,7 @@ import typer
 from .. import store
 from ..build import cache
 from ..offline import pruning
+from ..report.words import counted
 from ..store import bundle
 from . import arguments
 from .arguments import fail, say
@@ -47,7 +48,7 @@ def list_(as_json: arguments.Json = False) -> None:
     for row in rows:
         say(_ROW.format(**row, remark="" if row["current"] else " (another release's kernels)"))
     say(
-        f"{directory}: {len(rows)} decisions and {len(binaries)} binaries, {size / 1e6:.1f} MB"
+        f"{directory}: {_amounts(len(rows), len(binaries))}, {size / 1e6:.1f} MB"
         + f"; {unreadable} files are damaged or of a later format" * bool(unreadable)
     )
 
@@ -80,8 +81,12 @@ def prune(
     if as_json:
         typer.echo(json.dumps({**counts, "bytes": size, "removed": not dry_run}, indent=1))
     else:
-        what = "{decisions} decisions and {binaries} binaries".format(**counts)
+        what = _amounts(**counts)
         say(f"{'Would remove' if dry_run else 'Removed'} {what}, {size / 1e6:.1f} MB")
+
+
+def _amounts(decisions: int, binaries: int) -> str:
+    return f"{counted(decisions, 'decision')} and {counted(binaries, 'kernel')}"
 
 
 def _directory() -> Path:

@@ -10,6 +10,7 @@ import typer
 from .. import offline, record
 from ..config import job, presets
 from ..config.schema import ALWAYS, ENABLED, RECORD_FILE, SETTINGS
+from ..files import absolute
 from . import arguments
 from .arguments import fail
 
@@ -39,20 +40,15 @@ def run(
     variables = {SETTINGS[ENABLED].variable: "1"}
     with arguments.using(preset):
         arguments.settings()
-    if preset is not None:
-        variables[presets.VARIABLE] = preset if preset in presets.NAMES else _absolute(preset)
+    if preset is not None:  # paths are absolute, since the script may change its directory
+        variables[presets.VARIABLE] = preset if preset in presets.NAMES else str(absolute(preset))
     if always:
         variables[SETTINGS[ALWAYS].variable] = "1"
     if record_file is not None:
-        variables[SETTINGS[RECORD_FILE].variable] = path = _absolute(record_file)
+        variables[SETTINGS[RECORD_FILE].variable] = str(absolute(record_file))
         with arguments.plain_errors():
-            record.add(Path(path), [])
+            record.add(absolute(record_file), [])
 
     environment = job.environment_with(variables, Path(offline.__file__).with_name("startup"))
     sys.stdout.flush()
     os.execve(sys.executable, [sys.executable, *["-m"] * module, *command], environment)
-
-
-def _absolute(path: str | Path) -> str:
-    """The script may change its directory."""
-    return os.path.abspath(os.path.expanduser(path))

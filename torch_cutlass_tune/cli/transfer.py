@@ -14,6 +14,7 @@ from ..build.nvcc_toolchain import fits_driver
 from ..build.source import BuildError
 from ..files import why_unwritable
 from ..problem import Gpu
+from ..report.words import counted
 from ..settings import Settings
 from ..store import bundle
 from ..store.bundle import Bundle, Packed
@@ -34,7 +35,7 @@ def export(
     entries = list(filter(bundle.is_current, stored))
     notes = []
     if outdated := len(stored) - len(entries):
-        notes.append(f"{outdated} decisions about another release's kernels are left out")
+        notes.append(f"left out {counted(outdated, 'decision')} about another release's kernels")
     if not entries:
         fail("; ".join([f"{settings.cache_dir} has no decision to export", *notes]), status=1)
     with arguments.plain_errors():
@@ -75,35 +76,40 @@ def import_(
     if not whole.install(settings.cache_dir):
         fail(f"{file} was imported only in part: {settings.cache_dir} took no more", status=1)
     notes = _notes(whole, here, settings)
-    stored = (
-        e for key in {e.key for e in whole.entries} for e in store.entries(settings.cache_dir, key)
-    )
-    others = set(filter(bundle.is_current, stored)) - set(whole.entries)
-    for other in others if replace else ():
-        store.path_of(settings.cache_dir, other.key.name, other.conditions.name).unlink(True)
-    if others and not replace:
-        notes.append(
-            f"the cache has {len(others)} other decisions for these problems, and level 0 serves "
-            "the most thorough: --replace removes them"
-        )
+    notes += _make_way(whole, settings, remove=replace)
     _summarise(whole, f"Imported {{}} into {settings.cache_dir}", notes, as_json)
+
+
+def _make_way(whole: Bundle, settings: Settings, *, remove: bool) -> list[str]:
+    """Only for decisions that can be served here."""
+    directory = settings.cache_dir
+    keys = {e.key for e in whole.entries if bundle.is_current(e) and _has_kernels(e, settings)}
+    stored = {entry for key in keys for entry in store.entries(directory, key)}
+    others = set(filter(bundle.is_current, stored)) - set(whole.entries)
+    for other in others if remove else ():
+        store.path_of(directory, other.key.name, other.conditions.name).unlink(missing_ok=True)
+    fate = "removed" if remove else "kept, and level 0 serves the most thorough: see --replace"
+    return (
+        [f"{counted(len(others), 'other decision')} for these problems: {fate}"] if others else []
+    )
+
+
+def _has_kernels(entry: store.Entry, settings: Settings) -> bool:
+    return all(recall.can_be_had(source, entry, settings) for source in bundle.sources(entry))
 
 
 def _binaries(entries: list[store.Entry], settings: Settings, notes: list[str]) -> list[Packed]:
     """What the cache lacks is built, as when another rank has tuned it."""
-    wanted = {(source, entry) for entry in entries for source in bundle.sources(entry)}
-    marks = {(source, cache.marks(entry.conditions.toolchain)) for source, entry in wanted}
+    wanted = [(source, entry) for entry in entries for source in bundle.sources(entry)]
     ours = {source for source, entry in wanted if recall.builds_as_before(source, entry, settings)}
     for build in [pool.build(source, settings) for source in ours]:
         try:
             pool.wait_for(build)
         except BuildError as error:
             fail(f"nothing was exported: {error}", status=1)
-    found = [(source, pool.cached(source, settings, mark)) for source, mark in marks]
-    if lost := sum(hit is None for _, hit in found):
-        notes.append(f"{lost} kernels are missing: another toolchain built them, and they are lost")
-    packed = {hit[0]: Packed.of(hit[0], source, hit[1]) for source, hit in found if hit}
-    return [packed[path] for path in sorted(packed)]
+    if lost := sum(not _has_kernels(entry, settings) for entry in entries):
+        notes.append(f"{counted(lost, 'decision')}: another toolchain's binaries are missing")
+    return bundle.pack(bundle.kernels_of(entries), settings)
 
 
 def _notes(whole: Bundle, here: set[Gpu], settings: Settings) -> list[str]:
@@ -112,15 +118,15 @@ def _notes(whole: Bundle, here: set[Gpu], settings: Settings) -> list[str]:
     for entry in whole.entries:
         key = entry.key
         if not bundle.is_current(entry):
-            causes["are about another release's kernels, and only guide new tuning"] += 1
+            causes["about another release's kernels, and only a guide for new tuning"] += 1
         elif here and key.gpu not in {gpu.name for gpu in here}:
-            causes[f"are for {key.gpu}, and are not used on {_names(here)}"] += 1
+            causes[f"for {key.gpu}, and not used on {_names(here)}"] += 1
         elif here and (key.gpu, key.sms) not in {(gpu.name, gpu.sms) for gpu in here}:
-            causes[f"are used only while GEMMs have {key.sms} SMs"] += 1
-        elif not all(recall.can_be_had(s, entry, settings) for s in bundle.sources(entry)):
+            causes[f"used only while GEMMs have {key.sms} SMs"] += 1
+        elif not _has_kernels(entry, settings):
             toolchain = entry.conditions.toolchain
-            causes[f"need their binaries, or the toolchain that built them ({toolchain})"] += 1
-    notes = [f"{count} decisions {cause}" for cause, count in causes.items()]
+            causes[f"not served without the binaries or their toolchain ({toolchain})"] += 1
+    notes = [f"{counted(count, 'decision')}: {cause}" for cause, count in causes.items()]
     releases = {int(m["major"]) for p in whole.binaries if (m := cache.NAME.fullmatch(p.name))}
     notes += [
         f"this driver cannot run binaries of CUDA {n}" for n in releases if not fits_driver(n)
@@ -142,7 +148,8 @@ def _summarise(whole: Bundle, sentence: str, notes: list[str], as_json: bool) ->
         facts = {"decisions": decisions, "binaries": binaries, "gpus": models, "notes": notes}
         typer.echo(json.dumps(facts, indent=1))
         return
-    what = f"{decisions} decisions for {', '.join(models)}, and {binaries} binaries,"
+    what = f"{counted(decisions, 'decision')} for {', '.join(models)}"
+    what += f", with {counted(binaries, 'kernel')},"
     say(sentence.replace("{}", what, 1))
     for note in notes:
         say(f"Note: {note}")

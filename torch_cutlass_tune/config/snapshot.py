@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import Any
 
 from ..build import machine
+from ..files import absolute
 from ..settings import Search, Settings
 from . import in_tree, job, presets, schema
 from .entries import inductor
@@ -38,7 +37,7 @@ def current_settings() -> Settings:
             runoff=bool(_value(schema.RUNOFF)),
             time_limit_s=_value(schema.TIME_LIMIT),
         ),
-        cache_dir=_absolute(_value(schema.CACHE_DIR)),
+        cache_dir=absolute(_value(schema.CACHE_DIR)),
         build_jobs=max(1, inductor.compile_threads or machine.cores()),
         use_store=bool(inductor.autotune_local_cache and not inductor.force_disable_caches),
         on_miss=_value(schema.ON_MISS),
@@ -47,13 +46,9 @@ def current_settings() -> Settings:
         fuse_epilogues=_value(schema.FUSE_EPILOGUES),
         buckets=tuple(sorted(set(_value(schema.BUCKETS)))),
         uses_graphs=bool(inductor.triton.cudagraphs),
-        record_file=record_file and _absolute(record_file),
+        record_file=record_file and absolute(record_file),
         shares_host=job.shares_host(),
     )
-
-
-def _absolute(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _value(name: str) -> Any:

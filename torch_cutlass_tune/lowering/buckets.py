@@ -38,12 +38,12 @@ def varying(gemm: Gemm) -> tuple[str, Any]:
 def buckets(gemm: Gemm, limits: Sequence[int], *, with_example: bool) -> dict[int, Values]:
     """For each limit that is of use, in order, the symbols' values at which it is tuned.
 
-    The example's size may be one of them.
+    ``with_example``, its size is one of them, and shows that twice its memory can be afforded.
     """
     _, size = varying(gemm)
     example = _largest_within(size, UNKNOWN_SIZE) if _depends_on_data(size) else {}
     has_run = not any(map(_depends_on_data, _sizes(gemm).values()))
-    known = _elements(gemm, example if has_run else _largest_within(size, 1))
+    known = _elements(gemm, example if has_run and with_example else _largest_within(size, 1))
     affordable = max(_AFFORDABLE_ELEMENTS, 2 * known)
     found: dict[int, tuple[int, Values]] = {}  # by the size that is tuned
     for limit in sorted({*limits, *[_size_at(size, example)] * with_example}):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import dispatch, library, peers, recall, store
+from .. import dispatch, library, peers, recall
 from ..calls import Call
 from ..decision import Decision
 from ..problem import Gpu, Problem
@@ -18,7 +18,7 @@ from ..profiler.operands import OperandSet, View
 from ..search.runoff import Rival
 from ..settings import Settings
 from . import buckets, recording
-from .describe import Gemm, Values
+from .describe import Gemm, Values, value_of
 from .ledger import Ledger
 from .nodes import CutlassChoice
 
@@ -55,18 +55,23 @@ def choices(
 
 
 def _buckets(gemm: Gemm, gpu: Gpu, settings: Settings) -> dict[int, Values]:
-    """The example's size gets its own, unless another rank or a later run could not match that."""
+    """Those that the example's size adds are left out where other runs could not match them."""
     every = buckets.buckets(gemm, settings.buckets, with_example=True)
     usual = buckets.buckets(gemm, settings.buckets, with_example=False)
-    own = [limit for limit in every if limit not in usual]
-    if not own or max(usual, default=0) < min(own[0], dispatch.FILLS_THE_GPU):
+    added = {limit: values for limit, values in every.items() if limit not in usual}
+    example = value_of(buckets.varying(gemm)[1])
+    if not added or max(usual, default=0) < min(example, dispatch.FILLS_THE_GPU):
         return every
-    key = recall.key_of(gemm.problem(every[own[0]]), gpu)
-    only_looks_up = settings.why_not_tuning and not settings.record_file
-    if peers.is_in_job() or (only_looks_up and not store.entries(settings.cache_dir, key)):
+    if peers.is_in_job():
         return usual
-    Ledger.current().follows_example = True
-    return every
+    Ledger.current().is_for_ranks = False
+    if settings.record_file or not settings.why_not_tuning:
+        return every
+    return {
+        limit: values
+        for limit, values in sorted((usual | added).items(), key=lambda bucket: bucket[0])
+        if limit in usual or recall.is_stored(gemm.problem(values), gpu, settings)
+    }
 
 
 def _bucket(

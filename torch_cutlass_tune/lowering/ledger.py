@@ -27,7 +27,7 @@ from .site import Site
 from .templates import TemplateQueue
 
 PROVISIONAL = "# cutlass_tune: not cached, so that a later run can tune what this one could not"
-NOT_FOR_RANKS = "# cutlass_tune: not for the ranks of a job, whose first sizes may differ"
+NOT_FOR_RANKS = "# cutlass_tune: not for the ranks of a job, as others might not choose the same"
 
 _ATTRIBUTE = "_cutlass_tune_ledger"
 
@@ -47,8 +47,8 @@ class Ledger:
         self._templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
         self.is_lent = False
-        self.follows_example = False
-        """Whether a dynamic GEMM has a bucket for the size that happened to come first."""
+        self.is_for_ranks = True
+        """Not if a dynamic GEMM has a bucket for the size that happened to come first."""
         settings = compile_settings()
         self.uses_graphs = settings.uses_graphs
         """Of the user's graph, also while it is lent to one that is compiled without."""
@@ -119,7 +119,9 @@ class Ledger:
         dockets = [tuning.docket for tuning in self._tunings.values()]
         for basis in filter(None, (docket.basis for docket in dockets)):
             write_at_top(graph.wrapper_code, basis.comment)
-        if self.follows_example:
+        if not self.is_for_ranks or any(
+            isinstance(g, Site) and g.was_overruled for g in self._gemms
+        ):
             write_at_top(graph.wrapper_code, NOT_FOR_RANKS)
         if self._record_file and self._recorded:
             recording.write(self._record_file, self._recorded)

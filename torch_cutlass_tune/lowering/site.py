@@ -35,6 +35,7 @@ class Site:
         self.tuning = tuning
         self.outcome: Decision | None = None
         """What is lowered here. It stays ``None`` if the GEMM turns out to be unused."""
+        self.was_overruled = False
         self._operands = list(entry.gemm.nodes.values())
         self._rivals = rivals
         self._pin, self._search = entry.pin, entry.settings.search
@@ -96,6 +97,7 @@ class Site:
         """Inductor has fused neighbouring work into ``choice``, a Triton template."""
         decision = self._decision
         if choice is not self.winner():
+            self.was_overruled = True
             self.outcome = replace(
                 decision,
                 winner="triton",

@@ -62,23 +62,31 @@ def work_through(
             peers.offer(key("done", task), msgspec.json.encode(done))
         return done.result
 
-    mine, theirs = str(rank.number).encode(), []
-    for task in tasks:
-        if peers.offer(key("claim", task), mine) == mine:
-            yield do(task)
-        else:
-            theirs.append(task)
+    def collected(task: Task) -> Result | None:
+        text = peers.peek(key("done", task))
+        return _kept(msgspec.json.decode(text, type=_Done), settings) if text else None
 
-    while theirs:
-        missing = []
-        for task in theirs:
-            if text := peers.peek(key("done", task)):
-                yield _kept(msgspec.json.decode(text, type=_Done), settings)
+    def attempts() -> Iterator[tuple[Task, Result]]:
+        mine, theirs = str(rank.number).encode(), []
+        for task in tasks:
+            if peers.offer(key("claim", task), mine) == mine:
+                yield task, do(task)
             else:
-                missing.append(task)
-        theirs = missing
-        if theirs:
-            yield do(theirs.pop(rank.number % len(theirs)))  # idle ranks take different ones
+                theirs.append(task)
+        while theirs:
+            results = {task: collected(task) for task in theirs}
+            yield from ((task, result) for task, result in results.items() if result)
+            if theirs := [task for task in theirs if results[task] is None]:
+                task = theirs.pop(rank.number % len(theirs))  # idle ranks take different ones
+                yield task, do(task)
+
+    failed = []
+    for task, result in attempts():
+        if result.status == "failed" and rank.of > 1:
+            failed.append((task, result))  # another rank may yet do it
+        else:
+            yield result
+    yield from (collected(task) or result for task, result in failed)
 
 
 def _do(

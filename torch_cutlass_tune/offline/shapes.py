@@ -114,11 +114,13 @@ def _find_header(lines: list[str], origin: object) -> tuple[int, str, list[str]]
 
 
 def _is_remark(cells: list[str]) -> bool:
-    """Blank or a comment, which a spreadsheet's ``#REF!`` before other values is not."""
+    """Blank or a comment, which a spreadsheet's ``#REF!`` or ``####`` for a value is not."""
     filled = [cell.strip() for cell in cells if cell.strip()]
-    if len(filled) > 1 and re.fullmatch(r"#[A-ZÀ-Ý][^\sa-z]*|#{3,}", filled[0]):
-        return False
-    return not filled or filled[0].startswith("#")
+    if not filled:
+        return True
+    is_error = re.fullmatch(r"#[A-Z/0]+[!?]|#N/?[AVD]", filled[0])
+    is_too_wide = len(filled) > 1 and re.fullmatch("#{3,}", filled[0])
+    return filled[0].startswith("#") and not (is_error or is_too_wide)
 
 
 def _names(cells: list[str]) -> list[str]:

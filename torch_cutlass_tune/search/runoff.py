@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ..decision import Backend, Candidate, Decision, Failure, Finalist
 from ..levels import LEVELS
-from .drift import without_drift
+from .drift import standard_error, without_drift
 from .explore import Findings
 from .plan import Plan
 from .verdict import is_close, launches_at_stake, verdict
@@ -154,22 +154,16 @@ def _race(
 
 def _summarise(samples: Mapping[Contestant, Samples]) -> dict[Finalist, Contestant]:
     median = statistics.median
-    steady = without_drift(
-        {(c, False): s.back_to_back for c, s in samples.items()}
-        | {(c, True): s.spaced for c, s in samples.items()}
-    )
-
-    def standard_error(times: list[float]) -> float:
-        deviation = median(abs(time - median(times)) for time in times)
-        return 1.86 * deviation / len(times) ** 0.5  # of a median, if the noise is normal
-
+    series = {(c, False): s.back_to_back for c, s in samples.items()}
+    series |= {(c, True): s.spaced for c, s in samples.items()}
+    steady = without_drift(series)
     return {
         Finalist(
             _backend(c),
             str(c),
             median(steady[c, False]),
             median(steady[c, True]),
-            standard_error(steady[c, False]),
+            standard_error((c, False), series),
         ): c
         for c in samples
     }

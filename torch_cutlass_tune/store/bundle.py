@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from typing import Any
 import msgspec
 
 from .. import fingerprint, store
-from ..build import cache
+from ..build import cache, pool
 from ..build.source import Binary, Source
 from ..calls import OPS
 from ..documents import FileError, Kind, read_bytes
 from ..kernels import FAMILIES, source_of
+from ..settings import Settings
 from .entry import Entry
 
 KIND = Kind("export", 1)
@@ -30,10 +31,6 @@ class Packed:
     symbol: str
     sha256: str
     binary: Binary
-
-    @classmethod
-    def of(cls, path: Path, source: Source, binary: Binary) -> Packed:
-        return cls(path.name, source.symbol, hashlib.sha256(binary.code).hexdigest(), binary)
 
     def __post_init__(self) -> None:
         if not cache.NAME.fullmatch(self.name) or not re.fullmatch(r"\w+", self.symbol, re.ASCII):
@@ -103,6 +100,22 @@ def sources(entry: Entry) -> Iterator[Source]:
             if measurement.family not in FAMILIES:
                 raise ValueError(f"there is no kernel family {measurement.family!r}")
             yield source_of(measurement.candidate, entry.key.problem)
+
+
+def kernels_of(entries: Iterable[Entry]) -> set[tuple[Source, str]]:
+    """Each source, with the marks of the toolchain that built it."""
+    return {(s, cache.marks(e.conditions.toolchain)) for e in entries for s in sources(e)}
+
+
+def pack(kernels: Iterable[tuple[Source, str]], settings: Settings) -> list[Packed]:
+    """Those of which the cache has a binary."""
+    packed = {}
+    for source, marks in kernels:
+        if found := pool.cached(source, settings, marks):
+            path, binary = found
+            checksum = hashlib.sha256(binary.code).hexdigest()
+            packed[path.name] = Packed(path.name, source.symbol, checksum, binary)
+    return [packed[name] for name in sorted(packed)]
 
 
 def _vetted(entry: Entry) -> Entry:

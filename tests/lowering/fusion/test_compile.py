@@ -11,6 +11,7 @@ from torch._inductor.utils import fresh_cache
 import torch_cutlass_tune as tune
 from torch_cutlass_tune import store
 from torch_cutlass_tune.lowering.fusion.alternatives import Alternative
+from torch_cutlass_tune.profiler.screen import WorkerScreen
 
 from ..stand_in import FusedLauncher
 from .cases import MODE, Compiles, fused
@@ -221,3 +222,15 @@ def test_a_graph_that_cannot_be_read_is_tuned_unfused_with_a_warning(run, monkey
     monkeypatch.setattr("torch_cutlass_tune.lowering.fusion.find_regions", lambda *_: 1 / 0)
     assert run() == [False]
     assert "nothing in it is fused into a GEMM: ZeroDivisionError" in caplog.text
+
+
+def test_a_fusion_is_not_stored_if_its_rival_was_tuned_in_haste(run, cache_dir, monkeypatch):
+    close = WorkerScreen.close
+
+    def hindered_unless_fused(screen):
+        screen.was_hindered = screen._arena.problem.epilogue is None
+        close(screen)
+
+    monkeypatch.setattr(WorkerScreen, "close", hindered_unless_fused)
+    assert run() == [True]
+    assert store.files(cache_dir) == []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...problem import Gpu, Problem
 from ..cost import slowest
-from .swapped_kernel import SwappedKernel
+from .swapped_kernel import SwappedKernel, reachable
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,7 @@ def estimate_us(
 ) -> float:
     wide = problem.widened
     blocks = kernel.items(wide) * split
-    # A cluster lies within one group of 16 or 18 SMs, so a large one leaves some of them idle.
-    slots = gpu.sms * kernel.blocks_per_sm
-    slots = slots if split <= 2 else int(slots * 0.88)
+    slots = reachable(gpu.sms * kernel.blocks_per_sm, split)
     waves = -(-blocks // max(1, slots))
     per_sm = max(waves, -(-blocks * kernel.blocks_per_sm // max(1, slots)))
     stages_of_k = -(-problem.k // kernel.tile_k)
@@ -56,7 +54,7 @@ def estimate_us(
         problem.batch * (problem.m + wide.n) * k_bytes * dram_byte,
     )
     # The next launch overlaps with this one as far as there is room for its blocks.
-    room = gpu.sms * kernel.blocks_per_sm_in(blocks, gpu.sms)
+    room = gpu.sms * kernel.blocks_per_sm_in(blocks, split, gpu.sms)
     crowding = min(1, max(0, 2 * blocks / room - 1))
     fixed = rates.launch + crowding * rates.launch_without_overlap
     fixed += (split - 1) ** 0.5 * rates.cluster_launch + (waves - 1) * rates.further_wave

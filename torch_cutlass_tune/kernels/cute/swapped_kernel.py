@@ -46,6 +46,11 @@ _PLAIN = (
 _SPREADS = {"Row": "Row", "Column": "Column", "Staged": "Any", "Strided": "Any"}
 
 
+def reachable(slots: int, split: int) -> int:
+    """A cluster lies within one group of 16 or 18 SMs, so a large one leaves some of them idle."""
+    return slots if split <= 2 else int(slots * 0.88)
+
+
 @dataclass(frozen=True)
 class SwappedKernel(Tiling):
     stages: int
@@ -86,17 +91,17 @@ class SwappedKernel(Tiling):
         """With two, the next kernel can start and fetch its weights while this one runs."""
         return min(2, _SM_SHARED_BYTES // (self.shared_bytes + _DRIVER_SHARED_BYTES))
 
-    def blocks_per_sm_in(self, blocks: int, sms: int) -> int:
+    def blocks_per_sm_in(self, blocks: int, split: int, sms: int) -> int:
         """A grid of about one block for each SM is kept to that.
 
         Otherwise a chain of launches can drop, at a random point, into a state that is 9% slower
         and stays so. Such a kernel may win a runoff by 1% and then lose by far more.
         """
-        return 1 if sms / 2 < blocks <= sms else self.blocks_per_sm
+        return 1 if sms / 2 < blocks <= reachable(sms, split) else self.blocks_per_sm
 
-    def launch_bytes(self, blocks: int, sms: int) -> int:
+    def launch_bytes(self, blocks: int, split: int, sms: int) -> int:
         """Of shared memory: with more than half of an SM's, no second block fits."""
-        is_alone = self.blocks_per_sm_in(blocks, sms) == 1
+        is_alone = self.blocks_per_sm_in(blocks, split, sms) == 1
         return max(self.shared_bytes, _SM_SHARED_BYTES // 2 * is_alone)
 
     def rows_loaded(self, problem: Problem) -> int:

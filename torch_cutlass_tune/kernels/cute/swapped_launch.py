@@ -39,7 +39,7 @@ class SwappedLauncher:
         split = min(candidate.split, -(-problem.k // kernel.tile_k), usable)
         blocks = usable if usable < driver.sm_count(device) else _MAX_BLOCKS
         clusters = min(kernel.items(problem.widened), blocks // split)
-        shared_bytes = kernel.launch_bytes(clusters * split, driver.sm_count(device))
+        shared_bytes = kernel.launch_bytes(clusters * split, split, driver.sm_count(device))
         self._device = device
         self._kernel = driver.Kernel(
             driver.load_cubin(binary.code, candidate.kernel, device),
