@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ def test_record_tune_export_import_gives_the_same_kernels_for_nothing(tmp_path):
     def step(*words, on, **variables):
         variables["TORCHINDUCTOR_CACHE_DIR"] = tmp_path / on / "inductor"
         variables["TORCHINDUCTOR_CUTLASS_TUNE_CACHE_DIR"] = tmp_path / on / "cache"
+        print(time.strftime("%T"), on, *words, flush=True)  # it takes minutes: `-s` shows where
         return in_new_process(*COMMAND, *words, **variables).stdout
 
     def run(*options, **how):
