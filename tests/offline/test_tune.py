@@ -105,3 +105,15 @@ def test_every_command_has_help_and_json_where_it_prints_data(command):
     text = invoke(*command, "--help").stdout
     assert ("--json" in text) == (command != ("run",))
     assert "No such option" in refusal(*command, "--no-such-option")
+
+
+def test_doctor_prints_json(cache_dir):
+    check = data("doctor")["checks"]["cache"]
+    assert check["ok"]
+    assert str(cache_dir) in check["text"]
+
+
+@pytest.mark.nvrtc
+def test_build_prints_json():
+    counts = data("build", "--shape", "64x64x64", "--cap", 1)
+    assert (counts["kernels"], counts["failed"]) == (1, 0)
