@@ -3,13 +3,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
 from tests.lowering.conftest import stand_in  # noqa: F401
 from torch_cutlass_tune.bench import model_report, model_runner
 from torch_cutlass_tune.bench.model_runner import ModelArm, ModelResult
 from torch_cutlass_tune.bench.models import MODELS, NEW_TOKENS
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
+
+CPU = torch.device("cpu")
 
 
 def tiny(name):
@@ -23,15 +26,45 @@ def tiny(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_models_step_gives_the_same_finite_result_each_time(name):
     model = tiny(name)
-    first, second = (model.step(*model.build(torch.device("cpu")), None)() for _ in range(2))
+    first, second = (model.step(*model.build(CPU), None)() for _ in range(2))
     assert first.isfinite().all()
     assert first.any()
     assert torch.equal(first, second)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_is_one_graph_that_is_compiled_once(name, monkeypatch):
+    counter = CompileCounter()
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile_(f, backend=counter))
+    monkeypatch.setattr(transformers.CompileConfig, "_compile_all_devices", True)
+    torch.compiler.reset()
+    model = tiny(name)
+    step = model.step(*model.build(CPU), {})
+    assert torch.equal(step(), step())
+    assert counter.frame_count == 1
+
+
+def test_generate_keeps_its_cache_in_place(monkeypatch):
+    # Wherever it moves, Inductor records its CUDA graphs again, within the timed call.
+    seen, update = [], transformers.StaticCache.update
+
+    def noting(*args, **kwargs):
+        keys, values = update(*args, **kwargs)
+        seen.append(keys)
+        return keys, values
+
+    monkeypatch.setattr(transformers.StaticCache, "update", noting)
+    model = tiny("llama_generate")
+    step = model.step(*model.build(CPU), None)
+    assert torch.equal(step(), step())
+    assert len(seen) == 2 * NEW_TOKENS
+    assert len({keys.data_ptr() for keys in seen}) == 1
+
+
 def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # noqa: F811
     monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
-    result = model_runner.run_model(tiny("gpt2"), ["default", "ours"], torch.device("cpu"), "ATEN")
+    result = model_runner.run_model(tiny("gpt2"), ["default", "ours"], CPU, "ATEN")
     assert result.arms["default"].decisions == []
     assert "cutlass" in {decision.winner for decision in result.arms["ours"].decisions}
     assert all(0 < arm.error < 0.05 for arm in result.arms.values())

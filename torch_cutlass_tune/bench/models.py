@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -43,6 +44,8 @@ class Model:
         torch.manual_seed(0)
         with device:
             module = kind(config).to(torch.bfloat16).train(self.work == "training")
+            # Unless it is named, GPT-2 logs which loss it takes, and that splits the graph.
+            module.loss_type = "ForCausalLM"
             if len(self.shape) == 4:
                 return module, torch.randn(self.shape, dtype=torch.bfloat16)
             return module, torch.randint(config.vocab_size, self.shape)
@@ -50,7 +53,11 @@ class Model:
     def step(self, module: Any, x: Tensor, options: dict[str, Any] | None) -> Callable[[], Tensor]:
         """One step, compiled with ``options`` or else eager. It returns what is checked."""
         if self.work == "generate":
-            return functools.partial(_generate, module, x, options)
+            from transformers import StaticCache
+
+            # One for all calls: at new addresses, Inductor would record its CUDA graphs again.
+            cache = StaticCache(config=module.config, max_cache_len=x.shape[1] + NEW_TOKENS)
+            return functools.partial(_generate, module, x, cache, options)
         forward, step = (_loss, _train) if self.work == "training" else (_output, _infer)
         if options is not None:
             forward = torch.compile(forward, dynamic=False, options=options)
@@ -78,25 +85,27 @@ def _train(forward: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _generate(module: Any, x: Tensor, options: dict[str, Any] | None) -> Tensor:
+def _generate(module: Any, x: Tensor, cache: Any, options: dict[str, Any] | None) -> Tensor:
     """The first decoded step's logits: later ones follow tokens that a rounding can change."""
     from transformers import CompileConfig
 
     how: dict[str, Any] = {"disable_compile": True}
     if options is not None:
         how = {"compile_config": CompileConfig(mode=None, dynamic=False, options=options)}
+    is_renamed = "cache" in inspect.signature(module.forward).parameters  # later in transformers 5
+    how["cache" if is_renamed else "past_key_values"] = cache
     first = torch.zeros(1, dtype=torch.long, device=x.device)
 
     def fix_first_token(tokens: Tensor, scores: Tensor) -> Tensor:
         return scores.index_fill(1, first, torch.inf) if tokens.shape == x.shape else scores
 
+    cache.reset()
     result = module.generate(
         x,
         attention_mask=torch.ones_like(x),
         max_new_tokens=NEW_TOKENS,
         eos_token_id=None,
         do_sample=False,
-        cache_implementation="static",
         logits_processor=[fix_first_token],
         output_logits=True,
         return_dict_in_generate=True,
