@@ -6,13 +6,14 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from tests.lowering.conftest import stand_in  # noqa: F401
+from torch_cutlass_tune import config
 from torch_cutlass_tune.bench import model_report, model_runner
 from torch_cutlass_tune.bench.model_runner import ModelArm, ModelResult
 from torch_cutlass_tune.bench.models import MODELS, NEW_TOKENS
 
 transformers = pytest.importorskip("transformers")
 
-CPU = torch.device("cpu")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
 def tiny(name):
@@ -68,12 +69,34 @@ def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # n
     assert result.arms["default"].decisions == []
     assert "cutlass" in {decision.winner for decision in result.arms["ours"].decisions}
     assert all(0 < arm.error < 0.05 for arm in result.arms.values())
-    assert json.loads(json.dumps(model_report.as_json(result)))["name"] == "gpt2"
+    saved = json.loads(json.dumps(model_report.as_json(result)))
+    assert saved["name"] == "gpt2"
+    assert saved["arms"]["default"]["kernels"]["aten::addmm"]["calls"] == 4
+
+
+def test_a_profile_counts_calls_and_has_the_most_time_first():
+    x = torch.ones(64, 64)
+    kernels = model_runner.profile(lambda: (x @ x @ x).sin(), CPU)
+    assert (kernels["aten::mm"].calls, kernels["aten::sin"].calls) == (2, 1)
+    totals = [kernel.total_us for kernel in kernels.values()]
+    assert totals == sorted(totals, reverse=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpt2_train", "llama_generate"])
+def test_our_kernels_run_in_our_arm_alone(name):
+    with config.patch(cutlass_max_profiling_configs=1):
+        result = model_runner.run_model(tiny(name), ["default", "ours"], CUDA, "CUTLASS")
+    for arm, facts in result.arms.items():
+        assert any(kernel.startswith("cutlass_tune_") for kernel in facts.kernels) == (
+            arm == "ours"
+        )
+        assert 0 < facts.error < 0.05
 
 
 def test_ours_is_set_against_the_faster_stock_arm():
     times = {"default": 12, "max-autotune": 10, "ours": 8}
-    arms = {arm: ModelArm(time, 0.01, 1, 0, []) for arm, time in times.items()}
+    arms = {arm: ModelArm(time, 0.01, 1, 0, 0, [], {}) for arm, time in times.items()}
     result = ModelResult(MODELS["vit"], arms)
     assert list(map(result.speedup, times)) == [None, 1.2, 1.25]
     assert "1.250x the faster" in model_report.summary_rows([result])[0]

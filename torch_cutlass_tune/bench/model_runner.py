@@ -6,6 +6,7 @@ import copy
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,12 @@ Step = Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True)
+class Profiled:
+    calls: int
+    total_us: float
+
+
+@dataclass(frozen=True)
 class ModelArm:
     time_ms: float
     error: float
@@ -32,7 +39,11 @@ class ModelArm:
     compile_seconds: float
     tuning_seconds: float
     """Our share of ``compile_seconds``."""
+    builds: int
+    """Of our kernels. Those that the cache held already cost ``compile_seconds`` nothing."""
     decisions: list[Decision]
+    kernels: dict[str, Profiled]
+    """Of one more step, by name, with the most time first."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +77,7 @@ def run_model(
         # `generate` keeps one compiled call with the module.
         own = copy.deepcopy(module) if model.work == "generate" else module
         steps[arm] = model.step(own, x, options)
-        listed, tuned = len(journal.decisions()), journal.stats().tuning_seconds
+        listed, before = len(journal.decisions()), journal.stats()
         with nothing_tuned_yet(), plain_misses():
             start = time.perf_counter()
             steps[arm]()
@@ -74,11 +85,28 @@ def run_model(
             for _ in range(_WARM_UP_STEPS):
                 steps[arm]()
             error = float((steps[arm]().float() - expected).norm() / expected.norm())
-        tuned = journal.stats().tuning_seconds - tuned
-        facts[arm] = (error, seconds, tuned, journal.decisions()[listed:])
+        after = journal.stats()
+        tuned, builds = after.tuning_seconds - before.tuning_seconds, after.builds - before.builds
+        facts[arm] = (error, seconds, tuned, builds, journal.decisions()[listed:])
 
     times = _compare(steps, device)
-    return ModelResult(model, {arm: ModelArm(times[arm], *facts[arm]) for arm in arms})
+    kernels = {arm: profile(steps[arm], device) for arm in arms}  # last, since it slows launches
+    return ModelResult(
+        model, {arm: ModelArm(times[arm], *facts[arm], kernels[arm]) for arm in arms}
+    )
+
+
+def profile(step: Step, device: torch.device) -> dict[str, Profiled]:
+    kind = device.type.upper()
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, kind)]) as run:
+        step()
+        torch.get_device_module(device).synchronize()
+    times = defaultdict(list)
+    for event in run.events():
+        if event.device_type.name == kind:
+            times[event.name].append(event.time_range.elapsed_us())
+    names = sorted(times, key=lambda name: -sum(times[name]))
+    return {name: Profiled(len(times[name]), sum(times[name])) for name in names}
 
 
 def _compare(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
