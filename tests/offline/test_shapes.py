@@ -58,12 +58,16 @@ def test_the_options_are_for_rows_that_do_not_say():
     assert found == [Shape(1, 2, 3, dtype="float16", bias=True), Shape(1, 2, 3)]
 
 
+SPREADSHEET_ERRORS = ["#REF!", "#DIV/0!", "#NAME?", "#N/A", "#GETTING_DATA"]
+SPREADSHEET_ERRORS += ["#ÜBERLAUF!", "#NV", "#VÆRDI!", "#I/T", "#¿NOMBRE?", "#N/B", "#ЧИСЛО!"]
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
         ("8,8", "K is missing"),
         ("8,eight,8", "N must be a whole number"),
-        ("#REF!,8,8", "'#REF!'"),
+        *((f"{error},8,8", repr(error)) for error in SPREADSHEET_ERRORS),
         ("8,8.5,8", "'8.5'"),
         ("8,4.10E+03,8", "'4.10E+03'"),
         ("8,4.000,8", "two readings"),

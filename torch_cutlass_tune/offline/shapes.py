@@ -118,7 +118,7 @@ def _is_remark(cells: list[str]) -> bool:
     filled = [cell.strip() for cell in cells if cell.strip()]
     if not filled:
         return True
-    is_error = re.fullmatch(r"#[A-Z/0]+[!?]|#N/?[AVD]", filled[0])
+    is_error = re.fullmatch(r"#([^\sa-z]+[!?]|\w/\w|N[AVD]|GETTING_DATA)", filled[0])  # any locale
     is_too_wide = len(filled) > 1 and re.fullmatch("#{3,}", filled[0])
     return filled[0].startswith("#") and not (is_error or is_too_wide)
 
