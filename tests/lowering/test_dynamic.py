@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._dynamo import decorators
 from torch._inductor import config as inductor
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.exc import InductorError
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental import _config as shapes
 
@@ -18,6 +19,8 @@ from tests.helpers import (
     our_kernels_profiled,
 )
 from torch_cutlass_tune import dispatch
+from torch_cutlass_tune.build import pool
+from torch_cutlass_tune.build.toolchain import Toolchain
 
 from .test_compile import MODE, new
 
@@ -298,3 +301,25 @@ def test_two_sizes_without_an_example_make_no_huge_bucket(stand_in):
     decorators.mark_unbacked(x, [0, 1])
     check(torch.compile(linear, mode=MODE), linear, x, new(72, 64))
     assert tuned() == [16, 256, 1024]
+
+
+@pytest.mark.xfail(
+    reason="recall.is_stored counts an entry that cannot be served, which is then a miss",
+    raises=InductorError,
+    strict=True,
+)
+@pytest.mark.parametrize("level", [0, 2])
+def test_another_toolchains_decision_gives_the_first_size_no_bucket(stand_in, monkeypatch, level):
+    def buckets_for(rows, **changes):
+        torch.compiler.reset()
+        tune.decisions(reset=True)
+        torch._dynamo.mark_dynamic(x := new(rows, 64), 0)
+        with inductor.patch(fx_graph_cache=False, **changes):
+            torch.compile(linear, mode=MODE)(x, new(72, 64))
+        return tuned()
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(pool, "find_toolchain", lambda: Toolchain((13, 0), (), "another"))
+        buckets_for(48)
+    buckets_for(256)
+    assert buckets_for(48, cutlass_tune_on_miss="error", cutlass_tune_level=level) == BUCKETS

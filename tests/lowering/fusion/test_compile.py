@@ -224,7 +224,8 @@ def test_a_graph_that_cannot_be_read_is_tuned_unfused_with_a_warning(run, monkey
     assert "nothing in it is fused into a GEMM: ZeroDivisionError" in caplog.text
 
 
-def test_a_fusion_is_not_stored_if_its_rival_was_tuned_in_haste(run, cache_dir, monkeypatch):
+@pytest.fixture
+def haste(monkeypatch):
     close = WorkerScreen.close
 
     def hindered_unless_fused(screen):
@@ -232,5 +233,20 @@ def test_a_fusion_is_not_stored_if_its_rival_was_tuned_in_haste(run, cache_dir, 
         close(screen)
 
     monkeypatch.setattr(WorkerScreen, "close", hindered_unless_fused)
+
+
+def test_a_fusion_is_not_stored_if_its_rival_was_tuned_in_haste(run, haste, cache_dir):
     assert run() == [True]
+    assert store.files(cache_dir) == []
+
+
+@pytest.mark.xfail(
+    reason="only the first contest sees the GEMM alone settle", raises=AssertionError, strict=True
+)
+def test_nor_is_a_second_fusion_with_the_same_rival(stand_in, haste, cache_dir):
+    def both(x, w, b, y, v, c):
+        return bias_relu(x, w, b), F.linear(y, v, c).sigmoid()
+
+    inputs = [torch.randn(shape).bfloat16() for shape in ((40, 64), (72, 64), (72,)) * 2]
+    torch.compile(both, mode=MODE)(*inputs)
     assert store.files(cache_dir) == []
