@@ -1,9 +1,11 @@
 import json
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch._dynamo.utils import counters
 
 from tests.lowering.conftest import stand_in  # noqa: F401
 from torch_cutlass_tune import config
@@ -65,7 +67,7 @@ def test_generate_keeps_its_cache_in_place(monkeypatch):
 
 def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # noqa: F811
     monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
-    result = model_runner.run_model(tiny("gpt2"), ["default", "ours"], CPU, "ATEN")
+    result = model_runner.run_model(tiny("gpt2"), ["default", "ours"], CPU, "ATEN", profiles=True)
     assert result.arms["default"].decisions == []
     assert "cutlass" in {decision.winner for decision in result.arms["ours"].decisions}
     assert all(0 < arm.error < 0.05 for arm in result.arms.values())
@@ -84,9 +86,22 @@ def test_a_profile_counts_calls_and_has_the_most_time_first():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["gpt2_train", "llama_generate"])
-def test_our_kernels_run_in_our_arm_alone(name):
+def test_cuda_graphs_are_replayed_with_our_kernels_in_our_arm_alone(name, monkeypatch):
+    compare, skips = model_runner._compare, counters["inductor"]["cudagraph_skips"]
+
+    def only_replaying(steps, device):
+        with patch(
+            "torch._inductor.cudagraph_trees.CUDAGraphTreeManager.record_function"
+        ) as record:
+            record.side_effect = AssertionError("a graph was recorded in a timed call")
+            return compare(steps, device)
+
+    monkeypatch.setattr(model_runner, "_compare", only_replaying)
     with config.patch(cutlass_max_profiling_configs=1):
-        result = model_runner.run_model(tiny(name), ["default", "ours"], CUDA, "CUTLASS")
+        result = model_runner.run_model(
+            tiny(name), ["default", "ours"], CUDA, "CUTLASS", profiles=True
+        )
+    assert counters["inductor"]["cudagraph_skips"] == skips
     for arm, facts in result.arms.items():
         assert any(kernel.startswith("cutlass_tune_") for kernel in facts.kernels) == (
             arm == "ours"

@@ -60,6 +60,7 @@ def test_a_shape_without_candidates_is_explained():
         ("build --arch sm_120", "sm_80"),
         ("bench --class huge", "--class must be among decode, large"),
         ("bench --model resnet", "--model must be among all, vit"),
+        ("bench --model all --profile", "exactly one --model"),
         ("bench --arm mine", "--arm must be among default, max-autotune, ours"),
         ("bench --json no/such/dir.json", "a directory that exists"),
     ],

@@ -22,7 +22,7 @@ from .runner import ROUNDS
 from .sweep import the_gpu
 from .workloads import OPS, Case
 
-_SIDE, _COPY_BYTES, _LAUNCHES = 8192, 2**30, 4
+_SIDE, _TENSOR_BYTES, _LAUNCHES = 8192, 2**30, 4
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Limits:
 def measure(device: torch.device) -> Limits:
     """The product is of zeros, which draw the least power, so that the clock stays highest."""
     a, b, out = torch.zeros(3, _SIDE, _SIDE, dtype=torch.bfloat16, device=device)
-    source, target = torch.randn(2, _COPY_BYTES // 4, device=device)
+    source, target = torch.randn(2, _TENSOR_BYTES // 4, device=device)
 
     def time_us(call: Callable[[], object]) -> float:
         timer = Timer([call], _LAUNCHES, device)
@@ -52,7 +52,7 @@ def measure(device: torch.device) -> Limits:
 
     return Limits(
         2 * _SIDE**3 / time_us(lambda: torch.mm(a, b.T, out=out)),
-        2 * _COPY_BYTES / time_us(lambda: target.copy_(source)),
+        _TENSOR_BYTES / min(time_us(source.sum), time_us(lambda: target.copy_(source)) / 2),
     )
 
 

@@ -43,7 +43,7 @@ class ModelArm:
     """Of our kernels. Those that the cache held already cost ``compile_seconds`` nothing."""
     decisions: list[Decision]
     kernels: dict[str, Profiled]
-    """Of one more step, by name, with the most time first."""
+    """Of one more step, if it was profiled: by name, with the most time first."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,12 @@ class ModelResult:
 
 
 def run_model(
-    model: Model, arms: Sequence[str], device: torch.device, backends: str | None = None
+    model: Model,
+    arms: Sequence[str],
+    device: torch.device,
+    backends: str | None = None,
+    *,
+    profiles: bool = False,
 ) -> ModelResult:
     module, x = model.build(device)
     wide = x.float() if x.is_floating_point() else x
@@ -90,7 +95,8 @@ def run_model(
         facts[arm] = (error, seconds, tuned, builds, journal.decisions()[listed:])
 
     times = _compare(steps, device)
-    kernels = {arm: profile(steps[arm], device) for arm in arms}  # last, since it slows launches
+    # Last, and only if asked for: the profiler can slow this process's launches for good.
+    kernels = {arm: profile(steps[arm], device) if profiles else {} for arm in arms}
     return ModelResult(
         model, {arm: ModelArm(times[arm], *facts[arm], kernels[arm]) for arm in arms}
     )

@@ -37,6 +37,10 @@ def bench(
             help=f"Whole models in place of the cases: all, or some of {', '.join(MODELS)}.",
         ),
     ] = None,
+    profile: Annotated[
+        bool,
+        typer.Option("--profile", help="With one --model: add its kernels' times to the file."),
+    ] = False,
 ) -> None:
     """Time the benchmark's cases through torch.compile: default, stock max-autotune and ours."""
     cases = load_cases()
@@ -44,6 +48,8 @@ def bench(
     cases = [case for case in cases if case.group in groups and (classes or not models)]
     names = choose("--model", models, ["all", *MODELS]) if models else []
     chosen_models = [model for name, model in MODELS.items() if {name, "all"} & {*names}]
+    if profile and len(chosen_models) != 1:
+        fail("--profile needs exactly one --model, since it can slow what is timed after it")
     if chosen_models and importlib.util.find_spec("transformers") is None:
         fail("--model needs the transformers package: pip install 'transformers>=5'")
     chosen_arms = choose("--arm", arms, _ARMS)
@@ -77,7 +83,7 @@ def bench(
                 results.append(run_case(case, chosen_arms, gpu, device, backends))
                 show(report.rows(results[-1]), report.HEADER, len(results) == 1)
         for model in chosen_models:
-            of_models.append(run_model(model, chosen_arms, device, backends))
+            of_models.append(run_model(model, chosen_arms, device, backends, profiles=profile))
             show(model_report.rows(of_models[-1]), model_report.HEADER, len(of_models) == 1)
     except MissError as error:
         fail(str(error), status=1)
