@@ -35,6 +35,7 @@ class Docket:
         """Whether something that may pass, such as a lack of memory, shaped the decision."""
         self.basis: Basis | None = None
         """Set with the decision, unless that is provisional."""
+        self._outcome: Outcome | None = None
         self._arena, self._settings = arena, settings
         self._conditions = store.Conditions(
             fingerprint.kernels(),
@@ -66,6 +67,12 @@ class Docket:
             self._save(own)
         return agreed
 
+    def announce(self) -> None:
+        """Tells those who are watching now, and may not have been when it was settled."""
+        assert self._outcome is not None
+        for settled in _watchers:
+            settled[self._topic] = self._outcome
+
     def _agreed(self, own: Outcome, decision: Decision) -> Decision:
         first = peers.agree(self._topic, own)
         if first is not own and (theirs := self._adopt(first)):
@@ -95,5 +102,5 @@ class Docket:
         if not outcome.provisional:
             self.basis = Basis.of(self._topic, outcome.entry)
             artifacts.note_entry(outcome.entry)
-        for settled in _watchers:
-            settled[self._topic] = outcome
+        self._outcome = outcome
+        self.announce()

@@ -73,6 +73,7 @@ class Tuning:
                 pool.interrupt()
                 worker.shared.shut_down()
                 raise
+        self.docket.announce()
         return self.decision if self._settings.uses_graphs else without_graphs(self.decision)
 
     def _file(self, decision: Decision) -> Decision:

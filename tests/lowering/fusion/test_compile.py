@@ -240,9 +240,6 @@ def test_a_fusion_is_not_stored_if_its_rival_was_tuned_in_haste(run, haste, cach
     assert store.files(cache_dir) == []
 
 
-@pytest.mark.xfail(
-    reason="only the first contest sees the GEMM alone settle", raises=AssertionError, strict=True
-)
 def test_nor_is_a_second_fusion_with_the_same_rival(stand_in, haste, cache_dir):
     def both(x, w, b, y, v, c):
         return bias_relu(x, w, b), F.linear(y, v, c).sigmoid()
