@@ -5,12 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
-from . import artifacts, fingerprint, journal, peers, recall, store
+from . import artifacts, journal, peers, recall, store
 from .basis import Basis, topic_of
 from .decision import Decision
-from .files import digest
 from .peers import Outcome
 from .profiler.arena import Arena
 from .settings import Search, Settings
@@ -37,14 +34,7 @@ class Docket:
         """Set with the decision, unless that is provisional."""
         self._outcome: Outcome | None = None
         self._arena, self._settings = arena, settings
-        self._conditions = store.Conditions(
-            fingerprint.kernels(),
-            fingerprint.tuner(),
-            fingerprint.toolchain(arena.gpu, settings),
-            str(torch.__version__),
-            search,
-            digest(sorted(rival.name for rival in arena.rivals)),
-        )
+        self._conditions = recall.conditions_of(arena.gpu, search, arena.rivals, settings)
         self._topic = topic_of(self.key, self._conditions)
 
     def known(self) -> Decision | None:

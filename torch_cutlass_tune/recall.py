@@ -7,10 +7,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from . import fingerprint, generator, store
 from .build import cache, pool
 from .build.source import Source
 from .decision import Candidate, Decision, Finalist
+from .files import digest
 from .kernels import FAMILIES, source_of
 from .problem import Gpu, Problem
 from .search.plan import effective
@@ -25,6 +28,19 @@ def key_of(problem: Problem, gpu: Gpu) -> store.Key:
     return store.Key(problem, gpu.name, gpu.sms)
 
 
+def conditions_of(
+    gpu: Gpu, search: Search, rivals: Iterable[Rival], settings: Settings
+) -> store.Conditions:
+    return store.Conditions(
+        fingerprint.kernels(),
+        fingerprint.tuner(),
+        fingerprint.toolchain(gpu, settings),
+        str(torch.__version__),
+        search,
+        digest(sorted(rival.name for rival in rivals)),
+    )
+
+
 def stored(key: store.Key, conditions: store.Conditions, settings: Settings) -> list[store.Entry]:
     """The entries that may be served under these conditions."""
     if settings.search.level == 0:
@@ -33,13 +49,16 @@ def stored(key: store.Key, conditions: store.Conditions, settings: Settings) -> 
 
 
 def is_stored(problem: Problem, gpu: Gpu, settings: Settings) -> bool:
-    """Whether there is an entry for this release and search. Its rivals may still be others."""
-    search = effective(settings.search, gpu)
-    return any(
-        entry.conditions.kernels == fingerprint.kernels()
-        and (search.level == 0 or entry.conditions.search == search)
-        for entry in store.entries(settings.cache_dir, key_of(problem, gpu))
-    )
+    """Whether an entry would be served to a compile with the rivals that it met."""
+    entries = store.entries(settings.cache_dir, key_of(problem, gpu))
+    if settings.search.level > 0:
+        now = conditions_of(gpu, effective(settings.search, gpu), (), settings)
+        entries = [e for e in entries if replace(e.conditions, rivals=now.rivals) == now]
+    return any(served([entry], gpu, _rivals_met(entry), settings) for entry in entries)
+
+
+def _rivals_met(entry: store.Entry) -> list[Rival]:
+    return [Rival(f.backend, f.name) for f in entry.decision.finalists if f.backend != "cutlass"]
 
 
 def served(

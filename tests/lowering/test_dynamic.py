@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch._dynamo import decorators
 from torch._inductor import config as inductor
 from torch._inductor.compile_fx import compile_fx
-from torch._inductor.exc import InductorError
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental import _config as shapes
 
@@ -303,11 +302,6 @@ def test_two_sizes_without_an_example_make_no_huge_bucket(stand_in):
     assert tuned() == [16, 256, 1024]
 
 
-@pytest.mark.xfail(
-    reason="recall.is_stored counts an entry that cannot be served, which is then a miss",
-    raises=InductorError,
-    strict=True,
-)
 @pytest.mark.parametrize("level", [0, 2])
 def test_another_toolchains_decision_gives_the_first_size_no_bucket(stand_in, monkeypatch, level):
     def buckets_for(rows, **changes):
@@ -322,4 +316,7 @@ def test_another_toolchains_decision_gives_the_first_size_no_bucket(stand_in, mo
         earlier.setattr(pool, "find_toolchain", lambda: Toolchain((13, 0), (), "another"))
         buckets_for(48)
     buckets_for(256)
-    assert buckets_for(48, cutlass_tune_on_miss="error", cutlass_tune_level=level) == BUCKETS
+    strict = {"cutlass_tune_on_miss": "error", "cutlass_tune_level": level}
+    assert buckets_for(48, **strict) == BUCKETS
+    buckets_for(48)
+    assert buckets_for(48, **strict) == [16, 48, 256]
