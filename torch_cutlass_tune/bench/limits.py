@@ -37,8 +37,7 @@ class Limits:
         if inputs[0].dtype != torch.bfloat16:
             return None
         moved = sum(tensor.nbytes for tensor in (*inputs, op.function(*inputs)))
-        flops = 2 * op.gemms * case.b * case.m * case.n * case.k
-        return {"math": flops / self.flops_per_us, "memory": moved / self.bytes_per_us}
+        return {"math": case.flops / self.flops_per_us, "memory": moved / self.bytes_per_us}
 
 
 def measure(device: torch.device) -> Limits:

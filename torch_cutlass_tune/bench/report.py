@@ -13,6 +13,7 @@ from .. import fingerprint
 from ..config.snapshot import current_settings
 from ..decision import Decision
 from ..problem import Gpu
+from .results import FORMAT
 from .runner import CaseResult
 
 _ROW = "{:<9}{:<14}{:<17}{:<13}{:>9}{:>8}{:>8}{:>9}{:>10}{:>9}  {}"
@@ -96,7 +97,7 @@ def as_json(results: Sequence[CaseResult], gpu: Gpu, backends: str | None) -> di
         }
         cases.append({"class": case.pop("group"), **case, "arms": arms})
     return {
-        "format": 1,
+        "format": FORMAT,
         "gpu": gpu.name,
         "torch": torch.__version__,
         "toolchain": fingerprint.toolchain(gpu, current_settings()),

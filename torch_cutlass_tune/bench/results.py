@@ -10,7 +10,7 @@ import msgspec
 from ..documents import FileError, read_bytes
 from .workloads import Case
 
-_FORMAT = 1
+FORMAT = 1
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Time = Annotated[float, msgspec.Meta(gt=0)]
@@ -57,8 +57,8 @@ def read(path: Path) -> Results:
     content = read_bytes(path)
     try:
         number = msgspec.json.decode(content, type=Versioned).format
-        if number == _FORMAT:
+        if number == FORMAT:
             return msgspec.json.decode(content, type=Results)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise FileError(f"{path} does not hold results of `cutlass-tune bench`: {error}") from None
-    raise FileError(f"{path} has format {number}; this release reads results of format {_FORMAT}")
+    raise FileError(f"{path} has format {number}; this release reads results of format {FORMAT}")

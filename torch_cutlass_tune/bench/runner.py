@@ -67,8 +67,7 @@ def rotating_inputs(
     sets = [op.inputs(case, random)]
     bytes_moved = sum(tensor.nbytes for tensor in sets[0]) + 2 * op.function(*sets[0]).numel()
     sets += [op.inputs(case, random) for _ in range(sets_to_rotate(bytes_moved, gpu.l2_bytes) - 1)]
-    flops = 2 * op.gemms * case.b * case.m * case.n * case.k
-    launches = launches_per_sample(_SAMPLE_US, flops, bytes_moved, len(sets))
+    launches = launches_per_sample(_SAMPLE_US, case.flops, bytes_moved, len(sets))
     return sets, Timer(sets, launches, device)
 
 

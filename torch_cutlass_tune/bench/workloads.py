@@ -29,6 +29,10 @@ class Case:
     def shape(self) -> str:
         return f"{f'{self.b}x' if self.b > 1 else ''}{self.m}x{self.n}x{self.k}"
 
+    @property
+    def flops(self) -> int:
+        return 2 * OPS[self.op].gemms * self.b * self.m * self.n * self.k
+
 
 @dataclass(frozen=True)
 class Op:
