@@ -14,6 +14,7 @@ from .build import cache, pool
 from .build.source import Source
 from .decision import Candidate, Decision, Finalist
 from .files import digest
+from .journal import warn_once
 from .kernels import FAMILIES, source_of
 from .problem import Gpu, Problem
 from .search.plan import effective
@@ -90,10 +91,14 @@ def _whatever_its_search(
         return None
     usable = usable_finalists(entry.decision, gpu, rivals, settings.search)
     sources = {f: source_of(ours, entry.key.problem) for f, ours in usable.items() if ours}
-    for finalist, source in sources.items():
-        if not can_be_had(source, entry, settings):
-            del usable[finalist]
+    missing = {f.name for f, source in sources.items() if not can_be_had(source, entry, settings)}
+    usable = {f: ours for f, ours in usable.items() if f.name not in missing}
     decision = _served(entry.decision, usable) or _judged_again(entry.decision, usable)
+    if decision and entry.decision.choice in missing:
+        warn_once(
+            f"{entry.key.problem} runs {decision.choice} in place of {entry.decision.choice}, "
+            "whose binary is missing: import the same file on every host"
+        )
     if decision is None or all(builds_as_before(s, entry, settings) for s in sources.values()):
         return decision
     return replace(decision, built_by=cache.marks(entry.conditions.toolchain))

@@ -19,6 +19,7 @@ from torch_cutlass_tune import artifacts, devices, runtime, store
 from torch_cutlass_tune.build import cache, pool
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.build.toolchain import find_toolchain
+from torch_cutlass_tune.kernels import source_of
 from torch_cutlass_tune.store.bundle import Bundle
 
 from .commands import data, invoke, refusal
@@ -104,6 +105,22 @@ def test_without_binaries_only_the_same_toolchain_may_build_them(model, exported
             "not served without the binaries" in invoke("import", exported, "--no-binaries").stdout
         )
         assert model(cutlass_tune_level=0) == []
+
+
+def test_a_finalist_that_runs_for_want_of_the_winners_binary_is_named(
+    model, exported, elsewhere, caplog
+):
+    (entry,) = Bundle.read(exported).entries
+    winner = source_of(entry.decision.candidate, entry.key.problem)
+    with elsewhere(replace(find_toolchain(), version="nvrtc 99")) as directory:
+        invoke("import", exported)
+        assert model(**LEVEL_0, fx_graph_cache=False) == model.launched
+        assert "binary is missing" not in caplog.text
+        cache.built_elsewhere(directory, winner, cache.marks(entry.conditions.toolchain))[
+            0
+        ].unlink()
+        assert model(**LEVEL_0, fx_graph_cache=False) not in ([], model.launched)
+    assert caplog.text.count(f"in place of {entry.decision.choice}, whose binary is missing") == 1
 
 
 @pytest.mark.parametrize("level", [0, 2])
