@@ -126,6 +126,29 @@ def test_a_suites_own_enable_outlasts_a_preset_that_lies_beside_the_ini_file(
     run(source, "..").assert_outcomes(passed=2)
 
 
+def test_a_preset_that_a_wide_fixture_holds_ends_with_it(run):
+    source = """
+        import pytest, torch_cutlass_tune as tune
+
+        class TestHeld:
+            @pytest.fixture(scope="class", autouse=True)
+            def held(self):
+                with tune.preset("thorough"):
+                    yield
+
+            @pytest.mark.cutlass_tune_preset("ci")
+            def test_first(self):
+                assert tune.config.cutlass_tune_enabled
+
+            def test_second(self):
+                assert tune.config.cutlass_tune_level == 3
+
+        def test_after():
+            assert (tune.config.cutlass_tune_level, tune.config.cutlass_tune_runoff) == (2, True)
+    """
+    run(source).assert_outcomes(passed=3)
+
+
 def marked(arguments):
     return f"""
         import pytest

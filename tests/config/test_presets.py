@@ -89,6 +89,20 @@ def test_leaving_restores_what_was_assigned_and_what_was_not(written):
         assert config.cutlass_swizzle_values == [2]
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_presets_may_be_left_in_any_order(order, written):
+    names = ["ci", written(f'{LEVEL} = 4\n{BACKENDS} = "ATEN"'), "thorough"]
+    entered, before = [tune.preset(name) for name in names], assignments()
+    for preset in entered:
+        preset.__enter__()
+    for count, leaving in enumerate(order, 1):
+        entered[leaving].__exit__(None, None, None)
+        expected = dict(before)
+        for staying in sorted(order[count:]):
+            expected |= presets.load(names[staying])
+        assert assignments() == expected
+
+
 def test_a_decorated_function_may_call_itself_and_run_in_any_thread():
     @tune.preset("thorough")
     def levels(depth):
@@ -143,6 +157,11 @@ def test_a_file_without_a_base_starts_from_the_defaults(written):
     assert presets.load(str(written(f"{LEVEL} = 4"))) == presets.load("default") | {LEVEL: 4}
 
 
+@pytest.mark.parametrize("backends", ["ATen, cutlass", "CK,CKTILE,CUTEDSL", "ATEN,NOVELTY"])
+def test_backends_that_are_not_misspelt_are_passed_on(backends, written):
+    assert presets.load(written(f'{BACKENDS} = "{backends}"'))[BACKENDS] == backends
+
+
 def test_a_cache_directory_is_relative_to_the_file(written, tmp_path):
     with tune.preset(written(f'{CACHE_DIR} = "kernels"')):
         assert current_settings().cache_dir == tmp_path / "kernels"
@@ -161,6 +180,7 @@ def test_a_cache_directory_is_relative_to_the_file(written, tmp_path):
         (f"{LEVEL} = 9", f"{LEVEL} must be an integer from 0 to 4; got 9"),
         (f'{LEVEL} = "none"', f"{LEVEL} must be an integer from 0 to 4; got 'none'"),
         (f'{BACKENDS} = ["ATEN"]', f"{BACKENDS} must be a string of names"),
+        (f'{BACKENDS} = "ATen, cutlas"', "names 'cutlas'; did you mean CUTLASS?"),
         (f"{ENABLED} = true", f"{ENABLED} cannot be part of a preset"),
         (f'{RECORD_FILE} = "x"', f"{RECORD_FILE} cannot be part of a preset"),
         (f"\n{CAP} = None", "not valid TOML: Invalid value (at line 2"),

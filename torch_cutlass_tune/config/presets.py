@@ -29,6 +29,10 @@ CONFIGS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "
 _FORMAT = 1
 _SWITCHES = (ENABLED, ALWAYS, RECORD_FILE)  # they say whether to tune, and a preset says how
 _KEYS = {s.name: s for s in (*SETTINGS.values(), BACKENDS) if s.name not in _SWITCHES}
+_BACKEND_NAMES = ("ATEN", "TRITON", "CUTLASS", "CUTEDSL", "NVGEMM", "CK", "CKTILE", "CPP")
+
+_entered: defaultdict[int, list[tuple[Preset, dict[str, Any]]]] = defaultdict(list)
+"""Each with what it replaced. By thread, since from torch 2.13 each has assignments of its own."""
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
@@ -89,9 +93,19 @@ def _value(key: str, written: Any, path: Path) -> Any:
     if isinstance(written, str) and written.lower() == "none" and setting.is_valid(None):
         return None
     setting.check(written, key)
+    if setting is BACKENDS:
+        _check_spelling(written)
     return (
         str(path.absolute().parent / os.path.expanduser(written)) if key == CACHE_DIR else written
     )
+
+
+def _check_spelling(backends: str) -> None:
+    """Inductor ignores a name that it does not know. One unlike any may be a newer torch's."""
+    for name in map(str.strip, backends.split(",")):
+        close = difflib.get_close_matches(name.upper(), _BACKEND_NAMES, n=1, cutoff=0.75)
+        if close and close[0] != name.upper():
+            raise ValueError(f"{BACKENDS.name} names {name!r}; did you mean {close[0]}?")
 
 
 def _why_unknown(key: str, written: object) -> str:
@@ -116,18 +130,23 @@ class Preset(ContextDecorator):
 
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
-        # By thread, since from torch 2.13 each has assignments of its own.
-        self._earlier: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
 
     def __enter__(self) -> None:
         earlier = {name: entries.assignment(name) for name in self._values}
-        self._earlier[threading.get_ident()].append(earlier)
+        _entered[threading.get_ident()].append((self, earlier))
         for name, value in self._values.items():
             entries.assign(name, copy.copy(value))
 
     def __exit__(self, *error: object) -> None:
-        for name, value in self._earlier[threading.get_ident()].pop().items():
-            entries.assign(name, value)
+        entered = _entered[threading.get_ident()]
+        place = max(index for index, (preset, _) in enumerate(entered) if preset is self)
+        _, earlier = entered.pop(place)
+        for name, value in earlier.items():
+            # A later preset that outlasts this one, as a wide fixture's does, restores it instead.
+            if later := next((theirs for _, theirs in entered[place:] if name in theirs), None):
+                later[name] = value
+            else:
+                entries.assign(name, value)
 
     def __call__(self, decorated: Decorated) -> Decorated:
         if _runs_after_its_call(decorated):
