@@ -1,3 +1,5 @@
+import asyncio
+import contextvars
 import itertools
 import json
 import math
@@ -103,6 +105,34 @@ def test_presets_may_be_left_in_any_order(order, written):
         assert assignments() == expected
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an earlier torch's settings are global")
+@pytest.mark.parametrize("second", ["ci", "thorough"])
+def test_each_task_leaves_its_own_preset(second):
+    shared, before = {name: tune.preset(name) for name in presets.NAMES}, assignments()
+
+    async def task(name, turns):
+        with shared[name]:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+        return assignments()
+
+    async def both():
+        return await asyncio.gather(task("ci", 1), task(second, 2))
+
+    assert asyncio.run(both()) == [before, before]
+
+
+def test_a_preset_may_be_left_in_another_context_as_by_an_async_fixture():
+    inner, before = tune.preset("ci"), assignments()
+    with tune.preset("thorough"):
+        inner.__enter__()
+        contextvars.copy_context().run(inner.__exit__)
+    assert assignments() == before
+    contextvars.copy_context().run(inner.__enter__)
+    inner.__exit__()
+    assert assignments() == before
+
+
 def test_a_decorated_function_may_call_itself_and_run_in_any_thread():
     @tune.preset("thorough")
     def levels(depth):
@@ -157,7 +187,7 @@ def test_a_file_without_a_base_starts_from_the_defaults(written):
     assert presets.load(str(written(f"{LEVEL} = 4"))) == presets.load("default") | {LEVEL: 4}
 
 
-@pytest.mark.parametrize("backends", ["ATen, cutlass", "CK,CKTILE,CUTEDSL", "ATEN,NOVELTY"])
+@pytest.mark.parametrize("backends", ["ATen, cutlass", "CK,CKTILE,CUTEDSL", "ATEN,CUTILE"])
 def test_backends_that_are_not_misspelt_are_passed_on(backends, written):
     assert presets.load(written(f'{BACKENDS} = "{backends}"'))[BACKENDS] == backends
 
@@ -181,6 +211,7 @@ def test_a_cache_directory_is_relative_to_the_file(written, tmp_path):
         (f'{LEVEL} = "none"', f"{LEVEL} must be an integer from 0 to 4; got 'none'"),
         (f'{BACKENDS} = ["ATEN"]', f"{BACKENDS} must be a string of names"),
         (f'{BACKENDS} = "ATen, cutlas"', "names 'cutlas'; did you mean CUTLASS?"),
+        (f'{BACKENDS} = "cuBLAS"', "names 'cuBLAS'; did you mean ATEN?"),
         (f"{ENABLED} = true", f"{ENABLED} cannot be part of a preset"),
         (f'{RECORD_FILE} = "x"', f"{RECORD_FILE} cannot be part of a preset"),
         (f"\n{CAP} = None", "not valid TOML: Invalid value (at line 2"),

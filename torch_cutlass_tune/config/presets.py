@@ -6,11 +6,11 @@ import copy
 import difflib
 import inspect
 import os
-import threading
 import tomllib
 import unittest
-from collections import defaultdict
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,10 +29,8 @@ CONFIGS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "
 _FORMAT = 1
 _SWITCHES = (ENABLED, ALWAYS, RECORD_FILE)  # they say whether to tune, and a preset says how
 _KEYS = {s.name: s for s in (*SETTINGS.values(), BACKENDS) if s.name not in _SWITCHES}
-_BACKEND_NAMES = ("ATEN", "TRITON", "CUTLASS", "CUTEDSL", "NVGEMM", "CK", "CKTILE", "CPP")
-
-_entered: defaultdict[int, list[tuple[Preset, dict[str, Any]]]] = defaultdict(list)
-"""Each with what it replaced. By thread, since from torch 2.13 each has assignments of its own."""
+_BACKENDS = {name: name for name in ("ATEN", "TRITON", "CUTLASS", "CUTEDSL")} | {"CUBLAS": "ATEN"}
+"""The backend that is meant by each of these names, and by a near miss of one."""
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
@@ -103,9 +101,9 @@ def _value(key: str, written: Any, path: Path) -> Any:
 def _check_spelling(backends: str) -> None:
     """Inductor ignores a name that it does not know. One unlike any may be a newer torch's."""
     for name in map(str.strip, backends.split(",")):
-        close = difflib.get_close_matches(name.upper(), _BACKEND_NAMES, n=1, cutoff=0.75)
-        if close and close[0] != name.upper():
-            raise ValueError(f"{BACKENDS.name} names {name!r}; did you mean {close[0]}?")
+        close = difflib.get_close_matches(name.upper(), _BACKENDS, n=1, cutoff=0.75)
+        if close and (meant := _BACKENDS[close[0]]) != name.upper():
+            raise ValueError(f"{BACKENDS.name} names {name!r}; did you mean {meant}?")
 
 
 def _why_unknown(key: str, written: object) -> str:
@@ -125,26 +123,39 @@ def _stem(key: str) -> str:
     return key.lower().removeprefix("cutlass_").removeprefix("tune_")
 
 
+@dataclass(eq=False)
+class _Visit:
+    preset: Preset
+    replaced: dict[str, Any]
+
+
+# From torch 2.13, each thread and each asyncio task has assignments of its own.
+_visits: ContextVar[tuple[_Visit, ...]] = ContextVar("preset_visits", default=())
+
+
 class Preset(ContextDecorator):
     """Unlike Inductor's ``patch``, it can be entered again, and leaves nothing looking assigned."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self._values = values
+        self._latest = _Visit(self, {})  # for one that is left in another context
 
     def __enter__(self) -> None:
-        earlier = {name: entries.assignment(name) for name in self._values}
-        _entered[threading.get_ident()].append((self, earlier))
+        self._latest = visit = _Visit(self, {key: entries.assignment(key) for key in self._values})
+        _visits.set((*_visits.get(), visit))
         for name, value in self._values.items():
             entries.assign(name, copy.copy(value))
 
     def __exit__(self, *error: object) -> None:
-        entered = _entered[threading.get_ident()]
-        place = max(index for index, (preset, _) in enumerate(entered) if preset is self)
-        _, earlier = entered.pop(place)
-        for name, value in earlier.items():
+        visits = [visit for visit in _visits.get() if visit.replaced]
+        own = next((visit for visit in reversed(visits) if visit.preset is self), self._latest)
+        later = visits[visits.index(own) + 1 :] if own in visits else []
+        _visits.set(tuple(visit for visit in visits if visit is not own))
+        while own.replaced:
+            name, value = own.replaced.popitem()
             # A later preset that outlasts this one, as a wide fixture's does, restores it instead.
-            if later := next((theirs for _, theirs in entered[place:] if name in theirs), None):
-                later[name] = value
+            if heir := next((visit for visit in later if name in visit.replaced), None):
+                heir.replaced[name] = value
             else:
                 entries.assign(name, value)
 
