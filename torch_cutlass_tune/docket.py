@@ -31,7 +31,7 @@ class Docket:
         self.provisional = False
         """Whether something that may pass, such as a lack of memory, shaped the decision."""
         self.basis: Basis | None = None
-        """Set with the decision, unless that is provisional."""
+        """Set with the decision, unless its outcome is provisional."""
         self._outcome: Outcome | None = None
         self._arena, self._settings = arena, settings
         self._conditions = recall.conditions_of(arena.gpu, search, arena.rivals, settings)
@@ -67,7 +67,7 @@ class Docket:
         first = peers.agree(self._topic, own)
         if first is not own and (theirs := self._adopt(first)):
             return theirs
-        self._settle(own)
+        self._settle(own, decision)
         return decision
 
     def _adopt(self, first: Outcome) -> Decision | None:
@@ -80,15 +80,22 @@ class Docket:
             )
             return None
         self._save(first)
-        self._settle(first)
+        self._settle(first, found[1])
         return found[1]
 
     def _save(self, outcome: Outcome) -> None:
         if self._settings.use_store and not outcome.provisional:
             store.save(self._settings.cache_dir, outcome.entry)
 
-    def _settle(self, outcome: Outcome) -> None:
+    def _settle(self, outcome: Outcome, decision: Decision) -> None:
         self.provisional = outcome.provisional
+        winner, gpu = outcome.entry.decision.choice, self._arena.gpu
+        if decision.choice != winner and recall.lacks_winner(outcome.entry, gpu, self._settings):
+            self.provisional = True  # or a cached graph would outlast the import that mends it
+            journal.warn_once(
+                f"{decision.problem} runs {decision.choice} in place of {winner}, whose binary is "
+                "missing: import the same file on every host"
+            )
         if not outcome.provisional:
             self.basis = Basis.of(self._topic, outcome.entry)
             artifacts.note_entry(outcome.entry)

@@ -14,7 +14,6 @@ from .build import cache, pool
 from .build.source import Source
 from .decision import Candidate, Decision, Finalist
 from .files import digest
-from .journal import warn_once
 from .kernels import FAMILIES, source_of
 from .problem import Gpu, Problem
 from .search.plan import effective
@@ -49,17 +48,11 @@ def stored(key: store.Key, conditions: store.Conditions, settings: Settings) -> 
     return list(filter(None, [store.load(settings.cache_dir, key, conditions)]))
 
 
-def is_stored(problem: Problem, gpu: Gpu, settings: Settings) -> bool:
-    """Whether an entry would be served to a compile with the rivals that it met."""
-    entries = store.entries(settings.cache_dir, key_of(problem, gpu))
-    if settings.search.level > 0:
-        now = conditions_of(gpu, effective(settings.search, gpu), (), settings)
-        entries = [e for e in entries if replace(e.conditions, rivals=now.rivals) == now]
-    return any(served([entry], gpu, _rivals_met(entry), settings) for entry in entries)
-
-
-def _rivals_met(entry: store.Entry) -> list[Rival]:
-    return [Rival(f.backend, f.name) for f in entry.decision.finalists if f.backend != "cutlass"]
+def is_stored(problem: Problem, gpu: Gpu, rivals: Collection[Rival], settings: Settings) -> bool:
+    """Whether an entry would be served to a compile with these rivals."""
+    conditions = conditions_of(gpu, effective(settings.search, gpu), rivals, settings)
+    entries = stored(key_of(problem, gpu), conditions, settings)
+    return served(entries, gpu, rivals, settings) is not None
 
 
 def served(
@@ -91,14 +84,10 @@ def _whatever_its_search(
         return None
     usable = usable_finalists(entry.decision, gpu, rivals, settings.search)
     sources = {f: source_of(ours, entry.key.problem) for f, ours in usable.items() if ours}
-    missing = {f.name for f, source in sources.items() if not can_be_had(source, entry, settings)}
-    usable = {f: ours for f, ours in usable.items() if f.name not in missing}
+    for finalist, source in sources.items():
+        if not can_be_had(source, entry, settings):
+            del usable[finalist]
     decision = _served(entry.decision, usable) or _judged_again(entry.decision, usable)
-    if decision and entry.decision.choice in missing:
-        warn_once(
-            f"{entry.key.problem} runs {decision.choice} in place of {entry.decision.choice}, "
-            "whose binary is missing: import the same file on every host"
-        )
     if decision is None or all(builds_as_before(s, entry, settings) for s in sources.values()):
         return decision
     return replace(decision, built_by=cache.marks(entry.conditions.toolchain))
@@ -155,6 +144,13 @@ def is_offered(candidate: Candidate, problem: Problem, gpu: Gpu, search: Search)
         and family.refusal(problem, gpu) is None
         and candidate in dict(family.estimates(problem, gpu, [candidate.swizzle]))
     )
+
+
+def lacks_winner(entry: store.Entry, gpu: Gpu, settings: Settings) -> bool:
+    """Whether its winner is a kernel of ours that is allowed here, but cannot be had."""
+    usable = usable_finalists(entry.decision, gpu, (), settings.search)
+    winner = next((ours for f, ours in usable.items() if f.name == entry.decision.choice), None)
+    return bool(winner and not can_be_had(source_of(winner, entry.key.problem), entry, settings))
 
 
 def can_be_had(source: Source, entry: store.Entry, settings: Settings) -> bool:

@@ -17,7 +17,7 @@ from tests.helpers import (
     our_kernels_in,
     our_kernels_profiled,
 )
-from torch_cutlass_tune import dispatch
+from torch_cutlass_tune import dispatch, library
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.toolchain import Toolchain
 
@@ -302,16 +302,25 @@ def test_two_sizes_without_an_example_make_no_huge_bucket(stand_in):
     assert tuned() == [16, 256, 1024]
 
 
+def buckets_for(rows, **changes):
+    torch.compiler.reset()
+    tune.decisions(reset=True)
+    torch._dynamo.mark_dynamic(x := new(rows, 64), 0)
+    with inductor.patch(fx_graph_cache=False, **changes):
+        torch.compile(linear, mode=MODE)(x, new(72, 64))
+    return tuned()
+
+
+def test_a_decision_among_other_rivals_gives_the_first_size_no_bucket(stand_in, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(library, "can_run", lambda _: False)
+        assert 48 in buckets_for(48)
+    buckets_for(256)
+    assert buckets_for(48, cutlass_tune_on_miss="error") == BUCKETS
+
+
 @pytest.mark.parametrize("level", [0, 2])
 def test_another_toolchains_decision_gives_the_first_size_no_bucket(stand_in, monkeypatch, level):
-    def buckets_for(rows, **changes):
-        torch.compiler.reset()
-        tune.decisions(reset=True)
-        torch._dynamo.mark_dynamic(x := new(rows, 64), 0)
-        with inductor.patch(fx_graph_cache=False, **changes):
-            torch.compile(linear, mode=MODE)(x, new(72, 64))
-        return tuned()
-
     with monkeypatch.context() as earlier:
         earlier.setattr(pool, "find_toolchain", lambda: Toolchain((13, 0), (), "another"))
         buckets_for(48)

@@ -15,7 +15,7 @@ from torch.compiler._cache import CacheArtifactManager
 
 import torch_cutlass_tune as tune
 from tests.helpers import H100, ROOT
-from torch_cutlass_tune import artifacts, devices, runtime, store
+from torch_cutlass_tune import artifacts, devices, journal, peers, runtime, store
 from torch_cutlass_tune.build import cache, pool
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.build.toolchain import find_toolchain
@@ -107,20 +107,26 @@ def test_without_binaries_only_the_same_toolchain_may_build_them(model, exported
         assert model(cutlass_tune_level=0) == []
 
 
-def test_a_finalist_that_runs_for_want_of_the_winners_binary_is_named(
-    model, exported, elsewhere, caplog
+@pytest.mark.parametrize("in_job", [False, True])
+def test_a_finalist_runs_with_a_warning_until_the_winners_binary_is_back(
+    in_job, model, exported, elsewhere, caplog
 ):
     (entry,) = Bundle.read(exported).entries
     winner = source_of(entry.decision.candidate, entry.key.problem)
-    with elsewhere(replace(find_toolchain(), version="nvrtc 99")) as directory:
+    warning = f"in place of {entry.decision.choice}, whose binary is missing"
+    job = peers.joined(torch.distributed.HashStore()) if in_job else contextlib.nullcontext()
+    with elsewhere(replace(find_toolchain(), version="nvrtc 99")) as directory, job:
         invoke("import", exported)
-        assert model(**LEVEL_0, fx_graph_cache=False) == model.launched
-        assert "binary is missing" not in caplog.text
-        cache.built_elsewhere(directory, winner, cache.marks(entry.conditions.toolchain))[
-            0
-        ].unlink()
-        assert model(**LEVEL_0, fx_graph_cache=False) not in ([], model.launched)
-    assert caplog.text.count(f"in place of {entry.decision.choice}, whose binary is missing") == 1
+        marks = cache.marks(entry.conditions.toolchain)
+        cache.built_elsewhere(directory, winner, marks)[0].unlink()
+        for _ in range(2):  # in a job, the second takes what the first has offered
+            journal.warn_once.cache_clear()
+            assert model(**LEVEL_0) not in ([], model.launched)
+        assert caplog.text.count(warning) == 2
+        journal.warn_once.cache_clear()
+        invoke("import", exported)
+        assert model(**LEVEL_0) == model.launched
+    assert caplog.text.count(warning) == 2
 
 
 @pytest.mark.parametrize("level", [0, 2])

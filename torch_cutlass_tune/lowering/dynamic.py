@@ -28,10 +28,11 @@ def choices(
 ) -> list[Any] | None:
     """The one choice to lower, or ``None`` if nothing was tuned. ``aten`` are ATen's choices."""
     axis, _ = buckets.varying(gemm)
+    has_library = bool(aten)
     # All builds start before the first contest does.
     contests = {
-        limit: _bucket(gemm, values, layout, gpu, settings, has_library=bool(aten))
-        for limit, values in _buckets(gemm, gpu, settings).items()
+        limit: _bucket(gemm, values, layout, gpu, settings, has_library=has_library)
+        for limit, values in _buckets(gemm, gpu, settings, has_library=has_library).items()
     }
     decisions = {limit: finish() for limit, finish in contests.items()}
     name = axis.upper() if len(axis) == 1 else f"a {axis}"
@@ -49,12 +50,12 @@ def choices(
     table = [
         dispatch.Bucket(limit, d.problem, d.candidate, d.built_by) for limit, d in decisions.items()
     ]
-    spec = dispatch.spec_of(gemm.call, list(gemm.nodes), axis, table, has_library=bool(aten))
+    spec = dispatch.spec_of(gemm.call, list(gemm.nodes), axis, table, has_library=has_library)
     nodes = list(gemm.nodes.values())
     return [CutlassChoice("cutlass_tune_dynamic", dispatch.DynamicGemm, spec, nodes, layout)]
 
 
-def _buckets(gemm: Gemm, gpu: Gpu, settings: Settings) -> dict[int, Values]:
+def _buckets(gemm: Gemm, gpu: Gpu, settings: Settings, *, has_library: bool) -> dict[int, Values]:
     """Those that the example's size adds are left out where other runs could not match them."""
     every = buckets.buckets(gemm, settings.buckets, with_example=True)
     usual = buckets.buckets(gemm, settings.buckets, with_example=False)
@@ -67,11 +68,15 @@ def _buckets(gemm: Gemm, gpu: Gpu, settings: Settings) -> dict[int, Values]:
     Ledger.current().is_for_ranks = False
     if settings.record_file or not settings.why_not_tuning:
         return every
-    return {
-        limit: values
-        for limit, values in sorted((usual | added).items(), key=lambda bucket: bucket[0])
-        if limit in usual or recall.is_stored(gemm.problem(values), gpu, settings)
-    }
+    for limit, values in added.items():
+        problem = gemm.problem(values)
+        if recall.is_stored(problem, gpu, _rivals(problem, has_library), settings):
+            usual[limit] = values
+    return {limit: usual[limit] for limit in sorted(usual)}
+
+
+def _rivals(problem: Problem, has_library: bool) -> list[Rival]:
+    return [Rival("aten", f"aten {problem.op}")] if has_library and library.can_run(problem) else []
 
 
 def _bucket(
@@ -103,8 +108,6 @@ def contest(
         op = library.op_for(call, list(views), problem.dtype)
         return functools.partial(op, *map(operands.tensor, views.values()), out=operands.out)
 
-    rivals = {}
-    if has_library and library.can_run(problem):
-        rivals[Rival("aten", f"aten {problem.op}")] = RivalRunner((*views.values(),), bind)
+    rivals = dict.fromkeys(_rivals(problem, has_library), RivalRunner((*views.values(),), bind))
     tuning, _ = ledger.tuning(Arena(problem, gpu, device, views, rivals), plan, settings, [])
     return tuning.finish
