@@ -76,6 +76,14 @@ def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # n
     assert saved["arms"]["default"]["kernels"]["aten::addmm"]["calls"] == 4
 
 
+def test_nothing_is_profiled_unless_that_is_asked_for(stand_in, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
+    monkeypatch.setattr(model_runner, "profile", lambda *_: pytest.fail("it was profiled"))
+    assert (
+        not model_runner.run_model(tiny("gpt2"), ["default"], CPU, "ATEN").arms["default"].kernels
+    )
+
+
 def test_a_profile_counts_calls_and_has_the_most_time_first():
     x = torch.ones(64, 64)
     kernels = model_runner.profile(lambda: (x @ x @ x).sin(), CPU)
