@@ -30,12 +30,17 @@ class Docket:
         self.key = recall.key_of(arena.problem, arena.gpu)
         self.provisional = False
         """Whether something that may pass, such as a lack of memory, shaped the decision."""
-        self.basis: Basis | None = None
-        """Set with the decision, unless its outcome is provisional."""
         self._outcome: Outcome | None = None
         self._arena, self._settings = arena, settings
         self._conditions = recall.conditions_of(arena.gpu, search, arena.rivals, settings)
         self._topic = topic_of(self.key, self._conditions)
+
+    @property
+    def basis(self) -> Basis | None:
+        """Once there is a decision, unless its outcome is provisional."""
+        if self._outcome is None or self._outcome.provisional:
+            return None
+        return Basis.of(self._topic, self._outcome.entry)
 
     def known(self) -> Decision | None:
         """From another rank, or from the store."""
@@ -43,8 +48,8 @@ class Docket:
         first = peers.first_outcome(self._topic)
         decision = None if first is None else self._adopt(first)
         if decision is None and settings.use_store:
-            entries = recall.stored(self.key, self._conditions, settings)
-            if found := recall.served(entries, arena.gpu, arena.rivals, settings):
+            found = recall.stored(self.key, self._conditions, arena.gpu, arena.rivals, settings)
+            if found:
                 decision = self._agreed(Outcome(found[0], provisional=False), found[1])
         journal.count(store_hits=decision is not None)
         return decision
@@ -97,7 +102,6 @@ class Docket:
                 "missing: import the same file on every host"
             )
         if not outcome.provisional:
-            self.basis = Basis.of(self._topic, outcome.entry)
             artifacts.note_entry(outcome.entry)
         self._outcome = outcome
         self.announce()

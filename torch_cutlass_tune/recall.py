@@ -41,18 +41,25 @@ def conditions_of(
     )
 
 
-def stored(key: store.Key, conditions: store.Conditions, settings: Settings) -> list[store.Entry]:
-    """The entries that may be served under these conditions."""
+def stored(
+    key: store.Key,
+    conditions: store.Conditions,
+    gpu: Gpu,
+    rivals: Collection[Rival],
+    settings: Settings,
+) -> tuple[store.Entry, Decision] | None:
+    """As ``served``, among the stored entries that may be served under these conditions."""
     if settings.search.level == 0:
-        return store.entries(settings.cache_dir, key)
-    return list(filter(None, [store.load(settings.cache_dir, key, conditions)]))
+        entries = store.entries(settings.cache_dir, key)
+    else:
+        entries = list(filter(None, [store.load(settings.cache_dir, key, conditions)]))
+    return served(entries, gpu, rivals, settings)
 
 
 def is_stored(problem: Problem, gpu: Gpu, rivals: Collection[Rival], settings: Settings) -> bool:
     """Whether an entry would be served to a compile with these rivals."""
     conditions = conditions_of(gpu, effective(settings.search, gpu), rivals, settings)
-    entries = stored(key_of(problem, gpu), conditions, settings)
-    return served(entries, gpu, rivals, settings) is not None
+    return stored(key_of(problem, gpu), conditions, gpu, rivals, settings) is not None
 
 
 def served(
