@@ -75,6 +75,24 @@ def test_the_settings_hold_on_the_command_line(stand_in, cache_dir):
     assert data("tune", *SHAPES[:2], "--preset", "ci")[0]["winner"] == "cutlass"
 
 
+@pytest.mark.parametrize("preset", ["quick", "ci"])
+def test_a_settings_own_variable_beats_the_preset_as_it_does_for_run(stand_in, monkeypatch, preset):
+    def set_in_environment(name, value):
+        monkeypatch.setenv(f"TORCHINDUCTOR_{name.upper()}", str(value))
+        return inductor.patch({name: value})  # the variables were read at import
+
+    with set_in_environment("cutlass_tune_on_miss", "error"):
+        assert "on_miss is 'error'" in refusal("tune", *SHAPES[:2], "--preset", preset, status=1)
+    with set_in_environment("cutlass_max_profiling_configs", 2):
+        assert statuses(*SHAPES[:2], "--preset", preset) == ["tuned"]
+    assert tune.stats().timings == 2
+
+
+def test_a_title_in_braces_is_not_taken_for_a_record(tmp_path):
+    (path := tmp_path / "shapes.csv").write_text("{draft} shapes\nm,n,k\n16,32,64")
+    assert data("tune", path, "--dry-run") == ["linear 16x32x64 bfloat16"]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

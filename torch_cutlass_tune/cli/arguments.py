@@ -58,7 +58,7 @@ def plain_errors() -> Iterator[None]:
 
 def using(preset: str | None) -> contextlib.AbstractContextManager[None]:
     with plain_errors():
-        return contextlib.nullcontext() if preset is None else presets.preset(preset)
+        return presets.Preset({} if preset is None else presets.beneath_variables(preset))
 
 
 def parse_backends(text: str | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ..offline.batch import Result
 
 _INTERRUPTED = 130
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*(["}]|$)')  # and not a title in braces
 
 
 def tune(
@@ -92,7 +94,7 @@ def _read(
     path: Path, dtype: str, bias: bool, backends: str | None
 ) -> list[record.Item] | list[shapes.Shape]:
     content = read_bytes(path)
-    if not content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+    if not _JSON_OBJECT.match(content):
         table = shapes.read(content, path, dtype, bias)
         if table.ignored_columns:
             say(f"{path}: these columns are ignored: {', '.join(table.ignored_columns)}", err=True)

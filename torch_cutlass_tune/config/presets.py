@@ -50,6 +50,12 @@ def load(name_or_path: str | os.PathLike[str]) -> dict[str, Any]:
     return values if name_or_path == "default" else load(base) | values
 
 
+def beneath_variables(name_or_path: str | os.PathLike[str]) -> dict[str, Any]:
+    """As ``load``, less the settings whose own environment variable is set."""
+    values = load(name_or_path)
+    return {name: value for name, value in values.items() if not _KEYS[name].text_in_environment}
+
+
 def _find(name_or_path: object) -> Path:
     if name_or_path in NAMES:
         return CONFIGS / f"{name_or_path}.toml"
@@ -195,12 +201,11 @@ def _take_defaults_from_environment() -> str | None:
     """Returns what went wrong, if anything: a bad variable must not break the import."""
     text = os.environ.get(VARIABLE, "").strip()
     try:
-        values = load(text) if text else {}
+        values = beneath_variables(text) if text else {}
     except ValueError as error:
         return str(error)
     for name, value in values.items():
-        if not _KEYS[name].text_in_environment:
-            entries.set_default(name, value)
+        entries.set_default(name, value)
     return None
 
 
