@@ -42,6 +42,29 @@ def test_a_table_reads_the_same_however_it_was_saved(
     assert read(newline.join(lines).encode(encoding)) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        "GEMM shapes: b, m, n, k\nm;n;k",
+        "Shapes: b, k, n, m\nof the H100\n\nm;n;k",
+        "# columns: dtype, m, n, k\nm;n;k",
+        "# k, n, m\n# 2026\nm;n;k",
+        "# m;n;k",
+        "m;n;k\n# not: b, k, n, m",
+    ],
+)
+def test_a_title_or_a_comment_may_name_the_columns_too(head):
+    assert read(f"{head}\n16;32;64") == [Shape(16, 32, 64)]
+
+
+def test_rows_above_a_second_header_are_no_title():
+    assert len(read("m,n,k\n1,2,3\nm,n,k\n4,5,6")) == 2
+    with pytest.raises(FileError, match="line 2: K is missing"):
+        read("op,m,n,k\nlinear,1,2\nop,m,n,k\nlinear,4,5,6")
+    with pytest.raises(FileError, match="line 2: M must be"):
+        read("m,n,k\n#REF!,2,3\nm,n,k\n4,5,6")
+
+
 @pytest.mark.parametrize("size", ["4096", '"4,096"', "4 096", "4.096", "4096.0", "4_096", "04096"])
 def test_a_size_may_be_written_as_a_spreadsheet_shows_it(size):
     assert read(f"k,n,m\n8,16,{size}") == [Shape(4096, 16, 8)]

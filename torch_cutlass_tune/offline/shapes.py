@@ -23,6 +23,8 @@ _SWITCH = {
     **dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "0.0", "false", "no", "n"), False),
 }
+_DELIMITERS = ",;\t|"
+_NUMBER_CELL = re.compile(rf'(^|[{_DELIMITERS}])[ "+-]*\d')
 _MOST_FAULTS = 10
 
 
@@ -102,15 +104,32 @@ def read(content: bytes, origin: object, dtype: str = "bfloat16", bias: bool = F
 
 
 def _find_header(lines: list[str], origin: object) -> tuple[int, str, list[str]]:
-    """Its line number, the delimiter and the columns' names. What is above it is a title."""
+    """Its line number, the delimiter and the columns' names. What is above it is a title.
+
+    A title may name the columns too, so the last such line before the rows counts. A comment
+    counts only if it is the first.
+    """
+    found: tuple[int, str, list[str]] | None = None
     for number, line in enumerate(lines[:MAX_ROWS], 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            if {"m", "n", "k"} <= set(names := _names(cells)):
-                return number, delimiter, names
-    raise FileError(
-        f"{origin} is neither a record nor a table of shapes: it needs a header such as m,n,k"
-    )
+        if found and _is_remark(line.split(found[1])):
+            continue
+        if header := _as_header(line):
+            found = (number, *header)
+        elif found and _NUMBER_CELL.search(line):
+            break
+    if not found:
+        raise FileError(
+            f"{origin} is neither a record nor a table of shapes: it needs a header such as m,n,k"
+        )
+    return found
+
+
+def _as_header(line: str) -> tuple[str, list[str]] | None:
+    for delimiter in _DELIMITERS:
+        cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
+        if {"m", "n", "k"} <= set(names := _names(cells)):
+            return delimiter, names
+    return None
 
 
 def _is_remark(cells: list[str]) -> bool:
