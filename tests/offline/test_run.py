@@ -59,6 +59,22 @@ def test_a_module_is_recorded_into_the_file_that_was_named(tmp_path):
     assert "recorded in" in result.stderr
 
 
+def test_a_fresh_cache_bypasses_the_store_though_it_precedes_the_first_compile(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        textwrap.dedent("""
+            import sys, torch
+            from torch._inductor.utils import fresh_cache
+            assert "torch_cutlass_tune" not in sys.modules
+            with fresh_cache():
+                torch.compile(lambda: None)
+                from torch_cutlass_tune.lowering.caches import compile_settings
+                print(compile_settings().use_store)
+            print(compile_settings().use_store)
+        """)
+    )
+    assert in_new_process(*COMMAND, "run", script).stdout.split() == ["False", "True"]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

@@ -15,6 +15,11 @@ from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
+_NEEDED_BY = {
+    "torch": ("compile", "compiler.load_cache_artifacts"),
+    "torch._inductor.utils": ("clear_caches",),  # the first step of fresh_cache(), which we watch
+}
+
 
 def _import_backend() -> None:
     if importlib.util.find_spec("torch_cutlass_tune") is None:  # run from a checkout
@@ -22,7 +27,9 @@ def _import_backend() -> None:
     importlib.import_module("torch_cutlass_tune")  # the environment turns it on
 
 
-def _import_backend_before(owner: Any, name: str) -> None:
+def _import_backend_before(module: ModuleType, path: str) -> None:
+    *parents, name = path.split(".")
+    owner = functools.reduce(getattr, parents, module)
     stock = getattr(owner, name)
 
     @functools.wraps(stock)
@@ -36,7 +43,7 @@ def _import_backend_before(owner: Any, name: str) -> None:
 
 class _AfterTorch(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name != "torch":
+        if name not in _NEEDED_BY:
             return None
         others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterTorch))
         spec: Any = next(filter(None, (f.find_spec(name, *args, **kwargs) for f in others)), None)
@@ -45,9 +52,10 @@ class _AfterTorch(importlib.abc.MetaPathFinder):
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == "torch" and hasattr(module, "compile"):
-                    _import_backend_before(module, "compile")
-                    _import_backend_before(module.compiler, "load_cache_artifacts")
+                paths = _NEEDED_BY[name]
+                if module.__name__ == name and hasattr(module, paths[0]):
+                    for path in paths:
+                        _import_backend_before(module, path)
 
             spec.loader.exec_module = exec_module
         return spec
