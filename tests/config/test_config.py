@@ -26,6 +26,12 @@ def _assignments_are_undone():
         entries.unassign(name)
 
 
+@pytest.mark.parametrize("threads", [1, 37])
+def test_compile_threads_bounds_the_builds(threads):
+    with inductor.patch(compile_threads=threads):
+        assert current_settings().build_jobs == threads
+
+
 def test_defaults():
     assert config.cutlass_max_profiling_configs is None
     assert config.cutlass_swizzle_values == [2]
