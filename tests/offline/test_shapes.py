@@ -49,6 +49,9 @@ def test_a_table_reads_the_same_however_it_was_saved(
         "Shapes: b, k, n, m\nof the H100\n\nm;n;k",
         "# columns: dtype, m, n, k\nm;n;k",
         "# k, n, m\n# 2026\nm;n;k",
+        "Shapes: b, k, n, m\nRun on March 3, 2026\nm;n;k",
+        "Shapes: b, k, n, m\n# m;n;k",
+        "m;n;k\n# k;n;m",
         "# m;n;k",
         "m;n;k\n# not: b, k, n, m",
     ],
@@ -57,12 +60,23 @@ def test_a_title_or_a_comment_may_name_the_columns_too(head):
     assert read(f"{head}\n16;32;64") == [Shape(16, 32, 64)]
 
 
-def test_rows_above_a_second_header_are_no_title():
-    assert len(read("m,n,k\n1,2,3\nm,n,k\n4,5,6")) == 2
+@pytest.mark.parametrize(
+    "text",
+    [
+        "m;n;k;note\n1;2;3;sizes as b, m, n, k\n4;5;6;x",
+        "m,n,k,loop1,loop2,loop3\n1,2,3,k,n,m\n4,5,6,m,n,k",
+        "m,n,k\n\xa01,\xa02,\xa03\nm,n,k\n4,5,6",
+    ],
+)
+def test_a_row_is_neither_a_header_nor_a_title(text):
+    assert read(text) == [Shape(1, 2, 3), Shape(4, 5, 6)]
+
+
+def test_bad_rows_above_a_repeated_header_are_reported():
     with pytest.raises(FileError, match="line 2: K is missing"):
         read("op,m,n,k\nlinear,1,2\nop,m,n,k\nlinear,4,5,6")
     with pytest.raises(FileError, match="line 2: M must be"):
-        read("m,n,k\n#REF!,2,3\nm,n,k\n4,5,6")
+        read("m,n,k\n#REF!,#REF!,#REF!\nm,n,k\n4,5,6")
 
 
 @pytest.mark.parametrize("size", ["4096", '"4,096"', "4 096", "4.096", "4096.0", "4_096", "04096"])

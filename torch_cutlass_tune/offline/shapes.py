@@ -7,7 +7,7 @@ import io
 import json
 import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..bench.workloads import OPS, Case
 from ..documents import FileError
@@ -23,8 +23,6 @@ _SWITCH = {
     **dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "0.0", "false", "no", "n"), False),
 }
-_DELIMITERS = ",;\t|"
-_NUMBER_CELL = re.compile(rf'(^|[{_DELIMITERS}])[ "+-]*\d')
 _MOST_FAULTS = 10
 
 
@@ -76,7 +74,7 @@ def read(content: bytes, origin: object, dtype: str = "bfloat16", bias: bool = F
         raise FileError(f"{origin} is a workbook or an archive: save the sheet as CSV")
     text = content.decode(json.detect_encoding(content), "replace")  # by its byte-order mark
     lines = io.StringIO(text, newline=None).readlines()
-    start, delimiter, header = _find_header(lines, origin)
+    start, (delimiter, header) = _find_header(lines, origin)
     columns = [_COLUMNS.get(name) for name in header]
     if twice := [name for name in filter(None, columns) if columns.count(name) > 1]:
         raise FileError(f"{origin}, line {start}: there are two columns for {twice[0]}")
@@ -103,33 +101,46 @@ def read(content: bytes, origin: object, dtype: str = "bfloat16", bias: bool = F
     return Table(shapes, [name for name in header if name and name not in _COLUMNS])
 
 
-def _find_header(lines: list[str], origin: object) -> tuple[int, str, list[str]]:
-    """Its line number, the delimiter and the columns' names. What is above it is a title.
+class _Header(NamedTuple):
+    delimiter: str
+    names: list[str]
 
-    A title may name the columns too, so the last such line before the rows counts. A comment
-    counts only if it is the first.
-    """
-    found: tuple[int, str, list[str]] | None = None
+    @classmethod
+    def of(cls, line: str) -> _Header | None:
+        headers = (cls(delimiter, _names(_cells(line, delimiter))) for delimiter in ",;\t|")
+        return next((header for header in headers if {*"mnk"} <= {*header.names}), None)
+
+    @property
+    def is_captioned(self) -> bool:
+        """As in "Shapes: b, m, n, k"."""
+        return ":" in self.names[0]
+
+    def fits(self, line: str) -> bool:
+        row = dict(zip(self.names, _cells(line, self.delimiter), strict=False))
+        return all(re.search(r"\d", row.get(name, "")) for name in "mnk")
+
+
+def _find_header(lines: list[str], origin: object) -> tuple[int, _Header]:
+    """With its line number. What is above it is a title, which may name the columns too."""
+    start, found = 0, None
     for number, line in enumerate(lines[:MAX_ROWS], 1):
-        if found and _is_remark(line.split(found[1])):
-            continue
-        if header := _as_header(line):
-            found = (number, *header)
-        elif found and _NUMBER_CELL.search(line):
+        header = _Header.of(line)
+        if found and _is_remark(_cells(line, found.delimiter)):
+            if not found.is_captioned or not header or header.is_captioned:
+                continue
+        elif found and (found.fits(line) or header == found):
             break
+        if header:
+            start, found = number, header
     if not found:
         raise FileError(
             f"{origin} is neither a record nor a table of shapes: it needs a header such as m,n,k"
         )
-    return found
+    return start, found
 
 
-def _as_header(line: str) -> tuple[str, list[str]] | None:
-    for delimiter in _DELIMITERS:
-        cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-        if {"m", "n", "k"} <= set(names := _names(cells)):
-            return delimiter, names
-    return None
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
 
 
 def _is_remark(cells: list[str]) -> bool:
