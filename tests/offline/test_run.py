@@ -63,9 +63,9 @@ def test_a_fresh_cache_bypasses_the_store_though_it_precedes_the_first_compile(t
     (script := tmp_path / "script.py").write_text(
         textwrap.dedent("""
             import sys, torch
-            from torch._inductor.utils import fresh_cache
-            assert "torch_cutlass_tune" not in sys.modules
-            with fresh_cache():
+            from torch._inductor.utils import fresh_cache, fresh_inductor_cache
+            with fresh_inductor_cache(), fresh_cache():
+                assert "torch_cutlass_tune" not in sys.modules  # it may yet set our variables
                 torch.compile(lambda: None)
                 from torch_cutlass_tune.lowering.caches import compile_settings
                 print(compile_settings().use_store)

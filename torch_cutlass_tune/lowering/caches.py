@@ -18,13 +18,13 @@ class _FreshCacheWatch:
     """
 
     def __init__(self) -> None:
-        self._usual_dir: str | None = None
+        self.usual_dir: str | None = None
 
     def cache_clear(self) -> None:
-        self._usual_dir = self._usual_dir or cache_dir()
+        self.usual_dir = self.usual_dir or cache_dir()
 
     def is_fresh(self) -> bool:
-        return self._usual_dir not in (None, cache_dir())
+        return self.usual_dir not in (None, cache_dir())
 
 
 _watch = _FreshCacheWatch()
@@ -32,6 +32,11 @@ _watch = _FreshCacheWatch()
 
 def watch_for_fresh_cache() -> None:
     clear_on_fresh_cache(_watch)
+
+
+def set_usual_dir(directory: str) -> None:
+    """For a block that was entered before we watched."""
+    _watch.usual_dir = directory
 
 
 def compile_settings() -> Settings:

@@ -4,32 +4,32 @@ The backend is imported only when it is first needed. Any earlier, and torch wou
 environment before the script has set it.
 """
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
-_NEEDED_BY = {
-    "torch": ("compile", "compiler.load_cache_artifacts"),
-    "torch._inductor.utils": ("clear_caches",),  # the first step of fresh_cache(), which we watch
-}
+_left_dirs: list[str] = []
+"""The cache directory that each open ``fresh_cache()`` block has led Inductor away from."""
 
 
 def _import_backend() -> None:
     if importlib.util.find_spec("torch_cutlass_tune") is None:  # run from a checkout
         sys.path.append(os.path.normpath(os.path.join(_HERE, "..", "..", "..")))
     importlib.import_module("torch_cutlass_tune")  # the environment turns it on
+    if _left_dirs:
+        importlib.import_module("torch_cutlass_tune.lowering.caches").set_usual_dir(_left_dirs[0])
 
 
-def _import_backend_before(module: ModuleType, path: str) -> None:
-    *parents, name = path.split(".")
-    owner = functools.reduce(getattr, parents, module)
+def _import_backend_before(owner: Any, name: str) -> None:
     stock = getattr(owner, name)
 
     @functools.wraps(stock)
@@ -41,9 +41,37 @@ def _import_backend_before(module: ModuleType, path: str) -> None:
     setattr(owner, name, call)
 
 
+def _watch_torch(torch: Any) -> None:
+    if hasattr(torch, "compile"):
+        _import_backend_before(torch, "compile")
+        _import_backend_before(torch.compiler, "load_cache_artifacts")
+
+
+def _watch_fresh_cache(utils: Any) -> None:
+    """The backend cannot see a block that was entered before its import."""
+    stock = utils.fresh_cache
+
+    @functools.wraps(stock)
+    @contextlib.contextmanager
+    def fresh_cache(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+        _left_dirs.append(cache_dir())
+        try:
+            with stock(*args, **kwargs) as value:
+                yield value
+        finally:
+            _left_dirs.pop()
+
+    vars(utils).update({name: fresh_cache for name, x in vars(utils).items() if x is stock})
+
+
+_WATCHERS = {"torch": _watch_torch, "torch._inductor.utils": _watch_fresh_cache}
+
+
 class _AfterTorch(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name not in _NEEDED_BY:
+        if name not in _WATCHERS:
             return None
         others = (finder for finder in sys.meta_path if not isinstance(finder, _AfterTorch))
         spec: Any = next(filter(None, (f.find_spec(name, *args, **kwargs) for f in others)), None)
@@ -52,10 +80,8 @@ class _AfterTorch(importlib.abc.MetaPathFinder):
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                paths = _NEEDED_BY[name]
-                if module.__name__ == name and hasattr(module, paths[0]):
-                    for path in paths:
-                        _import_backend_before(module, path)
+                if module.__name__ == name:
+                    _WATCHERS[name](module)
 
             spec.loader.exec_module = exec_module
         return spec
