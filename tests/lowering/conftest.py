@@ -5,6 +5,7 @@ import torch
 from torch._inductor import config as inductor
 
 from tests.helpers import our_kernels_in
+from torch_cutlass_tune import store
 
 from .fake_cuda import lower  # noqa: F401
 from .stand_in import StandIn
@@ -45,8 +46,18 @@ def machine(request, enabled):
         yield machine
 
 
+@pytest.fixture
+def _own_key_locks(tmp_path, monkeypatch):
+    """Tests share `locks/`, and a `collective` test holds its GEMM's lock for a whole nvcc build.
+
+    Under xdist, another test of the same GEMM would give up waiting for it.
+    """
+    lock = store.lock
+    monkeypatch.setattr(store, "lock", lambda _, *rest: lock(tmp_path, *rest))
+
+
 @pytest.fixture(params=["cute", pytest.param("collective", marks=pytest.mark.nvcc)])
-def family(request):
+def family(request, _own_key_locks):
     """Each collective kernel takes a minute to build, so all GEMMs get the same tile."""
     only = {"cutlass.cutlass_op_allowlist_regex": "_128x128x(64_1x1_pingpong|32_1x1_tensorop)"}
     changes = {"cutlass_tune_families": [request.param]}
