@@ -46,7 +46,7 @@ def machine(request, enabled):
         yield machine
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def _own_key_locks(tmp_path, monkeypatch):
     """Tests share `locks/`, and a `collective` test holds its GEMM's lock for a whole nvcc build.
 
@@ -57,7 +57,7 @@ def _own_key_locks(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["cute", pytest.param("collective", marks=pytest.mark.nvcc)])
-def family(request, _own_key_locks):
+def family(request):
     """Each collective kernel takes a minute to build, so all GEMMs get the same tile."""
     only = {"cutlass.cutlass_op_allowlist_regex": "_128x128x(64_1x1_pingpong|32_1x1_tensorop)"}
     changes = {"cutlass_tune_families": [request.param]}
