@@ -6,12 +6,15 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
+from typer.testing import CliRunner
 
+from tests.helpers import H100
 from tests.lowering.conftest import stand_in  # noqa: F401
-from torch_cutlass_tune import config
+from torch_cutlass_tune import config, devices
 from torch_cutlass_tune.bench import model_report, model_runner
 from torch_cutlass_tune.bench.model_runner import ModelArm, ModelResult
 from torch_cutlass_tune.bench.models import MODELS, NEW_TOKENS
+from torch_cutlass_tune.cli import app
 
 transformers = pytest.importorskip("transformers")
 
@@ -82,6 +85,28 @@ def test_nothing_is_profiled_unless_that_is_asked_for(stand_in, monkeypatch):  #
     assert (
         not model_runner.run_model(tiny("gpt2"), ["default"], CPU, "ATEN").arms["default"].kernels
     )
+
+
+@pytest.mark.parametrize("flags", [[], ["--profile"]])
+def test_the_command_writes_a_models_results_and_no_cases(flags, tmp_path, monkeypatch):
+    run_model = model_runner.run_model
+
+    def on_the_cpu(model, arms, _, *rest, **options):
+        return run_model(tiny(model.name), arms, CPU, *rest, **options)
+
+    monkeypatch.setattr(devices, "gpu_of", lambda _: H100)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(model_runner, "run_model", on_the_cpu)
+    monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
+    path = tmp_path / "results.json"
+    line = ["bench", "--model", "gpt2", "--arm", "default", "--json", str(path), *flags]
+    result = CliRunner().invoke(app, line)
+    assert result.exit_code == 0, result.exception
+    assert "gpt2" in result.stdout
+    saved = json.loads(path.read_text())
+    (model,) = saved["models"]
+    assert (model["name"], list(model["arms"]), saved["cases"]) == ("gpt2", ["default"], [])
+    assert bool(model["arms"]["default"]["kernels"]) == bool(flags)
 
 
 def test_a_profile_counts_calls_and_has_the_most_time_first():
