@@ -18,15 +18,23 @@ CUTLASS_DEVICE void gemm(const typename C::Arguments& p) {
   auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
-  if (threadIdx.x == 0) smem.init_barriers();
+  if (threadIdx.x == 64) smem.init_barriers();
   if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&p.a);
     cute::prefetch_tma_descriptor(&p.b);
     Epilogue::prefetch_maps(p);
   }
   __syncwarp();
+  if constexpr (C::kClusterSize > 1) cute::cluster_arrive_relaxed();
+
+  // The scheduler's divisions run while the barriers are set up. The asm keeps them here.
+  const Scheduler<C> scheduler(p);
+  Tile first = scheduler.tile(scheduler.first());
+  asm volatile("" : "+r"(first.batch), "+r"(first.row), "+r"(first.col));
+  if (warp == 3 && cute::elect_one_sync()) prefetch_first_blocks(p, scheduler, first);
+  __syncwarp();
   if constexpr (C::kClusterSize > 1) {
-    cute::cluster_sync();
+    cute::cluster_wait();
   } else {
     __syncthreads();
   }
@@ -35,7 +43,7 @@ CUTLASS_DEVICE void gemm(const typename C::Arguments& p) {
     if constexpr (kRebalance) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (threadIdx.x == 0) {
       wait_for_previous_kernel();
-      produce<C>(p, smem);
+      produce(p, smem, scheduler, first);
     }
   } else {
     if constexpr (kRebalance) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

@@ -50,12 +50,14 @@ struct OperandTile {
     }
   }
 
-  // Brings what `load` would into L2. For a tile that is not shared.
-  CUTLASS_DEVICE static void prefetch(const cute::TmaDescriptor& map, int mn, int k, int batch) {
+  // Brings what `load` would into L2.
+  CUTLASS_DEVICE static void prefetch(const cute::TmaDescriptor& map, int mn, int k, int batch,
+                                      int rank = 0) {
+    const int outer = (kKMajor ? mn : k) + (Sharers > 1 ? rank * kSliceLines : 0);
     CUTLASS_PRAGMA_UNROLL
     for (int panel = 0; panel < kPartPanels; ++panel) {
       const int inner = (kKMajor ? k : mn) + panel * kSpan;
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, inner, kKMajor ? mn : k, batch);
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, inner, outer, batch);
     }
   }
 

@@ -16,11 +16,15 @@ template <class C>
 class Scheduler {
  public:
   CUTLASS_DEVICE explicit Scheduler(const Params& p) : p_(p) {
-    const unsigned along_m = (p.m - 1) / (C::kTileM * C::kClusterM) + 1;
-    const unsigned along_n = (p.n - 1) / (C::kOutN * C::kClusterN) + 1;
-    along_ = p.raster_along_n ? along_n : along_m;
-    across_ = p.raster_along_n ? along_m : along_n;
+    along_ = p.raster_along_n ? columns() : rows();
+    across_ = p.raster_along_n ? rows() : columns();
   }
+
+  // One matrix's work items are a grid of these sizes, in which a tile has this place.
+  CUTLASS_DEVICE unsigned rows() const { return (p_.m - 1) / kItemRows + 1; }
+  CUTLASS_DEVICE unsigned columns() const { return (p_.n - 1) / kItemColumns + 1; }
+  CUTLASS_DEVICE static unsigned row_of(const Tile& tile) { return tile.row / kItemRows; }
+  CUTLASS_DEVICE static unsigned column_of(const Tile& tile) { return tile.col / kItemColumns; }
 
   CUTLASS_DEVICE static unsigned first() { return blockIdx.x / C::kClusterSize; }
   CUTLASS_DEVICE static unsigned stride() { return gridDim.x / C::kClusterSize; }
@@ -45,6 +49,8 @@ class Scheduler {
   }
 
  private:
+  static constexpr int kItemRows = C::kTileM * C::kClusterM, kItemColumns = C::kOutN * C::kClusterN;
+
   const Params& p_;
   unsigned along_, across_;
 };
