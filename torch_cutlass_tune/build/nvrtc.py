@@ -54,7 +54,10 @@ def compile_source(source: Source, toolchain: Toolchain) -> Binary:
             f"the compile process ended with status {worker.returncode}: {worker.stderr[-1000:]}"
         )
 
-    reply = json.loads(worker.stdout.splitlines()[-1])
+    try:
+        reply = json.loads(worker.stdout.rpartition("\n")[2])
+    except ValueError as error:
+        raise BuildError(f"the compile process's reply cannot be read: {error}") from error
     log = reply["log"]
     if reply["cubin"] is None:
         raise BuildError(f"NVRTC rejected {source.symbol}: {log[:2000]}")

@@ -36,5 +36,8 @@ if __name__ == "__main__":
     sys.path[:] = request["path"]
     for library in request["libraries"]:
         ctypes.CDLL(library)  # cuda-bindings takes the NVRTC that is already loaded
-    # On a line of its own, since a site hook may have printed before it.
-    print("\n" + json.dumps(compile_cubin(request["name"], request["text"], request["options"])))
+    reply = compile_cubin(request["name"], request["text"], request["options"])
+    print(flush=True)  # ends a line that a site hook may have begun
+    # Under PYTHONUNBUFFERED, sys.stdout drops the rest of a write that a suspension cuts short.
+    with open(sys.stdout.fileno(), "w", closefd=False) as buffered:
+        buffered.write(json.dumps(reply))
