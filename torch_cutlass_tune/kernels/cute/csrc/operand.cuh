@@ -30,17 +30,20 @@ struct OperandTile {
   static_assert(kKMajor || ElementBytes == 2, "wgmma transposes only 16-bit elements");
   static_assert(kSliceLines % 8 == 0, "a slice must start where the swizzle pattern repeats");
 
+  // Where the slice of the sharer with this rank begins.
+  CUTLASS_DEVICE static int first_line(int rank) { return Sharers > 1 ? rank * kSliceLines : 0; }
+
   CUTLASS_DEVICE static void load(const cute::TmaDescriptor& map, uint64_t* barrier, char* tile,
                                   int mn, int k, int batch, int rank, int part = 0) {
     tile += part * (kKMajor ? kPartLines * kLineBytes : kPartPanels * kPanelBytes);
     // EVICT_FIRST on weights looks 8% faster while a few sets rotate, only because it leaves them
     // in L2. Over 500 MB of weights it gains nothing.
     constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    const int first_line = Sharers > 1 ? rank * kSliceLines : 0;
-    const int outer = (kKMajor ? mn : k) + first_line;
+    const int line = first_line(rank);
+    const int outer = (kKMajor ? mn : k) + line;
     CUTLASS_PRAGMA_UNROLL
     for (int panel = 0; panel < kPartPanels; ++panel) {
-      char* to = tile + panel * kPanelBytes + first_line * kLineBytes;
+      char* to = tile + panel * kPanelBytes + line * kLineBytes;
       const int inner = (kKMajor ? k : mn) + panel * kSpan;
       if constexpr (Sharers > 1) {
         cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, kHint, to, inner, outer, batch);
@@ -53,7 +56,7 @@ struct OperandTile {
   // Brings what `load` would into L2.
   CUTLASS_DEVICE static void prefetch(const cute::TmaDescriptor& map, int mn, int k, int batch,
                                       int rank = 0) {
-    const int outer = (kKMajor ? mn : k) + (Sharers > 1 ? rank * kSliceLines : 0);
+    const int outer = (kKMajor ? mn : k) + first_line(rank);
     CUTLASS_PRAGMA_UNROLL
     for (int panel = 0; panel < kPartPanels; ++panel) {
       const int inner = (kKMajor ? k : mn) + panel * kSpan;
