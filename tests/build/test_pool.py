@@ -127,3 +127,19 @@ def test_a_reply_that_cannot_be_read_is_a_failed_build(source, settings, monkeyp
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: ended)
     with pytest.raises(BuildError, match="reply cannot be read"):
         pool.build(source, settings).result()
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "import atexit; atexit.register(print, 'goodbye')",
+        r"import os; os.write(1, b'caf\xe9'); os.write(2, b'caf\xe9')",
+    ],
+    ids=["at exit", "in another encoding"],
+)
+def test_a_site_hook_that_prints_does_not_break_a_build(
+    source, settings, tmp_path, monkeypatch, hook
+):
+    (tmp_path / "sitecustomize.py").write_text(hook)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert pool.build(source, settings).result().code[1:4] == b"ELF"

@@ -44,6 +44,7 @@ def compile_source(source: Source, toolchain: Toolchain) -> Binary:
             input=json.dumps(request),
             capture_output=True,
             text=True,
+            errors="replace",
             timeout=_TIMEOUT_S,
             check=False,
         )

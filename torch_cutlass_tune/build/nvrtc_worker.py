@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import ctypes
 import json
+import os
 import signal
 import sys
 from typing import Any
@@ -41,3 +42,4 @@ if __name__ == "__main__":
     # Under PYTHONUNBUFFERED, sys.stdout drops the rest of a write that a suspension cuts short.
     with open(sys.stdout.fileno(), "w", closefd=False) as buffered:
         buffered.write(json.dumps(reply))
+    os._exit(0)  # or an exit handler of a site hook could print after the reply
