@@ -7,6 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch._inductor import config as inductor
+from torch._inductor.scheduler import Scheduler
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateCaller
 
 import torch_cutlass_tune as tune
@@ -45,6 +46,12 @@ def test_triton_fuses_only_if_that_beats_our_gemm_plus_the_pointwise_kernel(lowe
 def test_a_template_that_is_far_behind_is_not_offered_for_fusion(lower):
     code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=12, triton=10.5, fused=11)
     assert_lowered_to("cutlass", code)
+
+
+def test_aten_runs_where_inductor_finds_a_layout_conflict_in_tritons_winner(lower, monkeypatch):
+    monkeypatch.setattr(Scheduler, "_has_layout_conflict_for_template", lambda *_: True)
+    code = lower(torch.mm, cutlass=80, aten=100, triton=5)
+    assert [name for name, call in CALLS.items() if call in code] == ["aten"]
 
 
 def test_without_the_stock_fallback_no_template_is_compiled_or_wins(lower, monkeypatch):

@@ -68,10 +68,10 @@ class ContestBuffer(ir.MultiTemplateBuffer):
 
     def _times_for_fusion(self, hint_override: int | None = None) -> dict[Any, float]:
         winner = self._site.winner()
+        library = [c for c in self._stock if isinstance(c, ExternKernelCaller)]
         if winner is None:
             # Nothing could be timed, so the default stays: ATen's, if there is one. No fused
             # kernel is tried against a time that is unknown.
-            library = [c for c in self._stock if isinstance(c, ExternKernelCaller)]
             return {(library or self._stock)[0]: math.inf}
 
         # Inductor sets its own timer's fused kernel against this time plus the pointwise kernel's.
@@ -83,7 +83,8 @@ class ContestBuffer(ir.MultiTemplateBuffer):
         times = {choice: final_times[choice] for choice in self._site.worth_fusing_into()}
         if self._site.may_time and any(isinstance(c, TritonTemplateCaller) for c in times):
             times[winner] = min(times[winner], self._by_inductors_timer(winner))
-        return times
+        # Where an input's layout rules a template out, Inductor takes the first ATen choice here.
+        return times | {choice: math.inf for choice in library if choice not in times}
 
     def _by_inductors_timer(self, choice: Any) -> float:
         """Infinite if it cannot be measured now: a stored decision must still be usable."""
