@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._inductor import config as inductor
 
 from tests.helpers import H100
 from torch_cutlass_tune import generator
-from torch_cutlass_tune.bench import demo, ranking, report
+from torch_cutlass_tune.bench import demo, ranking, report, runner
 from torch_cutlass_tune.bench.runner import ArmResult, CaseResult
 from torch_cutlass_tune.bench.workloads import OPS, load_cases
 from torch_cutlass_tune.settings import Search
@@ -61,3 +62,13 @@ def test_the_demo_without_a_gpu_builds_kernels_and_times_nothing(monkeypatch, ca
     assert output.count("_bias_row\n") == 6
     assert output.count(" 0 bytes spilled\n") == output.count("built in") >= 3
     assert "Nothing was timed: no CUDA GPU is available." in output
+
+
+def test_the_stock_arm_does_not_take_the_backend_list_that_is_meant_for_ours():
+    def listed(arm):
+        with inductor.patch(runner.options_of(arm, None)):
+            return inductor.max_autotune_gemm_backends.split(",")
+
+    with inductor.patch(max_autotune_gemm_backends="ATEN,CUTLASS"):
+        assert listed("ours") == ["ATEN", "CUTLASS"]
+        assert {"TRITON", "CUTLASS"} & {*listed("max-autotune")} == {"TRITON"}

@@ -62,6 +62,7 @@ def test_a_shape_without_candidates_is_explained():
         ("bench --model resnet", "--model must be among all, vit"),
         ("bench --model all --profile", "exactly one --model"),
         ("bench --arm mine", "--arm must be among default, max-autotune, ours"),
+        ("bench --backends ATEM,CUTLASS", "did you mean ATEN?"),
         ("bench --json no/such/dir.json", "a directory that exists"),
     ],
 )

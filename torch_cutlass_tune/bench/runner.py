@@ -19,6 +19,7 @@ from ..profiler.timer import Timer, launches_per_sample
 from .workloads import OPS, Case
 
 _SAMPLE_US, ROUNDS = 5000, 31
+_STOCK_BACKENDS = "ATEN,TRITON,CPP"  # Inductor's default, which the environment may have replaced
 
 Inputs = tuple[torch.Tensor, ...]
 
@@ -53,7 +54,9 @@ class CaseResult:
 
 def options_of(arm: str, backends: str | None) -> dict[str, Any]:
     options = {} if arm == "default" else max_autotune_options()
-    if arm == "ours" and backends is not None:
+    if arm == "max-autotune":
+        options["max_autotune_gemm_backends"] = _STOCK_BACKENDS
+    elif arm == "ours" and backends is not None:
         options["max_autotune_gemm_backends"] = backends
     return {**options, "cutlass_tune_enabled": arm == "ours"}
 

@@ -11,7 +11,8 @@ import typer
 from .. import devices
 from ..bench.models import MODELS
 from ..bench.workloads import load_cases
-from .arguments import choose, fail, settings
+from ..config.presets import check_spelling
+from .arguments import choose, fail, plain_errors, settings
 
 _ARMS = ("default", "max-autotune", "ours")
 
@@ -53,6 +54,8 @@ def bench(
     if chosen_models and importlib.util.find_spec("transformers") is None:
         fail("--model needs the transformers package: pip install 'transformers>=5'")
     chosen_arms = choose("--arm", arms, _ARMS)
+    with plain_errors():
+        check_spelling(backends or "")
     settings()
     if json_path.is_dir() or not json_path.parent.is_dir():
         fail(f"--json must name a file in a directory that exists; got {str(json_path)!r}")

@@ -98,13 +98,13 @@ def _value(key: str, written: Any, path: Path) -> Any:
         return None
     setting.check(written, key)
     if setting is BACKENDS:
-        _check_spelling(written)
+        check_spelling(written)
     return (
         str(path.absolute().parent / os.path.expanduser(written)) if key == CACHE_DIR else written
     )
 
 
-def _check_spelling(backends: str) -> None:
+def check_spelling(backends: str) -> None:
     """Inductor ignores a name that it does not know. One unlike any may be a newer torch's."""
     for name in map(str.strip, backends.split(",")):
         close = difflib.get_close_matches(name.upper(), _BACKENDS, n=1, cutoff=0.75)
