@@ -72,3 +72,13 @@ def test_the_stock_arm_does_not_take_the_backend_list_that_is_meant_for_ours():
     with inductor.patch(max_autotune_gemm_backends="ATEN,CUTLASS"):
         assert listed("ours") == ["ATEN", "CUTLASS"]
         assert {"TRITON", "CUTLASS"} & {*listed("max-autotune")} == {"TRITON"}
+
+
+def test_gemm_only_stops_the_tuning_of_other_kernels_in_our_arm_alone():
+    for arm in ("default", "max-autotune"):
+        assert runner.options_of(arm, "ATEN", gemm_only=True) == runner.options_of(arm, None)
+    with inductor.patch(runner.options_of("ours", "ATEN", gemm_only=True)):
+        assert inductor.max_autotune_gemm
+        assert inductor.max_autotune_gemm_backends == "ATEN"
+        assert not inductor.max_autotune
+        assert not inductor.coordinate_descent_tuning

@@ -68,9 +68,12 @@ def test_generate_keeps_its_cache_in_place(monkeypatch):
     assert len({keys.data_ptr() for keys in seen}) == 1
 
 
-def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # noqa: F811
+@pytest.mark.parametrize("gemm_only", [False, True])
+def test_only_our_arm_tunes_and_each_arm_is_checked(gemm_only, stand_in, monkeypatch):  # noqa: F811
     monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
-    result = model_runner.run_model(tiny("gpt2"), ["default", "ours"], CPU, "ATEN", profiles=True)
+    result = model_runner.run_model(
+        tiny("gpt2"), ["default", "ours"], CPU, "ATEN", profiles=True, gemm_only=gemm_only
+    )
     assert result.arms["default"].decisions == []
     assert "cutlass" in {decision.winner for decision in result.arms["ours"].decisions}
     assert all(0 < arm.error < 0.05 for arm in result.arms.values())
@@ -87,26 +90,32 @@ def test_nothing_is_profiled_unless_that_is_asked_for(stand_in, monkeypatch):  #
     )
 
 
-@pytest.mark.parametrize("flags", [[], ["--profile"]])
+@pytest.mark.parametrize("flags", [[], ["--profile"], ["--gemm-only"]])
 def test_the_command_writes_a_models_results_and_no_cases(flags, tmp_path, monkeypatch):
-    run_model = model_runner.run_model
+    run_model, compiled = model_runner.run_model, []
 
     def on_the_cpu(model, arms, _, *rest, **options):
         return run_model(tiny(model.name), arms, CPU, *rest, **options)
 
+    def uncompiled(function, options, **_):
+        compiled.append(options)
+        return function
+
     monkeypatch.setattr(devices, "gpu_of", lambda _: H100)
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(torch, "compile", uncompiled)
     monkeypatch.setattr(model_runner, "run_model", on_the_cpu)
     monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
     path = tmp_path / "results.json"
-    line = ["bench", "--model", "gpt2", "--arm", "default", "--json", str(path), *flags]
+    line = ["bench", "--model", "gpt2", "--arm", "ours", "--json", str(path), *flags]
     result = CliRunner().invoke(app, line)
     assert result.exit_code == 0, result.exception
     assert "gpt2" in result.stdout
     saved = json.loads(path.read_text())
     (model,) = saved["models"]
-    assert (model["name"], list(model["arms"]), saved["cases"]) == ("gpt2", ["default"], [])
-    assert bool(model["arms"]["default"]["kernels"]) == bool(flags)
+    assert (model["name"], list(model["arms"]), saved["cases"]) == ("gpt2", ["ours"], [])
+    assert bool(model["arms"]["ours"]["kernels"]) == ("--profile" in flags)
+    (options,) = compiled
+    assert saved["gemm_only"] == ("max_autotune" not in options) == ("--gemm-only" in flags)
 
 
 def test_a_profile_counts_calls_and_has_the_most_time_first():
@@ -118,8 +127,9 @@ def test_a_profile_counts_calls_and_has_the_most_time_first():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("gemm_only", [False, True])
 @pytest.mark.parametrize("name", ["gpt2_train", "llama_generate"])
-def test_cuda_graphs_are_replayed_with_our_kernels_in_our_arm_alone(name, monkeypatch):
+def test_cuda_graphs_are_replayed_with_our_kernels_in_our_arm_alone(name, gemm_only, monkeypatch):
     compare, skips = model_runner._compare, counters["inductor"]["cudagraph_skips"]
 
     def only_replaying(steps, device):
@@ -132,7 +142,7 @@ def test_cuda_graphs_are_replayed_with_our_kernels_in_our_arm_alone(name, monkey
     monkeypatch.setattr(model_runner, "_compare", only_replaying)
     with config.patch(cutlass_max_profiling_configs=1):
         result = model_runner.run_model(
-            tiny(name), ["default", "ours"], CUDA, "CUTLASS", profiles=True
+            tiny(name), ["default", "ours"], CUDA, "CUTLASS", profiles=True, gemm_only=gemm_only
         )
     assert counters["inductor"]["cudagraph_skips"] == skips
     for arm, facts in result.arms.items():

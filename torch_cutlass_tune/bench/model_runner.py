@@ -70,6 +70,7 @@ def run_model(
     backends: str | None = None,
     *,
     profiles: bool = False,
+    gemm_only: bool = False,
 ) -> ModelResult:
     module, x = model.build(device)
     wide = x.float() if x.is_floating_point() else x
@@ -78,7 +79,7 @@ def run_model(
     torch.compiler.reset()
     steps, facts = {}, {}
     for arm in sorted(arms, key=lambda arm: arm != "ours"):  # the first pays for the imports
-        options = options_of(arm, backends) | {"triton.cudagraphs": True}
+        options = options_of(arm, backends, gemm_only=gemm_only) | {"triton.cudagraphs": True}
         # `generate` keeps one compiled call with the module.
         own = copy.deepcopy(module) if model.work == "generate" else module
         steps[arm] = model.step(own, x, options)

@@ -52,12 +52,15 @@ class CaseResult:
         )
 
 
-def options_of(arm: str, backends: str | None) -> dict[str, Any]:
-    options = {} if arm == "default" else max_autotune_options()
+def options_of(arm: str, backends: str | None, *, gemm_only: bool = False) -> dict[str, Any]:
+    """``backends`` and ``gemm_only`` change our arm alone."""
+    options: dict[str, Any] = {}
     if arm == "max-autotune":
-        options["max_autotune_gemm_backends"] = _STOCK_BACKENDS
-    elif arm == "ours" and backends is not None:
-        options["max_autotune_gemm_backends"] = backends
+        options = max_autotune_options() | {"max_autotune_gemm_backends": _STOCK_BACKENDS}
+    elif arm == "ours":
+        options = {"max_autotune_gemm": True} if gemm_only else max_autotune_options()
+        if backends is not None:
+            options["max_autotune_gemm_backends"] = backends
     return {**options, "cutlass_tune_enabled": arm == "ours"}
 
 
@@ -76,7 +79,13 @@ def rotating_inputs(
 
 @torch.no_grad()
 def run_case(
-    case: Case, arms: Sequence[str], gpu: Gpu, device: torch.device, backends: str | None = None
+    case: Case,
+    arms: Sequence[str],
+    gpu: Gpu,
+    device: torch.device,
+    backends: str | None = None,
+    *,
+    gemm_only: bool = False,
 ) -> CaseResult:
     op = OPS[case.op]
     sets, timer = rotating_inputs(case, gpu, device)
@@ -86,7 +95,8 @@ def run_case(
     samples, facts = {}, {}
     # Ours goes first, so that it is not the arm that finds Triton's templates already compiled.
     for arm in sorted(arms, key=lambda arm: arm != "ours"):
-        compiled = torch.compile(op.function, dynamic=False, options=options_of(arm, backends))
+        options = options_of(arm, backends, gemm_only=gemm_only)
+        compiled = torch.compile(op.function, dynamic=False, options=options)
         listed, tuned = len(journal.decisions()), journal.stats().tuning_seconds
         start = time.perf_counter()
         with plain_misses():

@@ -42,6 +42,13 @@ def bench(
         bool,
         typer.Option("--profile", help="With one --model: add its kernels' times to the file."),
     ] = False,
+    gemm_only: Annotated[
+        bool,
+        typer.Option(
+            "--gemm-only",
+            help="In our arm, tune GEMMs and no other kernels, as max_autotune_gemm does.",
+        ),
+    ] = False,
 ) -> None:
     """Time the benchmark's cases through torch.compile: default, stock max-autotune and ours."""
     cases = load_cases()
@@ -76,17 +83,23 @@ def bench(
     def show(lines: list[str], header: str, is_first: bool) -> None:
         typer.echo("\n".join([header] * is_first + lines))
         data = report.as_json(results, gpu, backends)
-        data["models"] = list(map(model_report.as_json, of_models))
+        data |= {"gemm_only": gemm_only, "models": list(map(model_report.as_json, of_models))}
         json_path.write_text(json.dumps(data, indent=1))
 
     typer.echo(f"{gpu.name}, torch {torch.__version__}")
     try:
         with nothing_tuned_yet():
             for case in cases:
-                results.append(run_case(case, chosen_arms, gpu, device, backends))
+                results.append(
+                    run_case(case, chosen_arms, gpu, device, backends, gemm_only=gemm_only)
+                )
                 show(report.rows(results[-1]), report.HEADER, len(results) == 1)
         for model in chosen_models:
-            of_models.append(run_model(model, chosen_arms, device, backends, profiles=profile))
+            of_models.append(
+                run_model(
+                    model, chosen_arms, device, backends, profiles=profile, gemm_only=gemm_only
+                )
+            )
             show(model_report.rows(of_models[-1]), model_report.HEADER, len(of_models) == 1)
     except MissError as error:
         fail(str(error), status=1)
