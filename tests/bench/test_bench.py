@@ -4,12 +4,14 @@ from dataclasses import replace
 import pytest
 import torch
 from torch._inductor import config as inductor
+from typer.testing import CliRunner
 
 from tests.helpers import H100
-from torch_cutlass_tune import generator
+from torch_cutlass_tune import devices, generator
 from torch_cutlass_tune.bench import demo, ranking, report, runner
 from torch_cutlass_tune.bench.runner import ArmResult, CaseResult
 from torch_cutlass_tune.bench.workloads import OPS, load_cases
+from torch_cutlass_tune.cli import app
 from torch_cutlass_tune.settings import Search
 
 CASES = load_cases()
@@ -74,11 +76,31 @@ def test_the_stock_arm_does_not_take_the_backend_list_that_is_meant_for_ours():
         assert {"TRITON", "CUTLASS"} & {*listed("max-autotune")} == {"TRITON"}
 
 
-def test_gemm_only_stops_the_tuning_of_other_kernels_in_our_arm_alone():
-    for arm in ("default", "max-autotune"):
-        assert runner.options_of(arm, "ATEN", gemm_only=True) == runner.options_of(arm, None)
-    with inductor.patch(runner.options_of("ours", "ATEN", gemm_only=True)):
-        assert inductor.max_autotune_gemm
-        assert inductor.max_autotune_gemm_backends == "ATEN"
-        assert not inductor.max_autotune
-        assert not inductor.coordinate_descent_tuning
+@pytest.mark.parametrize("environment", [False, True])
+@pytest.mark.parametrize(
+    ("arm", "tunes_gemms", "tunes_the_rest"),
+    [("default", False, False), ("max-autotune", True, True), ("ours", True, False)],
+)
+def test_what_each_arm_tunes_with_gemm_only(arm, tunes_gemms, tunes_the_rest, environment):
+    names = ("max_autotune", "max_autotune_gemm", "coordinate_descent_tuning")
+    options = runner.options_of(arm, None, gemm_only=True)
+    with inductor.patch(dict.fromkeys(names, environment)), inductor.patch(options):
+        assert (inductor.max_autotune or inductor.max_autotune_gemm) == tunes_gemms
+        assert inductor.max_autotune == inductor.coordinate_descent_tuning == tunes_the_rest
+
+
+def test_the_command_compiles_a_case_with_gemm_only(tmp_path, monkeypatch):
+    def stop(function, options, **_):
+        raise RuntimeError(options)
+
+    run_case, small = runner.run_case, replace(CASES[0], m=8, n=8, k=8)
+    monkeypatch.setattr(devices, "gpu_of", lambda _: replace(H100, l2_bytes=1))
+    monkeypatch.setattr(torch, "compile", stop)
+    monkeypatch.setattr(
+        runner,
+        "run_case",
+        lambda _, arms, gpu, __, *rest, **how: run_case(small, arms, gpu, "cpu", *rest, **how),
+    )
+    line = ["bench", "--gemm-only", "--backends", "ATEN", "--json", str(tmp_path / "results.json")]
+    (options,) = CliRunner().invoke(app, line).exception.args
+    assert options == runner.options_of("ours", "ATEN", gemm_only=True)

@@ -62,6 +62,14 @@ def test_the_plot_has_every_ratio_over_the_default_arm_losses_included(saved):
     ]
 
 
+def test_runs_on_one_kind_of_gpu_share_a_plot(saved, main):
+    (other := saved.with_stem("other")).write_text(saved.read_text().replace('"vit"', '"bert"'))
+    main(plot, saved, other, picture := saved.with_suffix(".svg"))
+    assert {"large", "vit", "bert"} <= set(ElementTree.parse(picture).getroot().itertext())
+    edit(other, lambda fields: fields.update(gpu="NVIDIA H200"))
+    main(plot, saved, other, picture, refusing=f"{H100.name} and NVIDIA H200")
+
+
 def test_the_sample_of_format_1_reads_as_what_is_written_today(saved):
     sample, fresh = map(results.read, (ROOT / "tests/data/results_format_1.json", saved))
     assert (sample.cases, sample.models) == (fresh.cases, fresh.models)

@@ -68,12 +68,9 @@ def test_generate_keeps_its_cache_in_place(monkeypatch):
     assert len({keys.data_ptr() for keys in seen}) == 1
 
 
-@pytest.mark.parametrize("gemm_only", [False, True])
-def test_only_our_arm_tunes_and_each_arm_is_checked(gemm_only, stand_in, monkeypatch):  # noqa: F811
+def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # noqa: F811
     monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
-    result = model_runner.run_model(
-        tiny("gpt2"), ["default", "ours"], CPU, "ATEN", profiles=True, gemm_only=gemm_only
-    )
+    result = model_runner.run_model(tiny("gpt2"), ["default", "ours"], CPU, "ATEN", profiles=True)
     assert result.arms["default"].decisions == []
     assert "cutlass" in {decision.winner for decision in result.arms["ours"].decisions}
     assert all(0 < arm.error < 0.05 for arm in result.arms.values())
@@ -115,7 +112,7 @@ def test_the_command_writes_a_models_results_and_no_cases(flags, tmp_path, monke
     assert (model["name"], list(model["arms"]), saved["cases"]) == ("gpt2", ["ours"], [])
     assert bool(model["arms"]["ours"]["kernels"]) == ("--profile" in flags)
     (options,) = compiled
-    assert saved["gemm_only"] == ("max_autotune" not in options) == ("--gemm-only" in flags)
+    assert saved["gemm_only"] == (not options["max_autotune"]) == ("--gemm-only" in flags)
 
 
 def test_a_profile_counts_calls_and_has_the_most_time_first():

@@ -1,6 +1,6 @@
 """Draws the benchmark's results: a lane for each class or model, and a mark for each case.
 
-Run as ``python -m torch_cutlass_tune.bench.plot RESULTS.json PLOT.svg``.
+Run as ``python -m torch_cutlass_tune.bench.plot RESULTS.json... PLOT.svg``.
 """
 
 from __future__ import annotations
@@ -21,12 +21,13 @@ Times = Mapping[str, float]
 """Of one case or model, by arm."""
 
 
-def lanes_of(run: results.Results) -> list[Lane]:
+def lanes_of(run: results.Results, *others: results.Results) -> list[Lane]:
     groups: defaultdict[str, list[Times]] = defaultdict(list)
-    for case in run.cases:
-        groups[case.group].append({name: arm.time_us for name, arm in case.arms.items()})
-    for model in run.models:
-        groups[model.name].append({name: arm.time_ms for name, arm in model.arms.items()})
+    for each in (run, *others):
+        for case in each.cases:
+            groups[case.group].append({name: arm.time_us for name, arm in case.arms.items()})
+        for model in each.models:
+            groups[model.name].append({name: arm.time_ms for name, arm in model.arms.items()})
     return [lane for label, group in groups.items() if (lane := _lane(label, group)).points]
 
 
@@ -43,17 +44,20 @@ def _lane(label: str, group: Sequence[Times]) -> Lane:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("plot", type=Path)
     arguments = parser.parse_args()
     if arguments.plot.suffix.lower() != ".svg":
         parser.error(f"the plot's name must end in .svg; got {arguments.plot}")
     try:
-        lanes = lanes_of(results.read(arguments.results))
+        runs = list(map(results.read, arguments.results))
     except FileError as error:
         parser.error(str(error))
-    if not lanes:
-        parser.error(f"nothing in {arguments.results} was timed in the default arm and another")
+    if len(gpus := {run.gpu for run in runs}) > 1:
+        parser.error(f"a plot shows one kind of GPU; got {' and '.join(sorted(gpus))}")
+    if not (lanes := lanes_of(*runs)):
+        names = ", ".join(map(str, arguments.results))
+        parser.error(f"nothing in {names} was timed in the default arm and another")
     svg = to_svg(Chart(lanes, _ARMS, origin=1, reach=(0.9, 1.1), tick="{:g}x".format))
     try:
         # Its text is black, and the page that shows it may be too.

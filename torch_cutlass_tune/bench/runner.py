@@ -54,13 +54,14 @@ class CaseResult:
 
 def options_of(arm: str, backends: str | None, *, gemm_only: bool = False) -> dict[str, Any]:
     """``backends`` and ``gemm_only`` change our arm alone."""
-    options: dict[str, Any] = {}
+    options = max_autotune_options()
+    if arm == "default" or (arm == "ours" and gemm_only):
+        options = dict.fromkeys(options, False)  # the environment may have turned them on
+        options["max_autotune_gemm"] = arm == "ours"
     if arm == "max-autotune":
-        options = max_autotune_options() | {"max_autotune_gemm_backends": _STOCK_BACKENDS}
-    elif arm == "ours":
-        options = {"max_autotune_gemm": True} if gemm_only else max_autotune_options()
-        if backends is not None:
-            options["max_autotune_gemm_backends"] = backends
+        options["max_autotune_gemm_backends"] = _STOCK_BACKENDS
+    elif arm == "ours" and backends is not None:
+        options["max_autotune_gemm_backends"] = backends
     return {**options, "cutlass_tune_enabled": arm == "ours"}
 
 
