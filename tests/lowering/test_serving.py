@@ -151,7 +151,10 @@ def test_generate_on_a_llama_with_a_static_cache(batch):
         )
 
     tune.enable(always=True)
-    with inductor.patch(max_autotune_gemm_backends="CUTLASS", cutlass_max_profiling_configs=1):
+    # Inductor times whether to pad 4 rows to 8, and may go either way.
+    with inductor.patch(
+        max_autotune_gemm_backends="CUTLASS", cutlass_max_profiling_configs=1, shape_padding=False
+    ):
         result = generate()
         launched = our_kernels_profiled(generate)
     ours = [d for d in tune.decisions() if d.problem.dtype == "bfloat16"]
