@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.helpers import problem_of
+from tests.helpers import our_kernels_in, problem_of
 from tests.kernels import harness
 from tests.kernels.harness import BIASES, LAYOUTS, bias_of, check, gemm_for, inputs_for
 from torch_cutlass_tune.kernels.cute import swapped_space
@@ -62,6 +62,18 @@ def test_every_broadcast_of_the_bias(kernel, name):
     bias = bias_of(name, 301, 520)
     a, b = inputs_for(kernel, 301, 520, 400, batch=(3,) if bias.dim() == 3 else ())
     check(kernel.with_epilogue_of(problem_of(a, b, bias)), a, b, bias, 0.5, -3.0, split=3)
+
+
+@BOTH
+@pytest.mark.parametrize("split", [3, 6, 8])
+def test_equal_rows_give_equal_rows_however_k_is_split(kernel, split):
+    a, b = inputs_for(kernel, 64, 1024, 8192)
+    out = torch.empty(64, 1024, dtype=a.dtype, device="cuda")
+    gemm = gemm_for(kernel, problem_of(a, b), split=split)
+    for _ in range(200):
+        gemm(a.copy_(torch.randn_like(a[0])), b, out=out)
+        assert (out == out[0]).all()
+    assert our_kernels_in(lambda: gemm(a, b, out=out)) == {kernel.name}
 
 
 def test_beta_zero_ignores_a_bias_of_nan():

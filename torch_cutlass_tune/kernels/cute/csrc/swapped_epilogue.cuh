@@ -1,7 +1,8 @@
 // Adds up a cluster's partial sums, runs a generated program on them, and stores the results.
 //
 // A thread keeps to a quad of four neighbouring columns, and the rows are dealt out to the blocks
-// of the cluster. A row's sums are always added in the same order, so results repeat.
+// of the cluster. Sums are added in the order of the blocks, whichever block adds them, so results
+// repeat and equal rows come out equal.
 //
 // All loads are ordinary ones: a non-coherent load may be moved above the dependent-launch wait.
 #pragma once
@@ -89,11 +90,10 @@ class SwappedEpilogue {
       for (int i = 0; i < kBatch; ++i) {
         rows[i] = start + i * step() < rows_ ? start + i * step() : start;
         read_sides<false>(rows[i], sides[i]);
-        read_own_sums(rows[i], products[i]);
+        read_first_sums(rows[i], products[i], start + i * step() < rows_);
       }
 #pragma unroll kBatch == 1 ? 4 : 1
-      for (unsigned further = 1; further < split(); ++further) {
-        const unsigned peer = rank() + further - (rank() + further < split() ? 0 : split());
+      for (unsigned peer = 1; peer < split(); ++peer) {
         CUTLASS_PRAGMA_UNROLL
         for (int i = 0; i < kBatch; ++i) {
           add_sums_of(peer, rows[i], products[i], start + i * step() < rows_);
@@ -137,33 +137,43 @@ class SwappedEpilogue {
     return sums_ + threadIdx.x % kAcross * 4 + row * kPitch + product * C::kOutN;
   }
 
-  CUTLASS_DEVICE void read_own_sums(int row, Products& products) const {
-    struct alignas(16) Quad {
-      Sum at[4];
-    };
+  struct alignas(16) Quad {
+    Sum at[4];
+  };
+
+  // A load that no store waits for could still be on its way when the peer exits.
+  CUTLASS_DEVICE Quad sums_of(unsigned peer, int row, int product, bool is_stored) const {
+    uint32_t bits[4] = {};
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
+        "@p ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(bits[0]), "+r"(bits[1]), "+r"(bits[2]), "+r"(bits[3])
+        : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(sums_at(row, product)), peer)),
+          "r"(int(is_stored))
+        : "memory");
+    Quad quad;
+    CUTLASS_PRAGMA_UNROLL
+    for (int j = 0; j < 4; ++j) quad.at[j] = reinterpret_cast<const Sum&>(bits[j]);
+    return quad;
+  }
+
+  CUTLASS_DEVICE void read_first_sums(int row, Products& products, bool is_stored) const {
     CUTLASS_PRAGMA_UNROLL
     for (int product = 0; product < C::kProducts; ++product) {
-      const Quad quad = *reinterpret_cast<const Quad*>(sums_at(row, product));
+      const Quad quad = rank() == 0 ? *reinterpret_cast<const Quad*>(sums_at(row, product))
+                                    : sums_of(0, row, product, is_stored);
       CUTLASS_PRAGMA_UNROLL
       for (int j = 0; j < 4; ++j) products[j][product] = quad.at[j];
     }
   }
 
-  // A load that no store waits for could still be on its way when the peer exits.
   CUTLASS_DEVICE void add_sums_of(unsigned peer, int row, Products& products,
                                   bool is_stored) const {
     CUTLASS_PRAGMA_UNROLL
     for (int product = 0; product < C::kProducts; ++product) {
-      uint32_t bits[4] = {};
-      asm volatile(
-          "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
-          "@p ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-          : "+r"(bits[0]), "+r"(bits[1]), "+r"(bits[2]), "+r"(bits[3])
-          : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(sums_at(row, product)), peer)),
-            "r"(int(is_stored))
-          : "memory");
+      const Quad quad = sums_of(peer, row, product, is_stored);
       CUTLASS_PRAGMA_UNROLL
-      for (int j = 0; j < 4; ++j) products[j][product] += reinterpret_cast<const Sum&>(bits[j]);
+      for (int j = 0; j < 4; ++j) products[j][product] += quad.at[j];
     }
   }
 
