@@ -255,7 +255,7 @@ def test_a_residual_is_read_and_not_summed_anew_and_every_layer_has_one_problem(
 
 
 def test_a_chain_with_too_many_side_inputs_is_fused_in_part():
-    traced = checked(lambda x, w, *sides: sum(sides, F.linear(x, w)), X, W, *new(9, 48))
+    traced = checked(lambda x, w, *sides: sum(sides, F.linear(x, w)), X, W, *new(9, 48).float())
     assert len(traced.epilogue.sides) == MAX_SIDES
 
 
@@ -290,15 +290,6 @@ def test_nothing_moves_across_a_mutation():
 )
 def test_work_that_would_share_the_pointwise_kernel_is_part_of_the_contest(rest, followed_by):
     assert Traced(lambda x, w: rest(F.linear(x, w).relu()), X, W).followed_by == followed_by
-
-
-def test_a_comparison_sees_the_values_that_eager_sees():
-    def function(x, w):
-        y = F.linear(x, w) * 3
-        return torch.where((y == (F.linear(x, w) * 3).detach()) & (y > 0.1), y, 0)
-
-    inputs = torch.randint(-3, 4, (64, 8)).bfloat16() / 16, new(16, 8)
-    assert torch.equal(Traced(function, *inputs).run(), function(*inputs))
 
 
 def test_emulate_precision_casts_rounds_every_step():

@@ -3,11 +3,13 @@
 import torch
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map
 
 from torch_cutlass_tune import evaluate
 from torch_cutlass_tune.kernels.cute.program import Program
 from torch_cutlass_tune.lowering.fusion.extract import Surroundings
-from torch_cutlass_tune.lowering.fusion.flow import Flow
+from torch_cutlass_tune.lowering.fusion.flow import Flow, base_of, is_fusible
 from torch_cutlass_tune.lowering.fusion.regions import find_regions
 
 
@@ -47,3 +49,36 @@ class Traced:
             evaluate.run(region.traced_problem(), [stock.env[x] for x in region.inputs], outputs)
             written |= dict(zip(region.written, outputs, strict=True))
         return torch.fx.Interpreter(self.module).run(*self.inputs, initial_env=written)
+
+    def run_as_inductor(self, *, fused):
+        """All values are carried in float32, and rounded only where they pass through memory."""
+        regions = self.regions if fused else []
+        writers = {node: region for region in regions for node in region.written}
+        sides = {base_of(side.node) for region in regions for side in region.sides}
+        carried, inputs = {}, iter(self.inputs)
+
+        def stored(node):
+            return carried[node].to(node.meta["val"].dtype)
+
+        for node in self.module.graph.nodes:
+            if node.op == "output":
+                return map_arg(node.args[0], stored)
+            if node.op == "placeholder":
+                carried[node] = next(inputs)
+            elif region := writers.get(node):
+                values = (x.meta["val"] for x in region.written)
+                outputs = [torch.empty(x.shape, dtype=x.dtype) for x in values]
+                evaluate.run(region.traced_problem(), list(map(stored, region.inputs)), outputs)
+                carried[node] = outputs[region.written.index(node)]
+            else:
+                read = carried.__getitem__ if is_fusible(node) else stored
+                args, kwargs = tree_map(_widened, map_arg((node.args, node.kwargs), read))
+                carried[node] = node.target(*args, **kwargs)
+                if node in sides or not is_fusible(node):
+                    carried[node] = stored(node)
+
+
+def _widened(argument):
+    if getattr(argument, "dtype", argument) not in (torch.bfloat16, torch.float16):
+        return argument
+    return argument.float() if isinstance(argument, torch.Tensor) else torch.float32

@@ -1,8 +1,9 @@
 """Writes an epilogue's steps as C++ statements on floats.
 
 A short-K tile leaves about 20 instructions per element to hide behind the next tile's MMAs, so two
-things are done that the compiler may not do. Constant factors are carried along and merged, and
-sums such as ``1 + tanh(x)`` get a function of their own, which is also more exact.
+things are done that the compiler may not do. Successive constant factors of one value are merged,
+and sums such as ``1 + tanh(x)`` get a function of their own, which is also more exact. No factor is
+moved across a product of two values, which could then overflow.
 """
 
 from __future__ import annotations
@@ -99,7 +100,10 @@ def _expression(step: Step, steps: Sequence[Step], values: Sequence[_Scaled]) ->
             for factor, other in zip(map(constant, step.args), args[::-1], strict=True):
                 if factor is not None:
                     return other.times(factor)
-            return _Scaled(f"{args[0].name} * {args[1].name}", args[0].factor).times(args[1].factor)
+            has_logistic = any(one_plus("tanh", steps[arg]) for arg in step.args)
+            if has_logistic and {args[0].factor, args[1].factor} == {0.5, 2}:  # as in a GELU
+                return _Scaled(f"{args[0].name} * {args[1].name}")  # exact, and one is at most 1
+            return _Scaled(f"{args[0]} * {args[1]}")
         case "exp":
             return _Scaled(f"power_of_two({args[0].times(_LOG2_E)})")
         case "sigmoid":
@@ -111,7 +115,7 @@ def _expression(step: Step, steps: Sequence[Step], values: Sequence[_Scaled]) ->
         case "reciprocal" if x := one_plus("exp", steps[step.args[0]]):
             return _Scaled(f"logistic({x.times(_LOG2_E)})")
         case "div" if x := one_plus("exp", steps[step.args[1]]):
-            return _Scaled(f"{args[0].name} * logistic({x.times(_LOG2_E)})", args[0].factor)
+            return _Scaled(f"{args[0]} * logistic({x.times(_LOG2_E)})")
     return _Scaled(_FORMS[step.op].format(*args))
 
 

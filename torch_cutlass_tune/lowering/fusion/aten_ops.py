@@ -1,8 +1,6 @@
 """ATen's pointwise ops as steps of an epilogue.
 
-As in Inductor's own kernels, arithmetic stays in float32. A value is rounded to its dtype where the
-graph casts it, and where the least difference would show: in comparisons, and before ``floor``
-and its kin.
+As in Inductor's own kernels, every value stays in float32, also where the graph casts it.
 """
 
 from __future__ import annotations
@@ -21,7 +19,6 @@ from .flow import aten, is_static, may_be_mutated, op_of, value_of
 
 _MAX_POWER = 8
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_STEPPED = ("floor", "ceil", "trunc", "round", "sign")
 _LOGIC = {"and": "minimum", "or": "maximum", "xor": "ne"}
 
 
@@ -40,6 +37,10 @@ def constant_of(node: Node) -> float | None:
         return None
     fill = node.args[place]
     return _as_dtype(float(fill), value_of(node).dtype) if isinstance(fill, int | float) else None
+
+
+def is_exact_in(number: float, dtype: str) -> bool:
+    return _as_dtype(float(number), getattr(torch, dtype)) == number
 
 
 def _as_dtype(number: float, dtype: torch.dtype) -> float:
@@ -103,9 +104,7 @@ def translate(node: Node, steps: Steps, place_of: Callable[[Node], int]) -> int:
     name = op_of(node).__name__
     if is_cast or name == "clone":
         place = operand(node.args[0])
-        if dtype_of(node) == "bool":
-            return steps.add("ne", place, steps.constant(0))
-        return steps.rounded(place, dtype_of(node)) if is_cast else place
+        return steps.add("ne", place, steps.constant(0)) if dtype_of(node) == "bool" else place
     if name == "where" and len(node.args) == 3:
         return steps.add(name, *map(operand, node.args))
     family = _logic if dtype_of(node) == "bool" else _arithmetic
@@ -128,12 +127,14 @@ def _logic(name: str, node: Node, steps: Steps, operand: Callable[[Any], int]) -
     if name not in (*_COMPARISONS, "isnan", "isinf"):
         raise UnknownError
 
-    places = list(map(operand, node.args))
+    x, *others = map(operand, node.args)
     values: list[Any] = [value_of(arg) if isinstance(arg, Node) else arg for arg in node.args]
     dtype = name_of(torch.result_type(values[0], values[-1]))
     if dtype in ("int32", "int64") and any(getattr(x, "dtype", 0) == torch.int32 for x in values):
         raise UnknownError  # float32 cannot tell all of them apart
-    x, *others = (steps.rounded(place, dtype) for place in places)
+    bound = values[-1]
+    if dtype in ROUNDINGS and isinstance(bound, int | float) and not is_exact_in(bound, dtype):
+        raise UnknownError  # some releases of Inductor round it first, and some do not
     if name == "isinf":
         return steps.add("eq", steps.add("abs", x), steps.constant(math.inf))
     return steps.add("ne", x, x) if name == "isnan" else steps.add(name, x, *others)
@@ -156,8 +157,6 @@ def _arithmetic(name: str, node: Node, steps: Steps, operand: Callable[[Any], in
         return _power(steps, _number(args[1]), operand(args[0]))
     if name == "div" and isinstance(args[1], int | float) and 1e-30 < abs(args[1]) < 1e30:
         return steps.scaled(operand(args[0]), 1 / args[1])  # as eager does
-    if name in _STEPPED and len(args) == 1:
-        return steps.add(name, steps.rounded(operand(args[0]), dtype_of(node)))
     if ARITY.get(name) != len(args) or name in _COMPARISONS:
         raise UnknownError
     return steps.add(name, *map(operand, args))

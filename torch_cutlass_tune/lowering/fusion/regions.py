@@ -17,7 +17,8 @@ from ...problem import Problem
 from .aten_ops import UnknownError, dtype_of
 from .flow import Flow, is_static, is_stored, is_view, layout_of, value_of
 from .products import Gemm, Products
-from .translate import MAX_DEPTH, Side, Translator
+from .rounding import Rounding
+from .translate import MAX_DEPTH, GraphFacts, Side, Translator
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -
         siblings[key].append(gemm)
 
     regions: list[Region] = []
-    kept: set[Node] = set()
+    facts = GraphFacts(flow, Rounding(flow), set())
     for gemm, key in keys.items():
         others = siblings[key]
         if gemm not in others:
@@ -85,27 +86,27 @@ def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -
         place = flow.place[gemm.node]
         forms = [Products((gemm, x)) for x in others if flow.last_kernel_before[x.b] < place]
         forms += [Products((gemm,), stacked=True)] if gemm.shape[2] % 2 == 0 else []
-        gated = (_region(products, flow, kept) for products in forms)
+        gated = (_region(products, facts) for products in forms)
         usable = (r for r in gated if r and _mixes_products(r) and can_run(r.traced_problem()))
-        if region := next(usable, None) or _region(Products((gemm,)), flow, kept):
+        if region := next(usable, None) or _region(Products((gemm,)), facts):
             for partner in region.products.gemms[1:]:
                 others.remove(partner)
             # Work that nothing needs in memory is better done by the last kernel that can take it.
             regions = [other for other in regions if region.absorbed.isdisjoint(other.written)]
             regions.append(region)
-            kept.update(region.written if any(map(is_stored, region.computed)) else ())
+            facts.kept.update(region.written if any(map(is_stored, region.computed)) else ())
     return regions
 
 
-def _region(products: Products, flow: Flow, kept: Collection[Node]) -> Region | None:
+def _region(products: Products, facts: GraphFacts) -> Region | None:
     """The longest chain that fits in a kernel, unless that is just the GEMM."""
     results = [gemm.result for gemm in products.gemms]
-    members = _grow(products, flow, kept)
+    members = _grow(products, facts)
     while len(members) > len(results):
-        written = _cheapest_to_write(members, results)
+        written = _to_write(members, results, facts.rounding)
         if set(written) <= set(results):
             return None
-        translator = Translator(products, set(members), flow, kept)
+        translator = Translator(products, set(members), facts)
         try:
             outputs = tuple(Output(dtype_of(node), translator.places(node)) for node in written)
         except UnknownError:  # too deep
@@ -119,10 +120,10 @@ def _region(products: Products, flow: Flow, kept: Collection[Node]) -> Region | 
     return None
 
 
-def _grow(products: Products, flow: Flow, kept: Collection[Node]) -> list[Node]:
+def _grow(products: Products, facts: GraphFacts) -> list[Node]:
     """The results, and then the other members in the graph's order."""
     members = dict.fromkeys(gemm.result for gemm in products.gemms)
-    translator = Translator(products, members, flow, kept)
+    flow, translator = facts.flow, Translator(products, members, facts)
     stretch = flow.stretch[products.gemms[0].node]
     size = math.prod(products.shape)
 
@@ -156,7 +157,26 @@ def _grow(products: Products, flow: Flow, kept: Collection[Node]) -> list[Node]:
     return list(members)
 
 
-def _cheapest_to_write(members: Sequence[Node], results: Collection[Node]) -> tuple[Node, ...]:
+def _to_write(
+    members: Sequence[Node], results: Collection[Node], rounding: Rounding
+) -> tuple[Node, ...]:
+    """The cheapest choice in which no work that is left to Inductor loses bits by a store."""
+    barred: set[Node] = set()
+    while True:
+        written = _cheapest_to_write(members, results, barred)
+        done = set(members)  # all but those that Inductor computes again from what is written
+        for node in reversed(members):
+            if node not in written and not done.issuperset(node.users):
+                done.remove(node)
+        lossy = {x for x in written if x not in results and not rounding.may_write(x, done)}
+        if not lossy:
+            return written
+        barred |= lossy
+
+
+def _cheapest_to_write(
+    members: Sequence[Node], results: Collection[Node], barred: Collection[Node]
+) -> tuple[Node, ...]:
     """What must be in memory, and the fewest further bytes from which the rest can be computed.
 
     That is a minimum cut. Of equal ones it is the latest, which leaves most work in the epilogue.
@@ -166,7 +186,8 @@ def _cheapest_to_write(members: Sequence[Node], results: Collection[Node]) -> tu
     network.add_nodes_from(("GEMM", "users"))
     required = set()
     for node in members:
-        can_write = node in results or not (is_view(node) or dtype_of(node) == "bool")
+        is_plain = not (is_view(node) or dtype_of(node) == "bool")
+        can_write = node in results or (is_plain and node not in barred)
         if can_write and is_stored(node):
             required.add(node)
         cost = {"capacity": 0 if node in required else value_of(node).nbytes} if can_write else {}

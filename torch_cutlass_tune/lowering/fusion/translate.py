@@ -27,6 +27,7 @@ from .flow import (
     viewed_by,
 )
 from .products import Gemm, Products
+from .rounding import Rounding
 
 MAX_DEPTH = 64
 """Of a chain. Each link takes several of Python's frames."""
@@ -54,17 +55,24 @@ class Side:
         return found and replace(found, offset=(self.half or 0) * n * found.strides[2])
 
 
-class Translator:
-    """``members`` depend on the products. ``kept`` are written by earlier fused kernels."""
+@dataclass(frozen=True)
+class GraphFacts:
+    flow: Flow
+    rounding: Rounding
+    kept: set[Node]
+    """What earlier fused kernels write."""
 
-    def __init__(
-        self, products: Products, members: Collection[Node], flow: Flow, kept: Collection[Node]
-    ) -> None:
+
+class Translator:
+    """``members`` depend on the products."""
+
+    def __init__(self, products: Products, members: Collection[Node], facts: GraphFacts) -> None:
         self.steps = Steps()
         self.sides: list[Side] = []
         self.absorbed: set[Node] = set()
         """Work on the side inputs that the epilogue does too."""
-        self._products, self._members, self._flow, self._kept = products, members, flow, kept
+        self._products, self._members = products, members
+        self._flow, self._rounding, self._kept = facts.flow, facts.rounding, facts.kept
         self._first = products.gemms[0].node
         self._places: dict[tuple[Node, Frame, Half], int] = {}
         self._depth = 0
@@ -112,7 +120,7 @@ class Translator:
         for scale in gemm.scales:
             place = steps.add("mul", place, self._place(scale, frame, half))
         if gemm.bias is not None:
-            bias = self._place(gemm.bias, frame, half)
+            bias = steps.rounded(self._place(gemm.bias, frame, half), dtype_of(gemm.bias))
             place = steps.add("add", place, steps.scaled(bias, gemm.call.beta))
         # As if it had gone through memory, so that results do not depend on who won.
         return steps.rounded(place, gemm.call.out_dtype)
@@ -155,6 +163,9 @@ class Translator:
             raise UnknownError
         # Such a matrix, like dropout's noise, would be written to memory for our sake alone.
         if self._is_lazy(base) and not self._is_early(base) and self._is_large(base):
+            raise UnknownError
+        is_bias = any(node is gemm.bias for gemm in self._products.gemms)  # stored in any case
+        if self._is_lazy(base) and not is_bias and not self._rounding.may_read(base):
             raise UnknownError
         self.sides.append(side)
         return self.steps.source("side", len(self.sides) - 1, dtype_of(node))

@@ -1,0 +1,132 @@
+"""Which values a fused kernel may keep in memory in 16 bits without costing accuracy.
+
+Inductor's own kernels carry every value in float32, whatever its dtype, and round it only to store
+it. A fusion must not make other work read a rounded value where it would have had the whole one:
+a softmax or a norm can magnify that rounding a hundred times, and float16 can overflow.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch.fx import Node
+
+from ...epilogue import ROUNDINGS
+from ...layouts import name_of
+from .aten_ops import constant_of, is_exact_in
+from .flow import Flow, aten, first_input, is_fusible, is_reshape, is_view, op_of
+
+_CAST = torch.ops.prims.convert_element_type
+
+# Each element of the result is an element of an input.
+_COPIES = {aten.clone, aten.copy, aten.copy_, aten.cat, aten.constant_pad_nd, aten.repeat}
+_COPIES |= {aten.index, aten.gather, aten.embedding, aten.slice_scatter, aten.select_scatter}
+# The result needs no more bits than the inputs have.
+_SELECTIONS = {aten.where, aten.relu, aten.abs, aten.neg, aten.sign, aten.maximum, aten.minimum}
+_SELECTIONS |= {aten.clamp, aten.clamp_min, aten.clamp_max}
+_SELECTIONS |= {aten.floor, aten.ceil, aten.trunc, aten.round}
+
+
+class Rounding:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._exact_in: dict[Node, set[str]] = {}
+        """The 16-bit dtypes that can hold a node's value as Inductor carries it."""
+        for node in flow.place:
+            self._exact_in[node] = self._dtypes_that_hold(node)
+
+    def may_read(self, node: Node) -> bool:
+        """Whether Inductor may be made to store it, so that a fused kernel can read it."""
+        return not self._is_rounded_by_a_store(node) or self._is_residual_stream(node)
+
+    def may_write(self, node: Node, done: Collection[Node]) -> bool:
+        """Whether a fused kernel may store it. That kernel's own work is ``done``."""
+        if self.may_read(node):
+            return True
+        readers = [reader for reader in _readers(node) if reader not in done]
+        stored_at = min((self._flow.place[r] for r in readers if not is_fusible(r)), default=None)
+        return all(
+            _only_stores(reader) or (stored_at is not None and self._reloads(reader, stored_at))
+            for reader in readers
+        )
+
+    def _is_rounded_by_a_store(self, node: Node) -> bool:
+        dtype = _dtype(node)
+        is_whole = dtype not in ROUNDINGS or dtype in self._exact_in[node]
+        return not (is_whole or config.emulate_precision_casts)
+
+    def _reloads(self, reader: Node, stored_at: int) -> bool:
+        """Whether Inductor too would read a stored value back, in a kernel apart from its own."""
+        if self._flow.last_kernel_before[reader] >= stored_at:
+            return True
+        return self._flow.place[reader] > stored_at and _sums_rows(reader)
+
+    def _is_residual_stream(self, node: Node) -> bool:
+        """Whether it leads into a later kernel, and is added to what comes out of that.
+
+        Inductor stores such a stream too, every few layers. In float16 it could overflow.
+        """
+        flow, layer = self._flow, self._flow.first_kernel_after[node]
+        return _dtype(node) == "bfloat16" and any(
+            flow.last_kernel_before[total] >= layer for total in _sums_with(node)
+        )
+
+    def _dtypes_that_hold(self, node: Node) -> set[str]:
+        op, dtype = op_of(node), _dtype(node)
+        if dtype == "bool":
+            return set(ROUNDINGS)
+        if is_view(node):
+            return self._exact_in[first_input(node)]
+        is_reduction = torch.Tag.reduction in getattr(node.target, "tags", ())
+        if not is_fusible(node) or is_reduction or constant_of(node) is not None:
+            return {dtype}
+        numbers = [x for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float)]
+        inputs = [x for x in node.all_input_nodes if not _dtype(x).startswith("int") or op is _CAST]
+        common = set(ROUNDINGS).intersection(*(self._exact_in[x] for x in inputs))
+        if op is _CAST or op in _COPIES:
+            return common
+        if op in _SELECTIONS and inputs == node.all_input_nodes:
+            return {name for name in common if all(is_exact_in(x, name) for x in numbers)}
+        if op in (aten.mul, aten.div) and len(numbers) == 1 and inputs == [node.args[0]]:
+            is_power_of_two = abs(math.frexp(numbers[0])[0]) == 0.5
+            return common & {"bfloat16"} if is_power_of_two else set()  # it has float32's range
+        return set()
+
+
+def _dtype(node: Node) -> str:
+    return name_of(getattr(node.meta.get("val"), "dtype", None))
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        yield from _readers(user) if is_view(user) else [user]
+
+
+def _only_stores(reader: Node) -> bool:
+    """Whether the value ends in memory, in 16 bits or fewer, with no arithmetic on the way."""
+    if not is_fusible(reader):
+        return True
+    if op_of(reader) is _CAST:
+        return _dtype(reader).startswith("float8")
+    is_copy = op_of(reader) in _COPIES and _dtype(reader) in ROUNDINGS
+    return is_copy and all(map(_only_stores, _readers(reader)))
+
+
+def _sums_rows(reader: Node) -> bool:
+    """As a bias's gradient does."""
+    if op_of(reader) is _CAST:
+        return all(map(_sums_rows, _readers(reader)))
+    dims: Any = reader.args[1] if op_of(reader) is aten.sum and len(reader.args) > 1 else None
+    return bool(dims) and not {-1, first_input(reader).meta["val"].dim() - 1} & set(dims)
+
+
+def _sums_with(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        if op_of(user) is aten.add:
+            yield user
+        elif is_reshape(user) or op_of(user) is aten.clone:
+            yield from _sums_with(user)
