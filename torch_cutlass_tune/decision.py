@@ -113,6 +113,8 @@ class Decision:
     """What the search and the runoff took, when they were held. 0 if that is not known."""
     built_by: str = ""
     """Names the toolchain whose binaries were checked, if it is not this machine's."""
+    unfinished: bool = False
+    """Whether a time limit ended its search, which a later compile takes up again."""
 
     @classmethod
     def skipped(cls, problem: Problem, reason: str, failures: tuple[Failure, ...] = ()) -> Decision:
@@ -137,4 +139,5 @@ class Decision:
             tuple(Finalist(**entry) for entry in fields.get("alternatives", ())),
             fields.get("tuning_seconds", 0.0),
             fields.get("built_by", ""),
+            fields.get("unfinished", False),
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -76,6 +77,7 @@ class DynamicGemm:
             *[(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors],
             out.data_ptr(),
             devices.reserved_sms(),
+            threading.get_ident(),  # each thread's first call starts the library for it
         )
         try:
             launch = self._bound[key]
@@ -95,6 +97,7 @@ class DynamicGemm:
                 self._binaries[bucket.limit].launcher(bucket.problem, device)
 
     def _bind(self, tensors: Sequence[torch.Tensor], out: torch.Tensor) -> Launch | None:
+        library.initialise(out.device)
         layouts = tuple(Layout.of(tensor, tensor.data_ptr()) for tensor in tensors)
         route = self._route(layouts, out.device, devices.reserved_sms())
         if route is None or not out.is_contiguous():

@@ -29,7 +29,7 @@ class Docket:
     def __init__(self, arena: Arena, search: Search, settings: Settings) -> None:
         self.key = recall.key_of(arena.problem, arena.gpu)
         self.provisional = False
-        """Whether something that may pass, such as a lack of memory, shaped the decision."""
+        """Whether a later compile may do better: memory or time was short, for instance."""
         self._outcome: Outcome | None = None
         self._arena, self._settings = arena, settings
         self._conditions = recall.conditions_of(arena.gpu, search, arena.rivals, settings)
@@ -42,14 +42,20 @@ class Docket:
             return None
         return Basis.of(self._topic, self._outcome.entry)
 
-    def known(self) -> Decision | None:
+    def unfinished(self) -> Decision | None:
+        """The stored decision, if its search should be taken up again."""
+        if not self._settings.use_store or self._settings.why_not_tuning:
+            return None
+        found = self._stored()
+        return found[1] if found and found[1].unfinished else None
+
+    def known(self, *, besides: Decision | None = None) -> Decision | None:
         """From another rank, or from the store."""
-        arena, settings = self._arena, self._settings
         first = peers.first_outcome(self._topic)
         decision = None if first is None else self._adopt(first)
-        if decision is None and settings.use_store:
-            found = recall.stored(self.key, self._conditions, arena.gpu, arena.rivals, settings)
-            if found:
+        if decision is None and self._settings.use_store:
+            found = self._stored()
+            if found and found[1] != besides:
                 decision = self._agreed(Outcome(found[0], provisional=False), found[1])
         journal.count(store_hits=decision is not None)
         return decision
@@ -62,11 +68,23 @@ class Docket:
             self._save(own)
         return agreed
 
+    def file_rechecked(self, entry: store.Entry, *, provisional: bool) -> Decision | None:
+        """A stored decision whose kernels have just been checked, if this compile can use it."""
+        own = Outcome(entry, provisional)
+        self._save(own)
+        found = recall.served([entry], self._arena.gpu, self._arena.rivals, self._settings)
+        journal.count(store_hits=found is not None)
+        return found and self._agreed(own, found[1])
+
     def announce(self) -> None:
         """Tells those who are watching now, and may not have been when it was settled."""
         assert self._outcome is not None
         for settled in _watchers:
             settled[self._topic] = self._outcome
+
+    def _stored(self) -> tuple[store.Entry, Decision] | None:
+        arena = self._arena
+        return recall.stored(self.key, self._conditions, arena.gpu, arena.rivals, self._settings)
 
     def _agreed(self, own: Outcome, decision: Decision) -> Decision:
         first = peers.agree(self._topic, own)
@@ -93,7 +111,8 @@ class Docket:
             store.save(self._settings.cache_dir, outcome.entry)
 
     def _settle(self, outcome: Outcome, decision: Decision) -> None:
-        self.provisional = outcome.provisional
+        will_resume = decision.unfinished and not self._settings.why_not_tuning
+        self.provisional = outcome.provisional or will_resume
         winner, gpu = outcome.entry.decision.choice, self._arena.gpu
         if decision.choice != winner and recall.lacks_winner(outcome.entry, gpu, self._settings):
             self.provisional = True  # or a cached graph would outlast the import that mends it

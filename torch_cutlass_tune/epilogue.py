@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1}
@@ -115,6 +115,16 @@ class Epilogue:
     @property
     def parsed(self) -> list[Step]:
         return [Step.parse(text) for text in self.steps]
+
+    def without_roundings(self) -> Epilogue:
+        places: list[int] = []
+        texts: dict[str, int] = {}
+        for step in self.parsed:
+            args = tuple(places[arg] for arg in step.args)
+            text = str(step._replace(args=args))
+            places.append(args[0] if step.op in ROUNDINGS else texts.setdefault(text, len(texts)))
+        outputs = (Output(x.dtype, tuple(places[step] for step in x.steps)) for x in self.outputs)
+        return replace(self, steps=tuple(texts), outputs=tuple(outputs))
 
     @property
     def products(self) -> int:

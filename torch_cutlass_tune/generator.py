@@ -19,6 +19,11 @@ _REPEAT_PENALTY = 1.02
 
 _ANY_GEMM = Problem.linear(64, 64, 64)
 
+_VECTOR_ADVICE = (
+    "a product with a vector is bound by memory, so no GEMM kernel gains much: let Inductor make "
+    'it a reduction, with mode="max-autotune" or coordinate_descent_tuning=True'
+)
+
 
 def families(gpu: Gpu, search: Search) -> list[Family]:
     """The families in the race."""
@@ -37,6 +42,8 @@ def refusal(problem: Problem, gpu: Gpu, search: Search) -> str | None:
     reasons = [family.refusal(problem, gpu) for family in families(gpu, search)]
     if None in reasons:
         return None
+    if problem.n == 1 or (problem.batched and problem.m == 1):
+        return f"{reasons[0]}; {_VECTOR_ADVICE}"
     reasons += [
         f"add {family.name!r} to cutlass_tune_families to tune it"
         for family in FAMILIES.values()
@@ -57,7 +64,7 @@ def rank(problem: Problem, gpu: Gpu, search: Search) -> list[Candidate]:
         for family in families(gpu, search)
         if family.refusal(problem, gpu) is None
         for candidate, time_us in family.estimates(problem, gpu, search.swizzles)
-        if is_allowed(candidate.kernel, search)
+        if is_allowed(candidate.kernel, search) and may_split(candidate, problem, search)
     ]
     return in_order(estimates)
 
@@ -70,6 +77,12 @@ def in_order(estimates: Iterable[tuple[Candidate, float]]) -> list[Candidate]:
         scores[candidate] = time_us * _REPEAT_PENALTY ** repeats[candidate.kernel]
         repeats[candidate.kernel] += 1
     return sorted(scores, key=scores.__getitem__)
+
+
+def may_split(candidate: Candidate, problem: Problem, search: Search) -> bool:
+    """False only for a candidate that splits K where torch forbids that."""
+    is_forbidden = problem.dtype in search.unsplit_dtypes
+    return not (is_forbidden and FAMILIES[candidate.family].splits_k(candidate))
 
 
 def is_allowed(kernel: str, search: Search) -> bool:

@@ -1,21 +1,71 @@
-"""Makes a ``Call`` on ATen."""
+"""Makes a ``Call`` on ATen, and reads the switches that ATen's GEMMs obey."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 
+from . import devices
 from .calls import Call
 from .problem import Problem
 
 _LEAST_INT_ROWS = 17  # on a GPU, torch._int_mm refuses fewer
 
+_REDUCTION_SWITCHES = {
+    "bfloat16": "allow_bf16_reduced_precision_reduction",
+    "float16": "allow_fp16_reduced_precision_reduction",
+}
+"""In ``torch.backends.cuda.matmul``. The second of a pair of values allows a split of K."""
+
+_this_thread = threading.local()
+
 
 def allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and not is_tf32_overridden()
+
+
+def is_tf32_overridden() -> bool:
+    """By NVIDIA's own variable, which cuBLAS obeys whatever torch asks for."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
+
+
+def unsplit_dtypes() -> tuple[str, ...]:
+    """Those in which a GEMM must not split K."""
+    matmul, switches = torch.backends.cuda.matmul, _REDUCTION_SWITCHES.items()
+    return tuple(dtype for dtype, name in switches if not getattr(matmul, f"{name}_split_k"))
+
+
+@contextlib.contextmanager
+def without_splits(dtypes: Collection[str]) -> Iterator[None]:
+    """Sets torch's switches as a program does that forbids a split of K in these dtypes."""
+    cuda = torch.backends.cuda
+    with contextlib.ExitStack() as undo:
+        for name in (name for dtype, name in _REDUCTION_SWITCHES.items() if dtype in dtypes):
+            before = getattr(cuda.matmul, name), getattr(cuda.matmul, f"{name}_split_k")
+            undo.callback(setattr, cuda.matmul, name, before)
+            undo.callback(cuda.preferred_blas_library, cuda.preferred_blas_library())
+            setattr(cuda.matmul, name, (False, False))
+            cuda.preferred_blas_library("cublaslt")  # cuBLAS itself cannot do without a split
+        yield
+
+
+def initialise(device: torch.device) -> None:
+    """Starts cuBLAS and cuBLASLt for this thread, which cannot be done inside a graph's capture.
+
+    After a warm-up that ran only our kernels, a captured call may still need the library.
+    """
+    started = vars(_this_thread).setdefault("devices", set())
+    if device.type == "cuda" and device not in started and not devices.is_capturing():
+        square, out = torch.zeros(2, 16, 16, dtype=torch.float32, device=device)
+        torch.mm(square, square, out=out)
+        torch.addmm(square[0], square, square, out=out)
+        started.add(device)
 
 
 def can_run(problem: Problem) -> bool:

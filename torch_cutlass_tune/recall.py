@@ -66,14 +66,23 @@ def served(
     entries: Iterable[store.Entry], gpu: Gpu, rivals: Collection[Rival], settings: Settings
 ) -> tuple[store.Entry, Decision] | None:
     """The best of these that this compile can use, and its decision as it is used."""
-    entries = sorted(entries, key=_effort)
-    if any(rival.backend == "aten" for rival in rivals):
-        entries.sort(key=_met_library)  # a winner that never met it may be slower than not tuning
     serve = _whatever_its_search if settings.search.level == 0 else _whole
-    for entry in reversed(entries):
+    for entry in best_first(entries, rivals):
         if decision := serve(entry, gpu, rivals, settings):
             return entry, decision
     return None
+
+
+def best_first(entries: Iterable[store.Entry], rivals: Collection[Rival]) -> list[store.Entry]:
+    has_library = any(rival.backend == "aten" for rival in rivals)
+
+    def merit(entry: store.Entry) -> tuple[bool, int, bool, int]:
+        measured, finalists = _effort(entry)
+        is_current = entry.conditions.kernels == fingerprint.kernels()
+        # A winner that never met the library may be slower than not tuning.
+        return has_library and _met_library(entry), measured, is_current, finalists
+
+    return sorted(entries, key=merit)[::-1]
 
 
 def _whole(
@@ -150,6 +159,7 @@ def is_offered(candidate: Candidate, problem: Problem, gpu: Gpu, search: Search)
         generator.is_allowed(candidate.kernel, search)
         and family.refusal(problem, gpu) is None
         and candidate in dict(family.estimates(problem, gpu, [candidate.swizzle]))
+        and generator.may_split(candidate, problem, search)
     )
 
 

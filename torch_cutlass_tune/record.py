@@ -21,7 +21,7 @@ from .files import digest
 from .layouts import Layout
 from .problem import Problem
 
-KIND = Kind("record", 1)
+KIND = Kind("record", 2)
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ class Item:
     is_bucket: bool = False
     """Whether it is one size of a GEMM with dynamic shapes, whose one rival is ATen."""
     fusion: Fusion | None = None
+    unsplit_dtypes: tuple[str, ...] = ()
+    """Those for which the program forbids a split of K. Format 1 has none."""
 
     def __post_init__(self) -> None:
         if self.problem.dtype not in OPS.get(self.problem.op, ()):
@@ -99,7 +101,8 @@ class Item:
     def identity(self) -> str:
         """Items that agree in this lead to the same stored decision."""
         rivals = (self.backends, self.max_autotune, self.bias_is_vector, self.is_bucket)
-        return digest(msgspec.to_builtins([self.problem, rivals, self.reserved_sms]))
+        machine = (self.reserved_sms, self.unsplit_dtypes)
+        return digest(msgspec.to_builtins([self.problem, rivals, machine]))
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ class _Tuned:
         self._bound: dict[tuple[Addresses, int | None], Launch | None] = {}
 
     def _bind(self, addresses: Addresses, device: torch.device, has_layout: bool) -> Launch | None:
+        library.initialise(device)
         launch = self._binaries.bind(self._problem, device, addresses) if has_layout else None
         if launch is None and (not has_layout or self._binaries.launcher(self._problem, device)):
             fault = "its operands do not lie in memory as they did at compile time"

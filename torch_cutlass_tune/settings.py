@@ -26,6 +26,8 @@ class Search:
     max_refine_iters: int = 5
     runoff: bool = True
     time_limit_s: float | None = None
+    unsplit_dtypes: tuple[str, ...] = ()
+    """Those for which torch's own settings forbid a split of K."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,16 @@ class Settings:
     """Where GEMMs are noted, in place of being tuned."""
     shares_host: bool = False
     """Whether other ranks compile on the same cores."""
+    deterministic: bool = False
+    """Whether torch forbids choices by timing. The search's level is then 0."""
 
     @property
     def why_not_tuning(self) -> str | None:
         """The setting that keeps a problem without a stored decision from being tuned, if any."""
         if self.record_file:
             return "cutlass_tune_record_file is set"
+        if self.deterministic:
+            return "nothing is timed in deterministic mode"
         if self.search.level == 0:
             return "cutlass_tune_level is 0"
         return None if self.on_miss == "tune" else f"cutlass_tune_on_miss is {self.on_miss!r}"

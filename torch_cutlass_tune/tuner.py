@@ -1,4 +1,4 @@
-"""The way of one GEMM: other ranks or the store, else the search, then the two of them again."""
+"""Tunes one GEMM: reuses a cached or shared decision, or else searches and saves the result."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import torch
 
-from . import devices, journal, peers, recall, store
+from . import devices, journal, recall, recheck, store
 from .build import pool
 from .build.jobs import Urgency
-from .deadline import PER_PROCESS, Deadline, spending
-from .decision import Decision, Failure
+from .deadline import Deadline, spending
+from .decision import Candidate, Decision, Failure
 from .docket import Docket, watching
 from .kernels import source_of
 from .levels import LEVELS
@@ -21,7 +21,9 @@ from .profiler import worker
 from .profiler.arena import Arena
 from .profiler.bench import GpuBench, runoff_seconds
 from .profiler.progress import progress_bar
+from .profiler.queue_timer import QueueTimer
 from .profiler.screen import OUT_OF_MEMORY, WorkerScreen, turn_on_gpu
+from .recheck import Recheck
 from .search.explore import Findings, explore
 from .search.plan import Plan
 from .search.runoff import decide
@@ -40,35 +42,36 @@ class Tuning:
 
     def __init__(self, arena: Arena, plan: Plan, settings: Settings) -> None:
         self._was_hindered = False
+        self._has_unfinished_rival = False
         self._arena = arena
         self._plan = plan
         self._settings = settings
         self._runoff_s = runoff_seconds(arena, LEVELS[plan.search.level])
+        self.decision: Decision | None = None
+        """The decision, once there is one."""
         with spending():
             self.docket = Docket(arena, plan.search, settings)
-            self.decision = self.docket.known()
-            """The decision, once there is one."""
+            self._unfinished = self.docket.unfinished()
+            self._recheck = recheck.due(arena.problem, arena.gpu, arena.rivals, settings)
+            if self._recheck is not None:
+                self._start(self._recheck.candidates)
+                return
+            self.decision = self.docket.known(besides=self._unfinished)
             if self.decision is None and (declined := self._declined()):
                 self.decision = self._file(declined)
             if self.decision is None:
-                worker.shared.warm_up()
-                for candidate in plan.first_builds:
-                    pool.build(source_of(candidate, arena.problem), settings, Urgency.LIKELY)
+                self._start(plan.first_builds)
                 for candidate in plan.worth_idle_cores:
                     pool.build(source_of(candidate, arena.problem), settings, Urgency.SPARE)
 
     def finish(self, wait_for_rivals: Callable[[], object] = lambda: None) -> Decision:
         if self.decision is None:
             try:
-                if self._deadline().left_s:
-                    with watching() as lesser:  # a fusion's alternatives tune their own GEMMs
-                        wait_for_rivals()
-                    self._was_hindered |= any(outcome.provisional for outcome in lesser.values())
-                with contextlib.ExitStack() as held:
+                if self._recheck is None:
+                    self.decision = self._searched(wait_for_rivals)
+                else:
                     with spending():
-                        has_lock = held.enter_context(self._lock())
-                    with spending():
-                        self.decision = self.docket.known() or self._file(self._attempt(has_lock))
+                        self.decision = self._rechecked(self._recheck)
             except BaseException:  # Ctrl-C, above all
                 pool.interrupt()
                 worker.shared.shut_down()
@@ -76,26 +79,87 @@ class Tuning:
         self.docket.announce()
         return self.decision if self._settings.uses_graphs else without_graphs(self.decision)
 
+    def _start(self, candidates: Sequence[Candidate]) -> None:
+        if candidates:
+            worker.shared.warm_up()
+        for candidate in candidates:
+            pool.build(source_of(candidate, self._arena.problem), self._settings, Urgency.LIKELY)
+
+    def _searched(self, wait_for_rivals: Callable[[], object]) -> Decision:
+        if self._deadline().left_s:
+            with watching() as lesser:  # a fusion's alternatives tune their own GEMMs
+                wait_for_rivals()
+            self._was_hindered |= any(outcome.provisional for outcome in lesser.values())
+            self._has_unfinished_rival = any(x.entry.decision.unfinished for x in lesser.values())
+        with contextlib.ExitStack() as held:
+            with spending():
+                has_lock = held.enter_context(self._lock())
+            with spending():
+                known = self.docket.known(besides=self._unfinished)
+                return known or self._file(self._attempt(has_lock))
+
+    def _rechecked(self, due: Recheck) -> Decision:
+        """The stored decision, with those of its kernels that pass their check."""
+        # The time limits are for searches. A limit of 0 must not cost a decision that is stored.
+        deadline = Deadline.starting_now(LEVELS[0].slow_time_limit_s, None)
+        screen = WorkerScreen(self._arena, self._settings, deadline, lambda: None)
+        if due.candidates and not devices.is_capturing():
+            torch.cuda.empty_cache()
+        with worker.shared.in_use():
+            passed, failures = screen.check(due.candidates)
+            screen.close()
+        lasting = [failure for failure in failures if not failure.may_pass]
+        is_whole = len(passed) + len(lasting) == len(due.candidates) and not due.lacks_winner
+        entry = due.successor(passed, failures)
+        if entry and (decision := self.docket.file_rechecked(entry, provisional=not is_whole)):
+            return decision
+        cause = f"{failures[0].kind}: {failures[0].detail}" if failures else screen.trouble
+        lack = f"the stored winner did not pass its check ({cause or 'it took too long'})"
+        decision = self.docket.known() or self._file(self._missed(lack))
+        self.docket.provisional = True
+        return decision
+
     def _file(self, decision: Decision) -> Decision:
+        is_skipped = decision.source == "skipped"
+        if is_skipped and self._unfinished and (stored := self.docket.known()):
+            return stored
         is_hindered = self._was_hindered or any(failure.may_pass for failure in decision.failures)
-        return self.docket.file(decision, provisional=is_hindered or decision.source == "skipped")
+        return self.docket.file(decision, provisional=is_hindered or is_skipped)
 
     def _declined(self) -> Decision | None:
         """What a miss leads to, unless it is tuning."""
+        if self._settings.why_not_tuning:
+            return self._missed(self._lack())
+        deadline = self._deadline()
+        return None if deadline.left_s else self._skip(_out_of_time(deadline))
+
+    def _lack(self) -> str:
+        """Why no stored decision is served."""
+        arena, settings = self._arena, self._settings
+        if not settings.use_store:
+            return "Inductor's settings bypass the store"
+        if settings.search.level == 0:
+            cause = recheck.why_unusable(arena.problem, arena.gpu, settings)
+        elif store.entries(settings.cache_dir, self.docket.key):
+            cause = "what is stored is from another release or search, which only level 0 serves"
+        else:
+            cause = None
+        return cause or "none is stored"
+
+    def _missed(self, lack: str) -> Decision:
         problem, settings = self._arena.problem, self._settings
-        lack = "none is stored" if settings.use_store else "Inductor's settings bypass the store"
         if settings.on_miss == "error" and not settings.record_file:
             raise MissError(
                 f"{problem} on {self._arena.gpu.name} needs a decision that fits these settings, "
                 f"but {lack} ({settings.cache_dir}), and cutlass_tune_on_miss is 'error': tune it "
                 "first with 'tune', or set 'fallback'"
             )
-        if cause := settings.why_not_tuning:
-            if peers.is_in_job() and not settings.record_file:
-                journal.warn_once(f"this rank has no decision for {problem}; others may have one")
-            return Decision.skipped(problem, f"it needs a decision, but {lack} and {cause}")
-        deadline = self._deadline()
-        return None if deadline.left_s else self._skip(_out_of_time(deadline))
+        reason = f"it needs a decision, but {lack} and {settings.why_not_tuning}"
+        if not settings.record_file:
+            journal.warn_once(
+                f"a GEMM or a fusion is left untuned: {reason}. decisions() lists each one"
+            )
+        return Decision.skipped(problem, reason)
 
     def _deadline(self) -> Deadline:
         return Deadline.starting_now(
@@ -116,7 +180,7 @@ class Tuning:
             return self._skip("another process was still tuning it when the time limit ran out")
         if devices.is_capturing():
             return self._skip("a CUDA graph is being captured")
-        start = time.monotonic()
+        start = time.monotonic() - (self._unfinished.tuning_seconds if self._unfinished else 0)
         decision = self._tune()
         return replace(decision, tuning_seconds=round(time.monotonic() - start, 3))
 
@@ -133,11 +197,12 @@ class Tuning:
         with progress_bar(f"tuning {arena.problem}", len(plan.opening) + 1) as advance:
             screen = WorkerScreen(arena, settings, for_search, advance)
             with worker.shared.in_use():
-                found = explore(plan, screen)
+                found = explore(plan, screen, self._unfinished)
                 screen.close()
-            journal.count(timings=len(found.measured))
+            timed = len(found.measured) - len(self._unfinished.measured if self._unfinished else ())
+            journal.count(timings=timed)
             self._was_hindered |= screen.was_hindered
-            if screen.trouble or (found.cut_short and not found.leaders):
+            if screen.trouble or (found.cut_short and not (timed and found.leaders)):
                 return self._skip(screen.trouble or _out_of_time(deadline), found.failures)
             if not found.leaders and {f.kind for f in found.failures} == {"out_of_memory"}:
                 return self._skip(OUT_OF_MEMORY, found.failures)
@@ -147,28 +212,34 @@ class Tuning:
         if decision.source == "skipped":
             return self._skip(decision.reason, decision.failures)
         if not found.cut_short:
-            return decision
-        # If timing alone used up its own limit, this is the search that was asked for.
-        self._was_hindered |= deadline.setting == PER_PROCESS
+            return replace(decision, unfinished=self._has_unfinished_rival)
         note = f"{deadline.setting} ended the search after {len(found.measured)} candidates"
-        return replace(decision, reason=f"{decision.reason}; {note}")
+        return replace(decision, reason=f"{decision.reason}; {note}", unfinished=True)
 
     def _runoff(self, found: Findings, screen: WorkerScreen, deadline: Deadline) -> Decision:
         arena = self._arena
         try:
             with arena.real_tensors(), turn_on_gpu(arena, self._settings, deadline.left_s):
-                bench = GpuBench(arena, screen.binary_of)
+                bench = GpuBench(arena, screen.binary_of, QueueTimer)
                 rivals = list(arena.rivals)
-                return decide(
+                decision = decide(
                     self._plan, found, rivals, bench, lambda: deadline.left_s > self._runoff_s
                 )
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
             return Decision.skipped(arena.problem, OUT_OF_MEMORY, tuple(found.failures))
+        if bench.includes_host:
+            self._was_hindered = True
+            journal.warn_once(
+                "decisions are not stored, because launches could not be queued ahead of the GPU: "
+                "CUDA_LAUNCH_BLOCKING, a debugger or a very busy process can cause that"
+            )
+        return decision
 
     def _skip(self, reason: str, failures: Sequence[Failure] = ()) -> Decision:
-        journal.warn_once(f"{self._arena.problem} is not tuned: {reason}")
+        if self._unfinished is None:  # which would be served in its place
+            journal.warn_once(f"{self._arena.problem} is not tuned: {reason}")
         return Decision.skipped(self._arena.problem, reason, tuple(failures))
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from tests.helpers import H100
-from torch_cutlass_tune import devices, evaluate, runtime
+from torch_cutlass_tune import devices, evaluate, runtime, tuner
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.nvcc_toolchain import Nvcc
 from torch_cutlass_tune.build.toolchain import Toolchain
@@ -48,7 +48,8 @@ class StandIn:
         monkeypatch.setattr(runtime, "build", lambda source, settings: built)
         for family in FAMILIES.values():
             monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: self.load(c, p))
-        monkeypatch.setattr(arena, "Timer", lambda sets, *rest: Timer(self, sets))
+        for module, timer in ((stage, "GraphTimer"), (tuner, "QueueTimer")):
+            monkeypatch.setattr(module, timer, lambda sets, *rest: Timer(self, sets))
         monkeypatch.setattr(arena, "sets_to_rotate", lambda *_: 2)
 
     def load(self, candidate, problem):
@@ -144,10 +145,12 @@ class FusedLauncher(Launcher):
 
 
 class Timer:
+    includes_host = False
+
     def __init__(self, stand_in, sets):
         self.stand_in, self.sets = stand_in, sets
 
-    def capture(self, bind, *, spaced):
+    def prepare(self, bind, *, spaced):
         call = bind(self.sets[0])
         ours = self.stand_in.launches_of(call)
         return call, self.stand_in.time_of(ours[0]) if ours else self.stand_in.rival_us

@@ -96,7 +96,7 @@ def test_a_graph_that_fell_back_for_lack_of_memory_is_tuned_next_time(
 ):
     with torch._functorch.config.patch(bundled_autograd_cache=bundled):
         with monkeypatch.context() as patch:
-            patch.setattr(Timer, "capture", Mock(side_effect=error))
+            patch.setattr(Timer, "prepare", Mock(side_effect=error))
             assert compile_again(stand_in) == (False, 0, False)
         assert "not enough free GPU memory" in tune.decisions()[-1].reason
         assert compile_again(stand_in) == (False, 3, True)

@@ -133,12 +133,12 @@ def test_cutlass_alone_wins_however_slow_and_wakes_no_other_backend(stand_in, mo
 def test_a_failure_does_not_keep_the_operands_alive(stand_in, monkeypatch, fault):
     failed = Future()
     failed.set_exception(BuildError("killed"))
-    build, capture, make_sets, outputs = pool.build, Timer.capture, arena.make_sets, []
+    build, prepare, make_sets, outputs = pool.build, Timer.prepare, arena.make_sets, []
 
     def fail_in_a_cycle(*arguments, **how):
         if not outputs:  # still in the worker
-            return capture(*arguments, **how)
-        monkeypatch.setattr(Timer, "capture", capture)
+            return prepare(*arguments, **how)
+        monkeypatch.setattr(Timer, "prepare", prepare)
         kept = LaunchError("out of resource")
         raise kept
 
@@ -154,7 +154,7 @@ def test_a_failure_does_not_keep_the_operands_alive(stand_in, monkeypatch, fault
             pool, "build", lambda s, *_: build() if order.setdefault(s, len(order)) else failed
         )
     else:
-        monkeypatch.setattr(Timer, "capture", fail_in_a_cycle)
+        monkeypatch.setattr(Timer, "prepare", fail_in_a_cycle)
     gc.disable()
     try:
         with inductor.patch(max_autotune_gemm_backends="CUTLASS"):
@@ -212,7 +212,6 @@ def test_a_dtype_that_is_not_covered_finds_aten_in_reserve(stand_in):
     ("changes", "reason"),
     [
         ({"cutlass_max_profiling_configs": 0}, "cutlass_max_profiling_configs is 0"),
-        ({"deterministic": True}, "deterministic"),
         ({"cpp_wrapper": True}, "cpp_wrapper"),
         ({"cutlass.cutlass_op_allowlist_regex": "no_such_kernel"}, "leave no kernel"),
     ],
@@ -286,3 +285,18 @@ def test_the_users_own_choices_and_filters_keep_working(stand_in):
     finally:
         select_algorithm.clear_preprocessing_fns()
     assert seen == ["choices", "mm", "cutlass_tune"]
+
+
+def test_the_result_of_an_op_on_an_unaligned_tensor_is_taken_for_aligned(stand_in):
+    def function(x, w):
+        return torch.cummax(x[1:].view(40, 64), 0).values @ w
+
+    assert len(run(stand_in, function, new(40 * 64 + 1), new(64, 72))) == 1
+
+
+def test_a_product_with_a_vector_is_not_advised_to_add_a_family(stand_in):
+    assert not run(
+        stand_in, torch.bmm, new(4, 40, 64), new(4, 64, 1), options={"max_autotune_gemm": True}
+    )
+    assert_skipped("coordinate_descent_tuning")
+    assert "collective" not in tune.decisions()[0].reason

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import config as inductor
+from torch.utils.checkpoint import checkpoint
 from typer.testing import CliRunner
 
 import torch_cutlass_tune as tune
@@ -337,3 +338,26 @@ def test_a_second_process_builds_nothing_and_times_nothing(tmp_path):
     with ThreadPoolExecutor() as threads:
         later = {caches: threads.submit(run, *caches) for caches in expected}
     assert {caches: process.result() for caches, process in later.items()} == expected
+
+
+def test_lora_with_eager_dropout_under_checkpointing_is_tuned_throughout():
+    def layer(x, w, down, up):
+        return F.linear(x, w) + F.linear(F.linear(F.dropout(x, 0.1), down), up)
+
+    def model(x, *weights):
+        for _ in range(2):
+            x = checkpoint(layer, F.dropout(x.tanh(), 0.1), *weights, use_reentrant=False)
+            x = checkpoint(
+                lambda x, w: F.linear(F.dropout(x, 0.1), w).tanh(),
+                x,
+                weights[0],
+                use_reentrant=False,
+            )
+        return x
+
+    x, down, up = (new(*shape).requires_grad_() for shape in ((512, 256), (16, 256), (256, 16)))
+    with inductor.patch(fallback_random=True, cutlass_tune_fuse_epilogues=False):
+        compiled, w = torch.compile(model, mode=NO_GRAPHS), new(256, 256) / 16
+        compiled(x, w, down, up).sum().backward()
+    assert [d.reason for d in tune.decisions() if d.winner != "cutlass"] == []
+    assert our_kernels_profiled(lambda: compiled(x, w, down, up).sum().backward()) == chosen()

@@ -145,14 +145,15 @@ def test_a_build_that_outlasts_the_time_limit_is_left_to_a_later_run(stand_in, m
     assert compile_again(stand_in) == (False, 3, True)
 
 
-def test_slow_builds_hold_up_no_others_and_a_search_without_them_is_not_kept(stand_in, monkeypatch):
+def test_slow_builds_hold_up_no_others_and_a_later_run_adds_them(stand_in, monkeypatch):
     built, search = pool.build(), {"cutlass_tune_level": 3, "cutlass_max_profiling_configs": 12}
     with inductor.patch(search), inductor.patch(cutlass_tune_time_limit_s=3):
         with monkeypatch.context() as patch:
             patch.setattr(pool, "build", lambda s, *_: Future() if s.compiler == "nvcc" else built)
-            assert compile_again(stand_in)[1] > 1
+            _, timed, _ = compile_again(stand_in)
+        assert 1 < timed < 12
         assert {m.family for m in tune.decisions()[0].measured} == {"cute"}
-        assert compile_again(stand_in) == (False, 12, True)
+        assert compile_again(stand_in, cutlass_tune_time_limit_s=3) == (False, 12 - timed, True)
 
 
 def test_a_time_limit_of_centuries_is_no_error(stand_in, monkeypatch):
@@ -212,9 +213,33 @@ def test_the_time_limit_ends_the_search_and_the_runoff_still_decides(stand_in):
     (decision,) = tune.decisions()
     assert "cutlass_tune_time_limit_s ended the search after 2" in decision.reason
     assert "aten" in {finalist.backend for finalist in decision.finalists}
-    again = compile_again(stand_in, cutlass_tune_time_limit_s=150, fx_graph_cache=False)
-    assert again == (False, 0, True)
     assert compile_again(stand_in, cutlass_tune_time_limit_s=1000) == (False, 3, True)
+
+
+@pytest.mark.parametrize(
+    "no_time",
+    [
+        {"cutlass_tune_total_time_limit_s": 0},
+        {"cutlass_tune_on_miss": "error"},
+        {"cutlass_tune_level": 0},
+        {},
+    ],
+    ids=str,
+)
+def test_a_search_that_was_cut_short_is_served_and_finished_when_there_is_time(
+    stand_in, slow_clock, no_time, caplog
+):
+    with inductor.patch(cutlass_tune_time_limit_s=150, cutlass_max_profiling_configs=8):
+        assert compile_again(stand_in) == (False, 2, True)
+        assert compile_again(stand_in, **no_time) == (False, 0, True)  # {} is as busy as before
+        assert tune.decisions()[-1].source == "stored"
+        assert "is not tuned" not in caplog.text
+
+        stand_in.worker.before = lambda *_: None
+        assert compile_again(stand_in) == (False, 6, True)
+        finished = tune.decisions()[-1]
+        assert len({m.candidate for m in finished.measured}) == len(finished.measured) == 8
+        assert compile_again(stand_in) == (True, 0, True)
 
 
 @pytest.mark.usefixtures("slow_clock")

@@ -19,9 +19,9 @@ from .test_caches import compile_again
 from .test_compile import assert_skipped, new, run, run_mm
 
 
-def at_level_0(stand_in, **changes):
+def at_level_0(stand_in, *, checks=False, **changes):
     tune.decisions(reset=True)
-    starts = stand_in.worker.starts
+    starts = stand_in.worker.starts + checks
     _, timings, _ = compile_again(stand_in, cutlass_tune_level=0, **changes)
     assert (timings, stand_in.worker.starts) == (0, starts)
     (decision,) = tune.decisions()
@@ -105,19 +105,19 @@ def test_level_0_serves_what_only_a_wider_level_covers(stand_in):
     ("owner", "name", "value", "source"),
     [
         (fingerprint, "tuner", "a later search", "stored"),
-        (fingerprint, "kernels", "other kernels", "skipped"),
-        (pool, "find_toolchain", Toolchain((14, 0), (), "another NVRTC"), "skipped"),
+        (fingerprint, "kernels", "other kernels", "stored"),
+        (pool, "find_toolchain", Toolchain((14, 0), (), "another NVRTC"), "stored"),
         (devices, "gpu_of", replace(H100, name="another model"), "skipped"),
         (devices, "gpu_of", replace(H100, sms=120), "skipped"),
     ],
     ids=["tuner", "kernels", "toolchain", "GPU model", "usable SMs"],
 )
-def test_level_0_needs_the_same_kernels_on_the_same_gpu_and_tuning_needs_all(
+def test_level_0_needs_only_the_same_gpu_and_tuning_needs_all(
     stand_in, monkeypatch, owner, name, value, source
 ):
     compile_again(stand_in)
     monkeypatch.setattr(owner, name, lambda *_: value)
-    assert at_level_0(stand_in).source == source
+    assert at_level_0(stand_in, checks=name in ("kernels", "find_toolchain")).source == source
     assert compile_again(stand_in, fx_graph_cache=False) == (False, 3, True)
 
 

@@ -37,6 +37,8 @@ class RecordedScreen:
 
 
 class RecordedBench:
+    includes_host = False
+
     def __init__(self, time_of):
         self.time_of = time_of
         self.screened, self.passes = [], []

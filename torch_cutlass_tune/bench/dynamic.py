@@ -64,11 +64,11 @@ def main() -> None:
             for arm in ("default", "ours"):
                 static = torch.compile(op.function, dynamic=False, options=options_of(arm, None))
                 static(*sets[0])
-                samples[arm] = timer.capture(functools.partial(bind, static), spaced=False)
+                samples[arm] = timer.prepare(functools.partial(bind, static), spaced=False)
             with torch.compiler.set_stance("fail_on_recompile"):
                 expected = op.reference(sets[0])
                 error = float((dynamic(*sets[0]).double() - expected).norm() / expected.norm())
-                samples["dynamic"] = timer.capture(functools.partial(bind, dynamic), spaced=False)
+                samples["dynamic"] = timer.prepare(functools.partial(bind, dynamic), spaced=False)
             times = timer.compare(samples, ROUNDS)
             ratios.append(times["dynamic"] / times["ours"])
             cells = (f"{time_us:.1f}" for time_us in times.values())

@@ -14,7 +14,7 @@ from .. import dispatch, generator, runtime
 from ..calls import Call
 from ..config.snapshot import current_settings
 from ..problem import Problem
-from ..profiler.timer import Timer
+from ..profiler.graph_timer import GraphTimer
 from .sweep import the_gpu
 
 _LAYERS = ((16, 4096, 4096), (2048, 2048, 512))
@@ -43,7 +43,7 @@ def main() -> None:
             "dynamic": dynamic(dispatch.Bucket(m, problem, candidate)),
             "dynamic, to ATen": dynamic(dispatch.Bucket(m, problem, None)),
         }
-        timer = Timer([(x, w.T, out)], 1, device)
+        timer = GraphTimer([(x, w.T, out)], 1, device)
         times = timer.host({name: functools.partial(_bind, gemm) for name, gemm in gemms.items()})
         print(f"{problem}:", "; ".join(f"{name} {time:.1f}" for name, time in times.items()))
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from ..documents import FileError
-from ..profiler.timer import Timer
+from ..profiler.graph_timer import GraphTimer
 from . import results
 from .runner import ROUNDS
 from .sweep import the_gpu
@@ -46,8 +46,8 @@ def measure(device: torch.device) -> Limits:
     source, target = torch.randn(2, _TENSOR_BYTES // 4, device=device)
 
     def time_us(call: Callable[[], object]) -> float:
-        timer = Timer([call], _LAUNCHES, device)
-        return timer.compare({call: timer.capture(lambda only: only, spaced=False)}, ROUNDS)[call]
+        timer = GraphTimer([call], _LAUNCHES, device)
+        return timer.compare({call: timer.prepare(lambda only: only, spaced=False)}, ROUNDS)[call]
 
     return Limits(
         2 * _SIDE**3 / time_us(lambda: torch.mm(a, b.T, out=out)),

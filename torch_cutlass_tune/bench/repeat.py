@@ -36,7 +36,7 @@ def _repeat(case: Case, gpu: Gpu) -> None:
         with nothing_tuned_yet():
             compiled(*sets[0])
         choices += [f"{d.choice} ({d.source})" for d in journal.decisions()]
-        samples[turn] = timer.capture(functools.partial(runner.bind, compiled), spaced=False)
+        samples[turn] = timer.prepare(functools.partial(runner.bind, compiled), spaced=False)
 
     times = sorted(timer.compare(samples, runner.ROUNDS).values())
     print(

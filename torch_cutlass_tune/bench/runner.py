@@ -14,8 +14,9 @@ from .. import journal
 from ..decision import Decision
 from ..lowering.arms import max_autotune_options, plain_misses
 from ..problem import Gpu
+from ..profiler.graph_timer import GraphTimer
 from ..profiler.operands import sets_to_rotate
-from ..profiler.timer import Timer, launches_per_sample
+from ..profiler.timer import launches_per_sample
 from .workloads import OPS, Case
 
 _SAMPLE_US, ROUNDS = 5000, 31
@@ -67,7 +68,7 @@ def options_of(arm: str, backends: str | None, *, gemm_only: bool = False) -> di
 
 def rotating_inputs(
     case: Case, gpu: Gpu, device: torch.device
-) -> tuple[list[Inputs], Timer[Inputs]]:
+) -> tuple[list[Inputs], GraphTimer[Inputs]]:
     op = OPS[case.op]
     generator = torch.Generator(device).manual_seed(0)
     random = functools.partial(torch.randn, generator=generator, device=device)
@@ -75,7 +76,7 @@ def rotating_inputs(
     bytes_moved = sum(tensor.nbytes for tensor in sets[0]) + 2 * op.function(*sets[0]).numel()
     sets += [op.inputs(case, random) for _ in range(sets_to_rotate(bytes_moved, gpu.l2_bytes) - 1)]
     launches = launches_per_sample(_SAMPLE_US, case.flops, bytes_moved, len(sets))
-    return sets, Timer(sets, launches, device)
+    return sets, GraphTimer(sets, launches, device)
 
 
 @torch.no_grad()
@@ -110,7 +111,7 @@ def run_case(
             journal.decisions()[listed:],
         )
         for spaced in (False, True):
-            samples[arm, spaced] = timer.capture(functools.partial(bind, compiled), spaced=spaced)
+            samples[arm, spaced] = timer.prepare(functools.partial(bind, compiled), spaced=spaced)
 
     times = timer.compare(samples, ROUNDS)
     return CaseResult(

@@ -26,6 +26,7 @@ from ..kernels import source_of
 from ..problem import Gpu, Problem
 from ..profiler.arena import SCREEN_ROUNDS, Arena
 from ..profiler.bench import GpuBench
+from ..profiler.graph_timer import GraphTimer
 from ..profiler.operands import View
 from .workloads import load_cases
 
@@ -67,7 +68,7 @@ def time_all(problem: Problem, gpu: Gpu) -> dict[Candidate, float]:
     binaries = {c.kernel: pool.build(source_of(c, problem), settings) for c in ranked}
     operands = {role: View(role, *problem.views()[role]) for role in "ab"}
     arena = Arena(problem, gpu, torch.device("cuda", 0), operands)
-    bench = GpuBench(arena, lambda candidate: pool.wait_for(binaries[candidate.kernel]))
+    bench = GpuBench(arena, lambda candidate: pool.wait_for(binaries[candidate.kernel]), GraphTimer)
 
     def times_of(candidates: Sequence[Candidate], rounds: int) -> Iterator[tuple[Candidate, float]]:
         results = bench.screen(candidates, rounds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from .. import library
 from ..build import machine
 from ..files import absolute
 from ..settings import Search, Settings
@@ -36,6 +37,7 @@ def current_settings() -> Settings:
             max_refine_iters=_value(schema.MAX_REFINE_ITERS),
             runoff=bool(_value(schema.RUNOFF)),
             time_limit_s=_value(schema.TIME_LIMIT),
+            unsplit_dtypes=library.unsplit_dtypes(),
         ),
         cache_dir=absolute(_value(schema.CACHE_DIR)),
         build_jobs=max(1, inductor.compile_threads or machine.cores()),

@@ -52,6 +52,9 @@ class Family(Protocol):
     def can_run(self, candidate: Candidate, problem: Problem, gpu: Gpu) -> bool:
         """Whether a candidate that was chosen for other sizes gives the right result. Quick."""
 
+    def splits_k(self, candidate: Candidate) -> bool:
+        """Whether several blocks may share the K of one tile."""
+
     def source(self, kernel: str, problem: Problem | None = None) -> Source:
         """The source of the kernel of that name. ``ValueError`` if there is no such kernel.
 

@@ -91,7 +91,8 @@ def refusal(problem: Problem) -> str | None:
     if problem.b_dtype and not {problem.dtype, problem.b_dtype} <= set(FLOAT8):
         return f"{problem.dtype} by {problem.b_dtype} is not covered"
     if problem.dtype == "float32" and not problem.tf32:
-        return "float32 is tuned only as TF32: see torch.set_float32_matmul_precision"
+        switches = "torch.set_float32_matmul_precision and NVIDIA_TF32_OVERRIDE"
+        return f"float32 is tuned only as TF32: see {switches}"
     if ELEMENT_BYTES[problem.dtype] != 2 and problem.epilogue is None:
         return f"{problem.op} in {problem.dtype} is not covered"
     sizes = (problem.batch, problem.m, problem.n, problem.k)

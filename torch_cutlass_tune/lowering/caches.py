@@ -1,13 +1,17 @@
-"""Keeps our reuse of decisions in step with Inductor's own caches."""
+"""A compile's settings: ours, as Inductor's fresh cache and deterministic mode narrow them."""
 
 from __future__ import annotations
 
+import traceback
 from dataclasses import replace
 
+import torch
+from torch._inductor import config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.utils import clear_on_fresh_cache
 
 from ..config.snapshot import current_settings
+from ..problem import ELEMENT_BYTES
 from ..settings import Settings
 
 
@@ -21,7 +25,9 @@ class _FreshCacheWatch:
         self.usual_dir: str | None = None
 
     def cache_clear(self) -> None:
-        self.usual_dir = self.usual_dir or cache_dir()
+        # The load of an unpacked artifact clears them too, but after it has moved the directory.
+        if traceback.extract_stack(limit=3)[0].name != "temporary_cache_dir":
+            self.usual_dir = self.usual_dir or cache_dir()
 
     def is_fresh(self) -> bool:
         return self.usual_dir not in (None, cache_dir())
@@ -41,4 +47,12 @@ def set_usual_dir(directory: str) -> None:
 
 def compile_settings() -> Settings:
     settings = current_settings()
-    return replace(settings, use_store=False) if _watch.is_fresh() else settings
+    if _watch.is_fresh():
+        settings = replace(settings, use_store=False)
+    is_invariant = getattr(config, "batch_invariant", False)  # from torch 2.14
+    if not (is_invariant or config.deterministic or torch.are_deterministic_algorithms_enabled()):
+        return settings
+    # A split of K suits some batch sizes and not others, so with it a row's bits would vary.
+    unsplit = tuple(ELEMENT_BYTES) if is_invariant else settings.search.unsplit_dtypes
+    search = replace(settings.search, level=0, unsplit_dtypes=unsplit)
+    return replace(settings, search=search, deterministic=True)

@@ -120,8 +120,6 @@ def compile_refusal() -> str | None:
     for feature, is_on in unsupported.items():
         if is_on:
             return f"{feature} is not supported"
-    if config.deterministic or torch.are_deterministic_algorithms_enabled():
-        return "nothing is timed in deterministic mode"
     return None
 
 
@@ -136,6 +134,26 @@ def value_of(size: Any, values: Values | None = None) -> int:
     return int(size.xreplace({s: sympy.Integer(v) for s, v in {**known, **(values or {})}.items()}))
 
 
+def is_aligned(node: Any) -> bool:
+    """Whether a tensor of static layout can be expected on a 16-byte boundary. Calls check it.
+
+    Inductor doubts every result of an op that took an unaligned tensor, and it counts any on the
+    CPU as such, a random generator's state for one. The traced result knows better.
+    """
+    if not ir.is_unaligned(node):
+        return True
+    buffer = V.graph.try_get_buffer(node.get_name())
+    origin = None if buffer is None else buffer.get_origin_node()
+    traced = origin and origin.meta.get("val")
+    if config.assume_unaligned_fallback_output or not isinstance(traced, torch.Tensor):
+        return False
+    offsets = (
+        traced.storage_offset() * traced.itemsize,
+        view_of(node).offset * node.get_dtype().itemsize,
+    )
+    return all(type(offset) is int and offset % ALIGNMENT_BYTES == 0 for offset in offsets)
+
+
 def _has_layout(node: Any) -> bool:
     return node.maybe_get_stride() is not None
 
@@ -147,10 +165,10 @@ def _layout_of(node: Any, values: Values | None) -> Layout:
         return Layout(shape, (0,) * len(shape), name_of(dtype), aligned=True)
     view = view_of(node, values)
     if is_static(node):
-        is_aligned = not ir.is_unaligned(node)
+        aligned = is_aligned(node)
     else:  # each call checks it
-        is_aligned = view.offset * dtype.itemsize % ALIGNMENT_BYTES == 0
-    return Layout(view.shape, view.strides, name_of(dtype), is_aligned)
+        aligned = view.offset * dtype.itemsize % ALIGNMENT_BYTES == 0
+    return Layout(view.shape, view.strides, name_of(dtype), aligned)
 
 
 def _number(value: Any) -> float:

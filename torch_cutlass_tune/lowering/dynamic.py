@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import dispatch, library, peers, recall
+from .. import dispatch, library, peers, recall, recheck
 from ..calls import Call
 from ..decision import Decision
 from ..problem import Gpu, Problem
@@ -70,7 +70,8 @@ def _buckets(gemm: Gemm, gpu: Gpu, settings: Settings, *, has_library: bool) -> 
         return every
     for limit, values in added.items():
         problem = gemm.problem(values)
-        if recall.is_stored(problem, gpu, _rivals(problem, has_library), settings):
+        contest = (problem, gpu, _rivals(problem, has_library), settings)
+        if recall.is_stored(*contest) or recheck.due(*contest):
             usual[limit] = values
     return {limit: usual[limit] for limit in sorted(usual)}
 

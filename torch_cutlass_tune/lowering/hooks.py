@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import utils
 from torch._inductor.choices import InductorChoices
-from torch._inductor.codecache import FxGraphCache, FxGraphHashDetails, GuardedCache
 from torch._inductor.graph import GraphLowering
 
-from .. import artifacts, devices, fingerprint, peers, store
-from ..basis import bases_in
+from .. import artifacts, fingerprint
 from ..config import entries
-from ..config.snapshot import current_settings, is_enabled
-from . import backends, caches, fusion, idle, ledger, seam, vectors
+from ..config.snapshot import is_enabled
+from . import backends, caches, fusion, graph_cache, idle, ownership, seam, vectors
 
 
 @functools.cache
@@ -29,10 +24,7 @@ def install() -> None:
     _hook_choices()
     _hook_lowering()
     _hook_backend_list()
-    _hook_cache_key()
-    _hook_graph_cache()
-    _hook_autograd_cache()
-    _hook_lookup()
+    graph_cache.hook_caches()
 
 
 def _hook_choices() -> None:
@@ -59,6 +51,7 @@ def _hook_lowering() -> None:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_enabled():
             idle.note_graph()
+            ownership.disown_inputs(self)
             fusion.fuse_epilogues(self)
         return stock(self, *args, **kwargs)
 
@@ -78,74 +71,3 @@ def _hook_backend_list() -> None:
         return stock(backend)
 
     utils._use_autotune_backend = use_autotune_backend
-
-
-def _hook_cache_key() -> None:
-    # The usable SMs, and which compilers matter, depend on the GPU, so no entry of the
-    # config can hold them. Both of Inductor's graph caches hash every attribute of this object.
-    stock = FxGraphHashDetails.__init__
-
-    @functools.wraps(stock)
-    def init(self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, gm, example_inputs, *args, **kwargs)
-        if is_enabled():
-            idle.note_graph()
-            used = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
-            gpus = [gpu for gpu in map(devices.gpu_of, used) if not isinstance(gpu, str)]
-            settings = current_settings()
-            toolchains = {f"{gpu.sms} SMs, {fingerprint.toolchain(gpu, settings)}" for gpu in gpus}
-            self.cutlass_tune_toolchains = "\n".join(sorted(toolchains))
-            if settings.search.level == 0:  # any new entry may be the most thorough
-                self.cutlass_tune_store = store.contents(settings.cache_dir)
-
-    FxGraphHashDetails.__init__ = init
-
-
-def _hook_graph_cache() -> None:
-    stock = FxGraphCache._save_graph
-
-    @functools.wraps(stock)
-    def save_graph(key: str, compiled_graph: Any, *args: Any, **kwargs: Any) -> None:
-        if ledger.PROVISIONAL not in _code_of(compiled_graph):
-            stock(key, compiled_graph, *args, **kwargs)
-
-    FxGraphCache._save_graph = staticmethod(save_graph)
-
-
-def _hook_autograd_cache() -> None:
-    cache: Any = AOTAutogradCache
-    stock = cache.save
-
-    @functools.wraps(stock)
-    def save(key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
-        if ledger.PROVISIONAL not in _code_of(entry):
-            stock(key, entry, *args, **kwargs)
-
-    cache.save = staticmethod(save)
-
-
-def _hook_lookup() -> None:
-    cache: Any = GuardedCache  # the base of both graph caches
-    stock = cache.iterate_over_candidates.__func__
-
-    @functools.wraps(stock)
-    def iterate_over_candidates(cls: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        for candidate in stock(cls, *args, **kwargs):
-            if not is_enabled() or _may_be_served(_code_of(candidate[0])):
-                yield candidate
-
-    cache.iterate_over_candidates = classmethod(iterate_over_candidates)
-
-
-def _may_be_served(code: str) -> bool:
-    if ledger.NOT_FOR_RANKS in code and peers.is_in_job():
-        return False
-    settings = caches.compile_settings()
-    return all(basis.holds(settings) for basis in bases_in(code))
-
-
-def _code_of(cached: Any) -> str:
-    """With `bundled_autograd_cache`, an autograd entry holds its graphs, and not their keys."""
-    halves = (getattr(cached, name, None) for name in ("compiled_fw", "compiled_bw"))
-    graphs = (cached, *(getattr(half, "result", None) for half in halves))
-    return "\n".join(getattr(graph, "source_code", None) or "" for graph in graphs)

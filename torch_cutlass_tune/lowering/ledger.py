@@ -26,7 +26,7 @@ from .nodes import RUNTIME, write_at_top
 from .site import Site
 from .templates import TemplateQueue
 
-PROVISIONAL = "# cutlass_tune: not cached, so that a later run can tune what this one could not"
+PROVISIONAL = "# cutlass_tune: a later compile should tune what this one could not"
 NOT_FOR_RANKS = "# cutlass_tune: not for the ranks of a job, as others might not choose the same"
 
 _ATTRIBUTE = "_cutlass_tune_ledger"

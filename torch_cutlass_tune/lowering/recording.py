@@ -14,11 +14,13 @@ from ..documents import FileError
 from ..journal import warn_once
 from ..problem import Problem
 from . import describe
+from .caches import compile_settings
 
 
 def item_of(problem: Problem, **contest: Any) -> record.Item:
     """With the settings that decide its key and its rivals."""
     backends, is_max_autotune = config.max_autotune_gemm_backends, describe.is_max_autotune()
+    contest["unsplit_dtypes"] = compile_settings().search.unsplit_dtypes
     return record.Item(problem, backends, is_max_autotune, devices.reserved_sms(), **contest)
 
 

@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .. import devices, tuner
+from .. import devices, library, tuner
 from ..calls import SCALES, Call
 from ..decision import Decision
 from ..layouts import Layout
@@ -80,7 +80,7 @@ def _as_recorded(item: Item) -> Iterator[None]:
     try:
         matmul.fp32_precision = "tf32" if allows_tf32 else "ieee"
         devices.reserve_sms(item.reserved_sms)
-        with config.patch(settings), torch.no_grad():
+        with config.patch(settings), torch.no_grad(), library.without_splits(item.unsplit_dtypes):
             yield
     finally:
         matmul.fp32_precision = precision

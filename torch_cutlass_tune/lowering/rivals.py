@@ -10,9 +10,12 @@ from typing import Any
 from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
 from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 
+from .. import library
+from ..problem import Problem
 from ..profiler.arena import RivalRunner
 from ..profiler.operands import OperandSet
 from ..search.runoff import Rival
+from ..settings import Search
 from .describe import view_of
 
 
@@ -21,6 +24,15 @@ def refusal(choices: list[Any]) -> str | None:
         if not isinstance(choice, ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller):
             return f"our timer cannot run a rival of type {type(choice).__name__}"
     return None
+
+
+def permitted(choices: list[Any], problem: Problem, search: Search) -> list[Any]:
+    """Less those that ignore a switch which ATen obeys, so that no timing can undo the switch."""
+    if problem.dtype == "float32" and library.is_tf32_overridden():
+        return [choice for choice in choices if isinstance(choice, ExternKernelCaller)] or choices
+    if problem.dtype in search.unsplit_dtypes:
+        return [choice for choice in choices if not choice.name.startswith("decompose_k")]
+    return choices
 
 
 def by_name(choices: list[Any]) -> dict[Rival, Any]:

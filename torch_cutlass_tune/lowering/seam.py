@@ -81,11 +81,12 @@ def _resolve(choices: list[Any]) -> list[Any]:
     if not entries:
         return choices
     entry = entries[-1]  # from torch 2.13 an addmm enters up to three times
-    stock = [choice for choice in choices if not isinstance(choice, Entry)]
-    listed = backends.listed(stock)
-    contenders = listed if entry.settings.stock_fallback else []
-    aten = [choice for choice in contenders if isinstance(choice, ExternKernelCaller)]
     gemm, gpu, settings = entry.gemm, entry.gpu, entry.settings
+    stock = [choice for choice in choices if not isinstance(choice, Entry)]
+    stock = rivals.permitted(stock, gemm.problem(), settings.search)
+    listed = backends.listed(stock)
+    contenders = listed if settings.stock_fallback else []
+    aten = [choice for choice in contenders if isinstance(choice, ExternKernelCaller)]
 
     untuned = listed or stock
     if settings.record_file and library.can_run(gemm.problem()):  # a recording run times nothing
@@ -117,7 +118,8 @@ def _contest(entry: Entry, gpu: Gpu, contenders: list[Any], stock: list[Any]) ->
     site = Site(entry, arena, named, tuning, wait_for_rivals)
     ledger.add(site)
     is_declined = tuning.decision is not None and tuning.decision.winner is None
-    if can_defer(contenders) and not is_declined and entry.pin.backend is None:
+    is_open = not is_declined and entry.pin.backend is None and not entry.settings.deterministic
+    if can_defer(contenders) and is_open:
         return [DeferredChoice(site, stock)]
     winner = site.winner()
     return None if winner is None else [winner]

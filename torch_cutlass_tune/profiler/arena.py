@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -19,7 +19,7 @@ from ..kernels.family import Launcher, LaunchError
 from ..problem import ELEMENT_BYTES, Gpu, Problem
 from ..search.runoff import Rival
 from .operands import OperandSet, View, make_sets, sets_to_rotate
-from .timer import Timer, guess_us, launches_per_sample
+from .timer import guess_us, launches_per_sample
 
 SCREEN_SAMPLE_US, SCREEN_ROUNDS = 1000, 3
 
@@ -59,9 +59,6 @@ class Arena:
 
     def launches(self, sample_us: float, sets: int) -> int:
         return launches_per_sample(sample_us, *self._work, sets)
-
-    def timer(self, sets: Sequence[OperandSet], sample_us: float) -> Timer[OperandSet]:
-        return Timer(sets, self.launches(sample_us, len(sets)), self.device)
 
     def make_sets(self, count: int) -> list[OperandSet]:
         runners = [*self.rivals.values(), *filter(None, [self.sequel])]

@@ -16,46 +16,57 @@ from ..search.runoff import RIVALS_PER_BACKEND, Contestant, Rival, Samples
 from .arena import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena, Bind
 from .failures import failure_of
 from .operands import OperandSet
+from .queue_timer import MAX_LAUNCHES
 from .timer import Timer
 
 _FINAL_SAMPLE_US = 3000
-_SET_UP_S, _CAPTURE_S = 0.2, 0.01
+_SET_UP_S, _PREPARE_S = 0.2, 0.01
+_HOST_US = 25  # to queue one launch
 
 
 def runoff_seconds(arena: Arena, level: Level) -> float:
     """About how long the screening of the rivals and one pass take."""
-    sample_s = arena.launches(_FINAL_SAMPLE_US, arena.rotation) * arena.guess_us / 1e6
+    launches = min(arena.launches(_FINAL_SAMPLE_US, arena.rotation), MAX_LAUNCHES)
+    sample_s = launches * max(arena.guess_us, _HOST_US) / 1e6
     finalists = level.finalists + min(len(arena.rivals), 2 * RIVALS_PER_BACKEND)
-    graphs = len(arena.rivals) + 2 * finalists
+    prepared = len(arena.rivals) + 2 * finalists
     samples = len(arena.rivals) * SCREEN_ROUNDS + 2 * finalists * level.rounds
-    return _SET_UP_S + graphs * (_CAPTURE_S + sample_s) + samples * sample_s
+    return _SET_UP_S + prepared * (_PREPARE_S + sample_s) + samples * sample_s
 
 
 class GpuBench:
-    def __init__(self, arena: Arena, binary_of: Callable[[Candidate], Binary]) -> None:
+    def __init__(
+        self, arena: Arena, binary_of: Callable[[Candidate], Binary], timer: type[Timer[Any]]
+    ) -> None:
         self._arena = arena
         self._binary_of = binary_of
-        self._sets = arena.make_sets(arena.rotation)
+        sets = arena.make_sets(arena.rotation)
+        self._rough, self._fine = (
+            timer(sets, arena.launches(sample_us, len(sets)), arena.device)
+            for sample_us in (SCREEN_SAMPLE_US, _FINAL_SAMPLE_US)
+        )
+
+    @property
+    def includes_host(self) -> bool:
+        """Whether the GPU had to wait for the host, so that the times hold only for this run."""
+        return self._rough.includes_host or self._fine.includes_host
 
     def screen(
         self, contestants: Sequence[Contestant], rounds: int = SCREEN_ROUNDS
     ) -> dict[Contestant, float | Failure]:
-        timer = self._arena.timer(self._sets, SCREEN_SAMPLE_US)
-        samples, failures = self._capture(timer, contestants, (False,))
-        times = timer.compare(samples, rounds)
+        samples, failures = self._prepare(self._rough, contestants, (False,))
+        times = self._rough.compare(samples, rounds)
         return {c: failures.get(c) or times[c, False] for c in contestants}
 
     def final(
         self, contestants: Sequence[Contestant], rounds: int
     ) -> dict[Contestant, Samples | Failure]:
-        timer = self._arena.timer(self._sets, _FINAL_SAMPLE_US)
-        samples, failures = self._capture(timer, contestants, (False, True))
-        times = timer.race(samples, rounds)
+        samples, failures = self._prepare(self._fine, contestants, (False, True))
+        times = self._fine.race(samples, rounds)
         return {c: failures.get(c) or Samples(times[c, False], times[c, True]) for c in contestants}
 
     def host(self, contestants: Sequence[Contestant]) -> dict[Contestant, float]:
-        timer = self._arena.timer(self._sets, SCREEN_SAMPLE_US)
-        return timer.host({c: self._as_generated(c) for c in contestants})
+        return self._fine.host({c: self._as_generated(c) for c in contestants})
 
     def _as_generated(self, contestant: Contestant) -> Bind:
         """Our kernels are called as generated code calls them, lookups included."""
@@ -71,7 +82,7 @@ class GpuBench:
 
         return bind
 
-    def _capture(
+    def _prepare(
         self, timer: Timer[OperandSet], contestants: Sequence[Contestant], ways: Sequence[bool]
     ) -> tuple[dict[tuple[Contestant, bool], Any], dict[Contestant, Failure]]:
         samples: dict[tuple[Contestant, bool], Any] = {}
@@ -84,7 +95,7 @@ class GpuBench:
                     bind = self._arena.rivals[contestant].bind
                 else:
                     bind = self._arena.load(contestant, self._binary_of(contestant))
-                samples |= {(contestant, way): timer.capture(bind, spaced=way) for way in ways}
+                samples |= {(contestant, way): timer.prepare(bind, spaced=way) for way in ways}
             except expected as error:
                 if devices.is_out_of_memory(error):
                     raise  # a runoff that someone could not enter for that reason proves nothing

@@ -48,7 +48,7 @@ class WorkerScreen:
         self.trouble: str | None = None
         """Why nothing more can be timed, if the cause is not the deadline."""
         self.was_hindered = False
-        """Whether a later run would do better: it waited in vain, or met an unexplained fault."""
+        """Whether a later run would do better: it met an unexplained fault."""
         self._arena = replace(arena, rivals={}, sequel=None)
         self._settings = settings
         self._deadline = deadline
@@ -59,20 +59,13 @@ class WorkerScreen:
         """Those that the running worker can time."""
 
     def binary_of(self, candidate: Candidate) -> Binary:
-        return pool.wait_for(self._binaries[candidate.kernel])
+        return pool.wait_for(self._build(candidate))
 
     def prepare(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
             pool.build(source_of(candidate, self._arena.problem), self._settings, Urgency.LIKELY)
 
     def time(self, candidates: Sequence[Candidate]) -> dict[Candidate, float | Failure]:
-        for candidate in candidates:
-            if candidate.kernel not in self._binaries:
-                source = source_of(candidate, self._arena.problem)
-                self._binaries[candidate.kernel] = pool.build(
-                    source, self._settings, Urgency.AWAITED
-                )
-
         failures: dict[Candidate, Failure] = {}
         while ready := self._vet_all(candidates, failures):
             try:
@@ -81,16 +74,29 @@ class WorkerScreen:
                 failures |= self._culprits(ready, error)
         return dict(failures)
 
+    def check(self, candidates: Sequence[Candidate]) -> tuple[list[Candidate], list[Failure]]:
+        """Those that are correct, and the failures of the others. Nothing is timed."""
+        failures: dict[Candidate, Failure] = {}
+        return self._vet_all(candidates, failures), list(failures.values())
+
     def close(self) -> None:
         """Frees the worker's operands, to make room for the runoff's."""
         if self._is_set_up:
             with contextlib.suppress(WorkerError):
                 worker.shared.call(stage.clear, timeout_s=TIMEOUT_S)
 
+    def _build(self, candidate: Candidate) -> Future[Binary]:
+        if candidate.kernel not in self._binaries:
+            source = source_of(candidate, self._arena.problem)
+            self._binaries[candidate.kernel] = pool.build(source, self._settings, Urgency.AWAITED)
+        return self._binaries[candidate.kernel]
+
     def _vet_all(
         self, candidates: Sequence[Candidate], failures: dict[Candidate, Failure]
     ) -> list[Candidate]:
         """Those that are ready to be timed. A restart loses the ones before, so they come last."""
+        for needed in candidates:
+            self._build(needed)  # while the worker is set up
         waiting = [c for c in candidates if c not in failures and c not in self._vetted]
         while waiting and self._set_up() and (candidate := self._first_built(waiting)):
             waiting.remove(candidate)
@@ -111,7 +117,6 @@ class WorkerScreen:
                 failure = worker.shared.call(stage.set_up, self._arena, card, timeout_s=timeout_s)
             except WorkerError as error:
                 self.trouble = str(error) if self._deadline.left_s else None
-                self.was_hindered = True
                 return False
             if failure is not None:
                 worker.shared.stop()
@@ -125,7 +130,6 @@ class WorkerScreen:
         builds = [self._binaries[candidate.kernel] for candidate in candidates]
         patience_s = min(self._deadline.left_s, threading.TIMEOUT_MAX)
         ended = futures.wait(builds, patience_s, futures.FIRST_COMPLETED).done
-        self.was_hindered |= not ended
         return next((c for c in candidates if self._binaries[c.kernel] in ended), None)
 
     def _vet(self, candidate: Candidate) -> Failure | None:

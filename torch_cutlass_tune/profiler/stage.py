@@ -19,6 +19,7 @@ from . import check_fused
 from .arena import FACTORS, SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena
 from .check import mismatch
 from .failures import failure_of
+from .graph_timer import GraphTimer
 from .guards import GuardedOutputs
 from .operands import OperandSet, make_inputs
 
@@ -63,7 +64,8 @@ class _Stage:
         if arena.problem.epilogue:
             for role in FACTORS[: 1 + arena.problem.products]:
                 check_fused.make_exact(arena.problem, inputs[0][arena.operands[role].buffer])
-        self._timer = arena.timer(self._sets, SCREEN_SAMPLE_US)
+        launches = arena.launches(SCREEN_SAMPLE_US, len(self._sets))
+        self._timer = GraphTimer(self._sets, launches, arena.device)
         self._samples: dict[Candidate, Any] = {}
         self._checksums = self._sum_inputs()
         self._known_good: list[torch.Tensor] = []
@@ -77,7 +79,7 @@ class _Stage:
         bind(self._sets[0])()
         if failure := self._inspect(candidate):
             return failure
-        self._samples[candidate] = self._timer.capture(bind, spaced=False)
+        self._samples[candidate] = self._timer.prepare(bind, spaced=False)
         self._outputs.poison()
         self._timer.replay(self._samples[candidate])
         return self._inspect(candidate)

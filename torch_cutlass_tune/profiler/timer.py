@@ -1,15 +1,15 @@
-"""The one timer for every contestant: many launches per CUDA graph, interleaved, medians."""
+"""How contestants are timed: many launches to a sample, interleaved, medians."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
-import gc
 import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -40,22 +40,21 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # always the same, since cuBLAS keeps a workspace for each
 
 
-@contextlib.contextmanager
-def _capturing() -> Iterator[torch.cuda.CUDAGraph]:
-    with contextlib.ExitStack() as afterwards:
-        if gc.isenabled():  # collecting some other graph would invalidate this capture
-            gc.disable()
-            afterwards.callback(gc.enable)
-        graph = torch.cuda.CUDAGraph()
-        # Capture updates the generator's tensors in place, and the user's own graphs may have
-        # made those in inference mode.
-        with torch.inference_mode():
-            graph.capture_begin(capture_error_mode="thread_local")
-        afterwards.callback(graph.capture_end)
-        yield graph
+def stamp() -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
-class Timer(Generic[Inputs]):
+class Span(NamedTuple):
+    """Launches between two CUDA events."""
+
+    start: Any
+    end: Any
+    launches: int
+
+
+class Timer(abc.ABC, Generic[Inputs]):
     """Times calls that rotate through ``sets`` of inputs, ``launches`` calls to a sample."""
 
     def __init__(self, sets: Sequence[Inputs], launches: int, device: torch.device) -> None:
@@ -63,6 +62,8 @@ class Timer(Generic[Inputs]):
         self._launches = launches
         self._device = device
         self._spacer = torch.zeros(1024, device=device)
+        self.includes_host = False
+        """Whether the GPU had to wait for the host, as under ``CUDA_LAUNCH_BLOCKING``."""
 
     @contextlib.contextmanager
     def _on_side_stream(self) -> Iterator[None]:
@@ -74,21 +75,22 @@ class Timer(Generic[Inputs]):
         finally:
             stream.synchronize()
 
-    def capture(self, bind: Callable[[Inputs], Callable[[], object]], *, spaced: bool) -> Any:
-        """One sample as a graph. ``spaced`` puts a small ordinary kernel after each launch."""
-        with self._on_side_stream():
-            calls = [bind(inputs) for inputs in self._sets]  # Triton fixes its stream here
-            calls[0]()  # compiling, loading and most failures happen outside the capture
-            self._spacer.add_(1)
-            results: list[object] = [None] * len(calls)  # kept, so that outputs rotate too
+    @abc.abstractmethod
+    def prepare(self, bind: Callable[[Inputs], Callable[[], object]], *, spaced: bool) -> Any:
+        """One contestant's sample. ``spaced`` puts a small ordinary kernel after each launch."""
 
-            with _capturing() as graph:
-                for launch in range(self._launches):
-                    turn = launch % len(calls)
-                    results[turn] = calls[turn]()
-                    if spaced:
-                        self._spacer.add_(1)
-        return graph, calls  # the calls own memory that the graph uses
+    @abc.abstractmethod
+    def _run(self, sample: Any) -> Span:
+        """Queues the sample on the current stream."""
+
+    def _warmed_up(
+        self, bind: Callable[[Inputs], Callable[[], object]]
+    ) -> list[Callable[[], object]]:
+        """A call for each set. Compiling, loading and most failures happen here."""
+        calls = [bind(inputs) for inputs in self._sets]  # Triton fixes its stream here
+        calls[0]()
+        self._spacer.add_(1)
+        return calls
 
     def host(
         self, binds: Mapping[Key, Callable[[Inputs], Callable[[], object]]]
@@ -106,10 +108,6 @@ class Timer(Generic[Inputs]):
                     torch.cuda.current_stream().synchronize()
         return {key: min(times) * 1e6 / _HOST_LAUNCHES for key, times in seconds.items()}
 
-    def replay(self, sample: Any) -> None:
-        with self._on_side_stream(), torch.inference_mode():
-            sample[0].replay()
-
     def compare(self, samples: Mapping[Key, Any], rounds: int) -> dict[Key, float]:
         """Median microseconds per launch, at one and the same clock."""
         steady = without_drift(self.race(samples, rounds))
@@ -118,30 +116,20 @@ class Timer(Generic[Inputs]):
     def race(self, samples: Mapping[Key, Any], rounds: int) -> dict[Key, list[float]]:
         """Microseconds per launch, in each round.
 
-        The card throttles under load, so only times taken in turns compare. Every round replays
-        each graph once, in a new order, and is queued without a pause.
+        The card throttles under load, so only times taken in turns compare. Every round runs each
+        sample once, in a new order, and nothing waits for the GPU until all are queued.
         """
         order = list(samples)
         shuffle = random.Random(0).shuffle
-        events: dict[Key, list[tuple[Any, Any]]] = {key: [] for key in order}
-        with self._on_side_stream(), torch.inference_mode():
-            for graph, _ in samples.values():
-                graph.replay()  # the first replay also uploads the graph
-            start = _stamp()
+        spans: dict[Key, list[Span]] = {key: [] for key in order}
+        with self._on_side_stream():
+            for sample in samples.values():
+                self._run(sample)  # the first run uploads a graph, or allocates outputs
             for _ in range(rounds):
                 shuffle(order)
                 for key in order:
-                    samples[key][0].replay()
-                    end = _stamp()
-                    events[key].append((start, end))
-                    start = end
+                    spans[key].append(self._run(samples[key]))
         return {
-            key: [a.elapsed_time(b) * 1000 / self._launches for a, b in pairs]
-            for key, pairs in events.items()
+            key: [start.elapsed_time(end) * 1000 / launches for start, end, launches in own]
+            for key, own in spans.items()
         }
-
-
-def _stamp() -> Any:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
-from ..decision import Candidate, Failure, Measurement, Phase
+from ..decision import Candidate, Decision, Failure, Measurement, Phase
 from ..levels import LEVELS
 from . import geometry
 from .plan import Plan
@@ -42,8 +42,12 @@ class Findings:
     """Whether the time ran out."""
 
 
-def explore(plan: Plan, screen: Screen) -> Findings:
-    return _Exploration(plan, screen).run()
+def explore(plan: Plan, screen: Screen, unfinished: Decision | None = None) -> Findings:
+    """It goes on from an ``unfinished`` search, whose candidates count against the cap."""
+    exploration = _Exploration(plan, screen)
+    if unfinished is not None:
+        exploration.resume(unfinished)
+    return exploration.run()
 
 
 class _Exploration:
@@ -54,6 +58,15 @@ class _Exploration:
         self._tried: set[Candidate] = set()
         self._unbuilt: set[str] = set()
         self._rounds_left = plan.search.max_refine_iters if plan.kept_for_refinement else 0
+
+    def resume(self, earlier: Decision) -> None:
+        found, by_name = self._found, {str(candidate): candidate for candidate in self._plan.ranked}
+        found.measured += earlier.measured
+        found.failures += [failure for failure in earlier.failures if failure.name in by_name]
+        fastest = sorted(earlier.finalists, key=lambda finalist: finalist.time_us)
+        found.leaders += [by_name[f.name] for f in fastest if f.name in by_name]
+        self._tried |= {measurement.candidate for measurement in found.measured}
+        self._tried |= {by_name[failure.name] for failure in found.failures}
 
     def run(self) -> Findings:
         self._screen.prepare(self._plan.first_builds)

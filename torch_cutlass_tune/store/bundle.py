@@ -88,7 +88,7 @@ class _Body:
 
 
 def is_current(entry: Entry) -> bool:
-    """Whether it is about this release's kernels. Any other is only good for a warm start."""
+    """Whether it is about this release's kernels. Any other's are built and checked anew."""
     return entry.conditions.kernels == fingerprint.kernels()
 
 

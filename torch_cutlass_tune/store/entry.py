@@ -15,7 +15,7 @@ from ..files import digest
 from ..problem import Problem
 from ..settings import Search
 
-FORMAT = 6
+FORMAT = 7
 
 _LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32")  # than format 1's problem has
 
@@ -54,7 +54,11 @@ class Conditions:
 
     @property
     def name(self) -> str:
-        return digest(asdict(self))
+        """The same as in format 6, for all that it could say."""
+        fields = asdict(self)
+        if not self.search.unsplit_dtypes:
+            del fields["search"]["unsplit_dtypes"]
+        return digest(fields)
 
 
 @dataclass(frozen=True)

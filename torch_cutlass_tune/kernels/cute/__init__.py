@@ -69,6 +69,9 @@ class CuteFamily:
         tiling, layout = self.tiling(candidate.kernel), operands.layout(*operands.views(problem))
         return (tiling.element, tiling.layout) == (elements.label(problem), layout)
 
+    def splits_k(self, candidate: Candidate) -> bool:
+        return candidate.split > 1
+
     def source(self, kernel: str, problem: Problem | None = None) -> Source:
         return _parse(kernel, problem).source()
 

@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V
 
 from ... import runtime
 from ..nodes import CutlassGemm
+from ..ownership import is_owned
 from .flow import placement
 
 
@@ -55,7 +56,7 @@ class FusedCall(CutlassGemm):
         super().codegen(wrapper)
 
     def _dying_buffer(self, side: Any, wrapper: Any) -> Any | None:
-        """The buffer that ``side`` fills, if Inductor may hand it on as soon as we have run."""
+        """The buffer that ``side`` fills, if the graph owns it and needs it no longer."""
         graph, name = V.graph, side.get_name()
         node = graph.scheduler.name_to_node[self.get_operation_name()]
         buffers = [
@@ -75,8 +76,7 @@ class FusedCall(CutlassGemm):
             and side.get_numel() == self.get_numel()
             and not ir.is_unaligned(side)
         )
-        made = graph.scheduler.name_to_buf.get(name)  # unless it is an input of the graph
-        is_dying = name in node.last_usage and (made is None or made.can_free())
+        is_dying = name in node.last_usage and is_owned(own[0])
         is_free = config.inplace_buffers and is_dying and wrapper.can_reuse(own[0])
         if is_alone and lies_as_the_output and is_free and not _is_annotated(graph):
             return own[0] if can_match_buffer_size(own[0], self) else None

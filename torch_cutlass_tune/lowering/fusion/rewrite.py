@@ -100,7 +100,7 @@ def _in_memory(box: Any, traced: Layout) -> Any:
 
 def _as_lowered(node: Any, traced: Layout) -> Layout:
     strides = describe.strides_of(node)
-    return Layout(traced.shape, strides, traced.dtype, not ir.is_unaligned(node))
+    return Layout(traced.shape, strides, traced.dtype, describe.is_aligned(node))
 
 
 def _copied(node: Any, traced: Layout) -> Any:

@@ -1,0 +1,59 @@
+"""Times launches in the user's process, where no CUDA graph may be captured.
+
+A sample's launches are queued behind a gate, so the GPU runs them without waiting for the host, as
+it would a graph's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..kernels.family import LaunchError
+from .timer import Inputs, Span, Timer, stamp
+
+MAX_LAUNCHES = 64
+"""In a sample. The driver queues about a thousand kernels, and one call may launch several."""
+
+_MIN_LAUNCHES = 3
+_TRIES = 2
+
+
+class QueueTimer(Timer[Inputs]):
+    def __init__(self, sets: Sequence[Inputs], launches: int, device: torch.device) -> None:
+        from .gate import Gate  # needs cuda-bindings, which ranking does not
+
+        super().__init__(sets, min(launches, MAX_LAUNCHES), device)
+        self._turn = 0
+        self._results: list[object] = [None] * len(sets)  # kept, so that outputs rotate too
+        try:
+            self._gate = Gate(device)
+        except LaunchError:
+            self.includes_host = True
+
+    def prepare(self, bind: Callable[[Inputs], Callable[[], object]], *, spaced: bool) -> Any:
+        with self._on_side_stream():
+            return self._warmed_up(bind), spaced
+
+    def _run(self, sample: Any) -> Span:
+        """A sample that the host could not queue in time is taken again, and then made shorter."""
+        while not self.includes_host:
+            for _ in range(_TRIES):
+                with self._gate.closed():
+                    span = self._launch(*sample)
+                    if not span.start.query():
+                        return span
+            self.includes_host = self._launches <= _MIN_LAUNCHES
+            self._launches = max(_MIN_LAUNCHES, self._launches // 2)
+        return self._launch(*sample)
+
+    def _launch(self, calls: Sequence[Callable[[], object]], spaced: bool) -> Span:
+        start = stamp()
+        for _ in range(self._launches):
+            self._turn = (self._turn + 1) % len(calls)
+            self._results[self._turn] = calls[self._turn]()
+            if spaced:
+                self._spacer.add_(1)
+        return Span(start, stamp(), self._launches)
