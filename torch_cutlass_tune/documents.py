@@ -1,17 +1,23 @@
-"""The versioned JSON files that users keep and pass around: records and exports."""
+"""Reads users' files as text, and the versioned JSON that they pass around: records and exports."""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from .files import write_atomically
 
 _PREFIX = "cutlass-tune "
 _USES = {"record": "cutlass-tune tune", "export": "cutlass-tune import"}
+# With more to choose from, a table of 20 bytes passes for Chinese. Latin-1 takes any bytes, so
+# labels in another code page are garbled, but the sizes beside them are read.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 class FileError(ValueError):
@@ -23,6 +29,26 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def decode(content: bytes, origin: object) -> str:
+    """The text of any file that a user gives us: a table, a record, an export or a preset."""
+    # Digits and base64 resemble no language, so the text's looks get no say: one character is
+    # sampled, and no encoding is rejected for it. Valid UTF-8 is then always read as UTF-8.
+    match = charset_normalizer.from_bytes(
+        content,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=_ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise FileError(
+            f"{origin} holds NUL bytes: it is damaged, is not text, or is UTF-16 without a "
+            "byte-order mark. Save it as UTF-8"
+        )
+    return text
 
 
 @dataclass(frozen=True)
@@ -37,8 +63,9 @@ class Kind:
     def loads(self, content: bytes, origin: object) -> dict[str, Any]:
         """Its fields, of which only the kind and the format have been checked."""
         is_not = f"{origin} is not a cutlass-tune {self.name}"
+        text = decode(content, origin)
         try:
-            fields = json.loads(content)
+            fields = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise FileError(f"{is_not}, or is damaged: it is not JSON ({error})") from None
         kind = fields.get("kind") if isinstance(fields, dict) else None

@@ -176,11 +176,18 @@ def test_a_directory_is_refused(tmp_path):
         tune.preset(tmp_path)
 
 
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_file_changes_its_base(written, encoding, end):
     lines = ["format = 1", 'base = "ci"  # é', f'{CAP} = "None"', f"{SWIZZLES} = [1, 4]", ""]
     path = written(end.join(lines).encode(encoding))
     assert presets.load(path) == presets.load("ci") | {CAP: None, SWIZZLES: [1, 4]}
+
+
+@pytest.mark.parametrize("name", ["é", "€", "модель", "显卡", "coding=cp1252 Größe"])
+def test_a_short_file_in_utf_8_keeps_its_letters(name, written):
+    path = written(f'{CACHE_DIR} = "/{name}"'.encode())
+    assert presets.load(path)[CACHE_DIR] == f"/{name}"
 
 
 def test_a_file_without_a_base_starts_from_the_defaults(written):
@@ -215,7 +222,7 @@ def test_a_cache_directory_is_relative_to_the_file(written, tmp_path):
         (f"{ENABLED} = true", f"{ENABLED} cannot be part of a preset"),
         (f'{RECORD_FILE} = "x"', f"{RECORD_FILE} cannot be part of a preset"),
         (f"\n{CAP} = None", "not valid TOML: Invalid value (at line 2"),
-        (f"{LEVEL} = 1".encode("utf-16"), "not UTF-8"),
+        (f"{LEVEL} = 1".encode("utf-16-le"), "without a byte-order mark"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_name_and_the_cause(written, content, cause):

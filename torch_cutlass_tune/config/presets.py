@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from torch.utils._config_module import ContextDecorator
 
+from ..documents import decode
 from . import entries
 from .schema import ALWAYS, BACKENDS, CACHE_DIR, ENABLED, RECORD_FILE, SETTINGS
 
@@ -70,11 +71,11 @@ def _find(name_or_path: object) -> Path:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(
+            decode(path.read_bytes(), "it").replace("\r\n", "\n").replace("\r", "\n")
+        )
     except OSError as error:
         raise ValueError(f"it cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         spelling = 'Values are written as in 8, true, "always", [1, 2] and "none"'
         raise ValueError(f"it is not valid TOML: {error}. {spelling}") from None
