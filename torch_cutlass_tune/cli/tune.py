@@ -14,7 +14,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from .. import config, devices, peers, record
 from ..config import job
-from ..documents import read_bytes
+from ..documents import decode, read_bytes
 from ..files import why_unwritable
 from ..offline import shapes
 from ..offline.tasks import Task
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ..offline.batch import Result
 
 _INTERRUPTED = 130
-_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*(["}]|$)')  # and not a title in braces
+_JSON_OBJECT = re.compile(r'\s*\{\s*(["}]|$)')  # and not a title in braces
 
 
 def tune(
@@ -94,10 +94,12 @@ def _read(
     path: Path, dtype: str, bias: bool, backends: str | None
 ) -> list[record.Item] | list[shapes.Shape]:
     content = read_bytes(path)
-    if not _JSON_OBJECT.match(content):
+    if shapes.is_workbook(content) or not _JSON_OBJECT.match(decode(content, path)):
         table = shapes.read(content, path, dtype, bias)
         if table.ignored_columns:
             say(f"{path}: these columns are ignored: {', '.join(table.ignored_columns)}", err=True)
+        for note in table.notes:
+            say(note, err=True)
         return table.shapes
     if not (items := record.loads(content, path)):
         fail(

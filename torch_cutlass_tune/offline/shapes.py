@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import csv
 import io
-import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..bench.workloads import OPS, Case
-from ..documents import FileError
+from ..documents import FileError, decode
+from . import misreadings
+from .misreadings import Row
 
 MAX_SIZE = 2**24
 MAX_ELEMENTS = 2**33
@@ -23,6 +25,7 @@ _SWITCH = {
     **dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True),
     **dict.fromkeys(("0", "0.0", "false", "no", "n"), False),
 }
+_NUMBER = re.compile(r"[-+]?\d[\d\s,._'\u2019E+]*")
 _MOST_FAULTS = 10
 
 
@@ -66,39 +69,76 @@ class Shape:
 class Table:
     shapes: list[Shape]
     ignored_columns: list[str]
+    notes: list[str]
+    """On lines that may have been meant otherwise."""
+
+
+def is_workbook(content: bytes) -> bool:
+    return content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
 
 
 def read(content: bytes, origin: object, dtype: str = "bfloat16", bias: bool = False) -> Table:
     """``dtype`` and ``bias`` are for the rows that do not say. Any bad row is a ``FileError``."""
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    if is_workbook(content):
         raise FileError(f"{origin} is a workbook or an archive: save the sheet as CSV")
-    text = content.decode(json.detect_encoding(content), "replace")  # by its byte-order mark
-    lines = io.StringIO(text, newline=None).readlines()
-    start, (delimiter, header) = _find_header(lines, origin)
-    columns = [_COLUMNS.get(name) for name in header]
+    lines = io.StringIO(decode(content, origin), newline=None).readlines()
+    start, header = _find_header(lines, origin)
+    columns = header.columns
     if twice := [name for name in filter(None, columns) if columns.count(name) > 1]:
         raise FileError(f"{origin}, line {start}: there are two columns for {twice[0]}")
 
-    shapes, faults, line = [], [], start + 1
-    rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    default = Shape(1, 1, 1, dtype=dtype, bias=bias)
-    try:
-        for cells in rows:
-            try:
-                if not _is_remark(cells) and _names(cells) != header:
-                    shapes.append(_shape(columns, cells, delimiter, default))
-            except ValueError as error:
-                faults.append(f"{origin}, line {line}: {error}")
-            if len(shapes) + len(faults) > MAX_ROWS:
-                raise FileError(f"{origin} has more than {MAX_ROWS} rows")
-            line = start + rows.line_num + 1
-    except csv.Error as error:
-        faults.append(f"{origin}, line {line}: a quotation mark is out of place ({error})")
-    if more := len(faults[_MOST_FAULTS:]):
-        faults[_MOST_FAULTS:] = [f"and {more} more bad rows"]
+    rows: list[Row] = []
+    faults: dict[int, str] = {}
+    notes: dict[int, str] = {}
+    for row in _rows(lines, start, header.delimiter, faults):
+        if note := header.doubt_about_hash(row):
+            notes[row.line] = note
+        if misreadings.is_total(row, columns):
+            notes[row.line] = "a row of totals is no shape, and is skipped"
+        elif not header.is_comment(row) and _names(row.cells) != header.names:
+            rows.append(row)
+        if len(rows) > MAX_ROWS:
+            raise FileError(f"{origin} has more than {MAX_ROWS} rows")
+
+    shapes, default = [], Shape(1, 1, 1, dtype=dtype, bias=bias)
+    for row in rows:
+        try:
+            shapes.append(_shape(columns, row.cells, header.delimiter, default))
+        except ValueError as error:
+            faults[row.line] = str(error)
+    if header.delimiter == ",":
+        for row, cause in misreadings.split_numbers(rows, header.names, columns):
+            faults[row.line] = "; ".join(filter(None, [faults.get(row.line), cause]))
+    if rows and (cut := misreadings.cut_end(rows, columns)):
+        is_likely, sign = cut
+        (faults if is_likely else notes).setdefault(rows[-1].line, sign)
     if faults or not shapes:
-        raise FileError("\n".join(faults) or f"{origin} has no row below its header")
-    return Table(shapes, [name for name in header if name and name not in _COLUMNS])
+        raise FileError(
+            "\n".join(_by_line(faults, origin, "bad rows"))
+            or f"{origin} has no row below its header"
+        )
+    ignored = [name for name in header.names if name and name not in _COLUMNS]
+    return Table(shapes, ignored, _by_line(notes, origin, "such lines"))
+
+
+def _rows(lines: list[str], start: int, delimiter: str, faults: dict[int, str]) -> Iterator[Row]:
+    """Those below line ``start``. A stray quotation mark ends them, and is added to ``faults``."""
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    done = start
+    try:
+        for cells in reader:
+            end = start + reader.line_num
+            yield Row(done + 1, cells, "".join(lines[done:end]))
+            done = end
+    except csv.Error as error:
+        faults[done + 1] = f"a quotation mark is out of place ({error})"
+
+
+def _by_line(messages: dict[int, str], origin: object, what: str) -> list[str]:
+    found = [f"{origin}, line {line}: {messages[line]}" for line in sorted(messages)]
+    if more := len(found[_MOST_FAULTS:]):
+        found[_MOST_FAULTS:] = [f"and {more} more {what}"]
+    return found
 
 
 class _Header(NamedTuple):
@@ -111,6 +151,11 @@ class _Header(NamedTuple):
         return next((header for header in headers if {*"mnk"} <= {*header.names}), None)
 
     @property
+    def columns(self) -> list[str | None]:
+        """What each column holds, or ``None`` for one that is ignored."""
+        return [_COLUMNS.get(name) for name in self.names]
+
+    @property
     def is_captioned(self) -> bool:
         """As in "Shapes: b, m, n, k"."""
         return ":" in self.names[0]
@@ -119,13 +164,37 @@ class _Header(NamedTuple):
         row = dict(zip(self.names, _cells(line, self.delimiter), strict=False))
         return all(re.search(r"\d", row.get(name, "")) for name in "mnk")
 
+    def is_comment(self, row: Row) -> bool:
+        """Or blank. A label may start with ``#`` too, but not with ``#`` and a space."""
+        if not _is_remark(row.cells):
+            return False
+        return not self._hash_label(row) or bool(re.match(r"\s*#+\s", row.text))
+
+    def doubt_about_hash(self, row: Row) -> str | None:
+        """``#1 qkv`` is a label, but ``#qkv`` and ``# qkv`` may be labels or rows switched off."""
+        label = self._hash_label(row) if _is_remark(row.cells) else None
+        if label is None or re.match(r"#\d", label):
+            return None
+        if self.is_comment(row):
+            return f"{label[:40]!r} starts a comment: to have this row read, remove the #"
+        return f"{label[:40]!r} is read as a label: to skip this row, put a space after the #"
+
+    def _hash_label(self, row: Row) -> str | None:
+        """A remark's first text, if it is in an ignored column and the row has sizes."""
+        cells = [row.cell(place) for place in range(len(self.names))]
+        label = next(filter(None, cells), None)
+        if label is None or self.columns[cells.index(label)] is not None:
+            return None
+        sizes = [_NUMBER.fullmatch(cells[self.names.index(name)]) for name in "mnk"]
+        return label if all(sizes) or (any(sizes) and re.match(r"#\d", label)) else None
+
 
 def _find_header(lines: list[str], origin: object) -> tuple[int, _Header]:
     """With its line number. What is above it is a title, which may name the columns too."""
     start, found = 0, None
     for number, line in enumerate(lines[:MAX_ROWS], 1):
         header = _Header.of(line)
-        if found and _is_remark(_cells(line, found.delimiter)):
+        if found and found.is_comment(Row(number, _cells(line, found.delimiter), line)):
             if not found.is_captioned or not header or header.is_captioned:
                 continue
         elif found and (found.fits(line) or header == found):
