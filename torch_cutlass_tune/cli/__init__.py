@@ -1,7 +1,11 @@
 """The ``cutlass-tune`` command: thin wrappers over the functions that torch.compile uses."""
 
+import io
+import sys
+
 import typer
 
+from ..config import spelling
 from . import bench, build, cache, candidates, doctor, report, run, transfer, tune
 
 app = typer.Typer(
@@ -11,6 +15,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+@app.callback()
+def _before_any_command() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a path or a name may not fit its encoding
+            stream.reconfigure(errors="backslashreplace")
+    spelling.warn_of_misspelt_variables()
+
+
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(tune.tune)
 app.command()(transfer.export)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from .. import offline, record
-from ..config import job, presets
+from ..config import job, presets, spelling
 from ..config.schema import ALWAYS, ENABLED, RECORD_FILE, SETTINGS
 from ..files import absolute
 from . import arguments
@@ -42,6 +42,8 @@ def run(
         arguments.settings()
     if preset is not None:  # paths are absolute, since the script may change its directory
         variables[presets.VARIABLE] = preset if preset in presets.NAMES else str(absolute(preset))
+    if misspelt := spelling.misspelt_variables():
+        variables[spelling.ALREADY_NAMED] = " ".join(misspelt)
     if always:
         variables[SETTINGS[ALWAYS].variable] = "1"
     if record_file is not None:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..journal import warn_once
-from . import entries, presets
+from . import entries, presets, spelling
 from .schema import ALWAYS, ENABLED, SETTINGS
 
 cutlass_max_profiling_configs: int | None
@@ -43,6 +43,7 @@ def patch(*args: Any, **changes: Any) -> Any:
 def _enable(always: bool | None) -> None:
     if always is not None:
         SETTINGS[ALWAYS].check(always, "always")
+    spelling.warn_of_misspelt_variables()  # first, since a later check may raise
     presets.check_environment()
     for setting in SETTINGS.values():
         setting.check(getattr(entries.inductor, setting.name))
@@ -97,4 +98,5 @@ def _no_such_setting(name: str) -> AttributeError:
     return AttributeError(f"there is no setting {name!r}; the settings are {', '.join(SETTINGS)}")
 
 
+_call_when_enabled(spelling.warn_of_misspelt_variables)
 sys.modules[__name__].__class__ = _Forwarding
