@@ -91,7 +91,7 @@ def test_level_0_runs_an_import_with_no_build_and_no_timing(toolchain, model, ex
     assert (tune.stats().builds, tune.stats().timings) == (0, 0)
 
 
-def test_without_binaries_only_the_same_toolchain_may_build_them(model, exported, elsewhere):
+def test_without_binaries_a_compiler_is_needed(model, exported, elsewhere):
     with elsewhere() as directory:
         invoke("import", exported, "--no-binaries")
         assert not list(directory.glob("binaries/*"))
@@ -101,9 +101,9 @@ def test_without_binaries_only_the_same_toolchain_may_build_them(model, exported
         for path in directory.glob("binaries/*"):
             path.unlink()
     with elsewhere(replace(find_toolchain(), version="nvrtc 99")):
-        assert (
-            "not served without the binaries" in invoke("import", exported, "--no-binaries").stdout
-        )
+        assert "level 0 builds and checks" in invoke("import", exported, "--no-binaries").stdout
+    with elsewhere("no NVRTC"):
+        assert "not served without a comp" in invoke("import", exported, "--no-binaries").stdout
         assert model(cutlass_tune_level=0) == []
 
 
@@ -150,10 +150,6 @@ def test_an_import_names_the_decisions_that_compete_with_it_or_removes_them(
     assert model(cutlass_max_profiling_configs=3) == []
     assert "1 other decision for these problems: kept" in invoke("import", exported).stdout
     assert model(**LEVEL_0) == []
-    outdated = exported.with_name("outdated.json")
-    outdated.write_text(exported.read_text())
-    edited(outdated, lambda f: f["decisions"][0]["conditions"].update(kernels="earlier"))
-    assert "removed" not in invoke("import", outdated, "--replace").stdout
     assert (
         "1 other decision for these problems: removed"
         in invoke("import", exported, "--replace").stdout
@@ -292,12 +288,12 @@ def test_pruning_keeps_what_can_be_served_and_what_is_not_ours(model, exported, 
         (foreign := directory / "binaries" / "notes.json").write_text("mine")
         (later := kept.with_name(f"{'1' * 32}.json")).write_text('{"format": 99}')
 
-        assert data("cache", "prune", "--dry-run")["decisions"] == 2
+        assert data("cache", "prune", "--other-releases", "--dry-run")["decisions"] == 2
         assert len(store.files(directory)) == 4
-        assert data("cache", "prune")["binaries"] == 0
+        assert data("cache", "prune", "--other-releases", "--binaries")["binaries"] == 0
         assert set(store.files(directory)) == {kept, later}
         later.unlink()
-        assert data("cache", "prune", "--older-than", 1)["binaries"] == 1
+        assert data("cache", "prune", "--binaries")["binaries"] == 1
         assert not unused.exists()
         assert model(**LEVEL_0) == model.launched
         assert tune.stats().builds == 0

@@ -23,7 +23,7 @@ def test_the_table_fits_and_loses_no_word_or_digit(width):
 
 def test_only_the_words_in_use_are_explained():
     assert "outdated" not in table.render(summarise([entry_of()]), 80)
-    assert "no longer served" in table.render(summarise([entry_of(kernels="older")]), 80)
+    assert "another release" in table.render(summarise([entry_of(kernels="older")]), 80)
 
 
 def test_text_from_a_file_is_neither_markup_nor_an_escape_sequence():

@@ -6,19 +6,16 @@ import contextlib
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from .. import store
 from ..config import presets
 from ..config.schema import CAP, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
 from ..config.snapshot import current_settings
 from ..problem import REFERENCE_GPUS, Gpu
 from ..report.text import printable
 from ..settings import Search, Settings
-from ..store.bundle import Bundle
 
 Arch = Annotated[str, typer.Option(help=f"The GPU architecture: {', '.join(REFERENCE_GPUS)}.")]
 Dtype = Annotated[str, typer.Option(help="bf16 or fp16.")]
@@ -106,12 +103,6 @@ def settings() -> Settings:
     """The settings that the environment gives."""
     with plain_errors():
         return current_settings()
-
-
-def stored_entries(export: Path | None) -> list[store.Entry]:
-    """The decisions in an export, or else those in the cache."""
-    with plain_errors():
-        return Bundle.read(export).entries if export else store.all_entries(settings().cache_dir)
 
 
 def search(cap: int | None, swizzles: str | None, families: str | None) -> Search:

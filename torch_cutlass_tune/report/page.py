@@ -8,6 +8,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
+from ..offline.inventory import LeftOut
 from . import namesakes, plots, words
 from .charts import Chart, to_svg
 from .summary import Row, by_gpu
@@ -17,7 +18,7 @@ _LISTED = 12  # candidates or failures of one decision; level 4 times hundreds
 _LONGEST = 1000  # characters of any one text
 
 
-def render(rows: Sequence[Row]) -> str:
+def render(rows: Sequence[Row], left_out: Sequence[LeftOut] = ()) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         finalize=_shown,
@@ -28,7 +29,12 @@ def render(rows: Sequence[Row]) -> str:
     environment.filters["svg"] = _svg
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return environment.from_string(source).render(
-        groups=by_gpu(rows), words=words, plots=plots, namesakes=namesakes, listed=_LISTED
+        groups=by_gpu(rows),
+        words=words,
+        plots=plots,
+        namesakes=namesakes,
+        listed=_LISTED,
+        left_out=words.left_out(left_out),
     )
 
 

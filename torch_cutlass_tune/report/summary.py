@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..decision import Finalist
+from ..offline.inventory import LeftOut
 from ..search.verdict import fastest, without_graphs
 from ..store import Entry
 from ..store.bundle import is_current
@@ -27,7 +28,7 @@ class Row:
     entry: Entry
     distinctions: tuple[str, ...]
     outdated: bool
-    """Whether it is from another release of the kernels, and so is never served."""
+    """Whether it was timed with another release's kernels."""
     winner: Finalist
     library: Finalist | None
     tuning_seconds: float | None
@@ -59,7 +60,7 @@ class Row:
 
 
 def summarise(entries: Iterable[Entry]) -> list[Row]:
-    """By GPU, then by problem. Those that are no longer served come last."""
+    """By GPU, then by problem. Those of another release come last."""
     ordered = sorted(entries, key=_order)
     return [
         _row(number, entry, phrases)
@@ -74,8 +75,9 @@ def by_gpu(rows: Sequence[Row]) -> list[list[Row]]:
     return [list(group) for _, group in groups]
 
 
-def to_json(rows: Sequence[Row]) -> str:
-    text = json.dumps({"format": FORMAT, "decisions": [_fields(row) for row in rows]})
+def to_json(rows: Sequence[Row], left_out: Sequence[LeftOut] = ()) -> str:
+    fields = {"format": FORMAT, "decisions": [_fields(row) for row in rows]}
+    text = json.dumps(fields | ({"left_out": list(map(asdict, left_out))} if left_out else {}))
     # JSON has no infinity, which a time limit or an alpha may be.
     return json.dumps(json.loads(text, parse_constant=str), indent=1)
 

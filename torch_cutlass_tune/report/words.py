@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from ..offline.inventory import LeftOut
 from .summary import Row
-from .text import clipped
+from .text import clipped, printable
 
 NOTHING = "No decisions are stored. Tune a model first, or import an export."
 
@@ -80,9 +81,8 @@ def totals(rows: Sequence[Row]) -> str:
 def footnotes(rows: Sequence[Row]) -> list[str]:
     """Explains only the words that these rows use."""
     applies = {
-        f"{OUTDATED}: from another release of the kernels, and no longer served.": any(
-            row.outdated for row in rows
-        ),
+        f"{OUTDATED}: timed with another release's kernels. Level 0 serves its winner if this "
+        "release still offers it.": any(row.outdated for row in rows),
         f"{UNKNOWN} speedup: ATen was not in the contest.": any(
             row.library is None for row in rows
         ),
@@ -102,6 +102,13 @@ def why_no_swizzle_effects(rows: Sequence[Row]) -> str:
     if len(timed) == 1:
         return f"Only swizzle {timed.pop()} was timed"
     return "No kernel was timed with more than one swizzle"
+
+
+def left_out(files: Sequence[LeftOut], fate: str = "left out") -> list[str]:
+    """A line that counts them, and one for each."""
+    kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(f.kind for f in files).items())
+    named = [f"{printable(f.file)}: {f.kind}: {clipped(f.cause, _LINE)}" for f in files]
+    return [f"{counted(len(files), 'decision')} {fate} ({kinds})", *named] if files else []
 
 
 def counted(count: int, noun: str) -> str:
