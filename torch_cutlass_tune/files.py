@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import secrets
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
+from . import permissions
 from .journal import warn_once
 
 PARTIAL = ".partial"
@@ -26,21 +30,24 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
-    """A reader sees the old file or the new one. ``mode`` is narrowed by the umask."""
-    partial = path.with_name(f"{secrets.token_hex(8)}{PARTIAL}")
-    try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    """A reader sees the old file or the new one, and both have the same permissions.
+
+    ``mode``, narrowed by the umask, is for a file that is not there yet.
+    """
+    replaces = path.exists()
+    with _replacing(path, 0o600 if replaces else mode) as file:
+        if replaces:
+            permissions.copy(path, Path(file.name))
+        file.write(content)
 
 
 def write_to_cache(cache_dir: Path, path: Path, content: bytes) -> bool:
     """Whether it was written. A cache that cannot be written costs only a warning."""
+    mode = permissions.directory_mode(cache_dir)
     try:
-        make_private_directory(path.parent)
-        write_atomically(path, content, 0o600)
+        permissions.make_directory(path.parent, mode)
+        with _replacing(path, permissions.file_mode(mode)) as file:
+            file.write(content)
     except OSError as error:
         warn_once(
             f"cannot write to {cache_dir} ({error.strerror}), so the next process will repeat "
@@ -60,8 +67,13 @@ def why_unwritable(cache_dir: Path) -> str | None:
         return f"cannot write to {cache_dir} ({error.strerror}): {_REMEDY}"
 
 
-def make_private_directory(path: Path) -> None:
-    # The cache holds code that gets loaded. mkdir(parents=True) would leave the parents open.
-    if not path.is_dir():
-        make_private_directory(path.parent)
-        path.mkdir(mode=0o700, exist_ok=True)
+@contextlib.contextmanager
+def _replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of ``path`` if the block ends well."""
+    partial = path.with_name(f"{secrets.token_hex(8)}{PARTIAL}")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

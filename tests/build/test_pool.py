@@ -67,10 +67,10 @@ def test_a_file_cut_short_is_built_again(source, settings, suffix):
     assert tune.stats().builds == 2
 
 
-def test_the_cache_is_private(source, settings):
+def test_only_its_owner_can_write_to_the_cache(source, settings):
     pool.build(source, settings).result()
     for path in (settings.cache_dir, *settings.cache_dir.rglob("*")):
-        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        assert not path.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def test_a_cache_that_cannot_be_written_is_one_warning(source, settings, caplog):

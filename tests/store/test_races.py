@@ -106,16 +106,16 @@ def test_a_directory_that_takes_nothing_still_serves_and_warns(cache, code, monk
     tuned(cache)
     refusal = Mock(side_effect=OSError(code, os.strerror(code)))
     monkeypatch.setattr(files, "open", refusal, raising=False)
-    monkeypatch.setattr("filelock.FileLock.acquire", refusal)
+    monkeypatch.setattr("fcntl.flock", refusal)
     assert [tuned(cache, cap=cap).source for cap in (4, 2, 2)] == ["stored", "tuned", "tuned"]
     assert caplog.text.count(os.strerror(code)) == 1
 
 
-def test_all_that_is_stored_is_private_whatever_the_umask(cache):
+def test_others_can_write_to_nothing_whatever_the_umask(cache):
     before = os.umask(0)
     try:
         tuned(cache)
     finally:
         os.umask(before)
     for path in (cache.parent, *cache.parent.rglob("*")):
-        assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        assert not path.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from ..decision import SWIZZLES
 from ..kernels import FAMILIES
 from ..levels import LEVELS
+from ..permissions import DEFAULT_CACHE_DIR
 from ..settings import OnMiss, Search, Settings
 
 ENABLED = "cutlass_tune_enabled"
@@ -135,11 +136,6 @@ def _seconds(name: str) -> Setting:
     )
 
 
-def _user_cache_dir() -> str:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(base, "torch_cutlass_tune")
-
-
 SETTINGS = {
     setting.name: setting
     for setting in (
@@ -213,7 +209,7 @@ SETTINGS = {
             lambda text: None if text.lower() == "none" else text,
         ),
         Setting(ENABLED, False, "True or False", lambda value: type(value) is bool, _parse_switch),
-        Setting(CACHE_DIR, _user_cache_dir(), "the path of a directory", _is_path, str),
+        Setting(CACHE_DIR, str(DEFAULT_CACHE_DIR), "the path of a directory", _is_path, str),
     )
 }
 
