@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import functools
 import hashlib
 import json
-import os
 import re
 from dataclasses import asdict
 from pathlib import Path
 
+from .. import unreadable
 from ..files import digest, write_to_cache
-from ..journal import warn_once
-from . import nvcc, nvrtc
+from . import listing, nvcc, nvrtc
 from .nvcc_toolchain import Nvcc, fits_driver
 from .source import Binary, Compiler, Source
 from .toolchain import Toolchain
@@ -22,6 +23,7 @@ NAME = re.compile(
 )
 
 _FORMAT = 1
+_DAMAGE = (ValueError, KeyError, TypeError)
 _SUFFIXES: dict[Compiler, str] = {"nvrtc": ".cubin", "nvcc": ".so"}
 
 
@@ -49,9 +51,10 @@ def built_elsewhere(
     """
     if among is None and source.compiler != "nvcc":
         return None
-    key = source_key(source)
-    for name in reversed(names(cache_dir, source.compiler)):
-        found = name.startswith(key) and NAME.fullmatch(name)
+    key, present = source_key(source), _listing(cache_dir)
+    first, end = (bisect.bisect(present, bound) for bound in (key, f"{key}~"))
+    for name in reversed(present[first:end]):
+        found = name.endswith(_SUFFIXES[source.compiler]) and NAME.fullmatch(name)
         if found and (among is None or found["mark"] in among) and fits_driver(int(found["major"])):
             path = directory(cache_dir) / name
             if binary := load(path):
@@ -60,43 +63,37 @@ def built_elsewhere(
 
 
 def names(cache_dir: Path, compiler: Compiler) -> list[str]:
-    try:
-        present = os.listdir(directory(cache_dir))
-        return sorted(name for name in present if name.endswith(_SUFFIXES[compiler]))
-    except PermissionError:
-        warn_once(
-            f"{cache_dir} cannot be read: fill it as the user who runs the model, or chown it"
-        )
-    except OSError:
-        pass
-    return []
+    return [name for name in _listing(cache_dir) if name.endswith(_SUFFIXES[compiler])]
+
+
+def _listing(cache_dir: Path) -> tuple[str, ...]:
+    with unreadable.as_miss(cache_dir):
+        return listing.names_in(directory(cache_dir))
+    return ()
 
 
 def load(path: Path) -> Binary | None:
-    """The binary at ``path``, unless it is missing or damaged."""
-    try:
+    """The binary at ``path``, unless it is missing, unreadable or damaged."""
+    with unreadable.as_miss(path.parent.parent), contextlib.suppress(*_DAMAGE):
         code = path.read_bytes()
         entry = json.loads(path.with_suffix(".json").read_bytes())
-        if entry["sha256"] != hashlib.sha256(code).hexdigest():
-            return None
-        return Binary(code, **entry["report"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+        if entry["sha256"] == hashlib.sha256(code).hexdigest():
+            return Binary(code, **entry["report"])
+    return None
 
 
 def save(path: Path, symbol: str, binary: Binary) -> None:
     report = asdict(binary)
     checksum = hashlib.sha256(report.pop("code")).hexdigest()
-    write_to_cache(path.parent.parent, path, binary.code)
-    _save_entry(path, symbol, sha256=checksum, report=report)
+    if write_to_cache(path.parent.parent, path, binary.code):
+        _save_entry(path, symbol, sha256=checksum, report=report)
 
 
 def rejection(path: Path) -> str | None:
     """Why an earlier build of the binary at ``path`` was rejected, if it was."""
-    try:
+    with unreadable.as_miss(path.parent.parent), contextlib.suppress(*_DAMAGE):
         return str(json.loads(path.with_suffix(".json").read_bytes())["rejected"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    return None
 
 
 def save_rejection(path: Path, source: Source, reason: str) -> None:

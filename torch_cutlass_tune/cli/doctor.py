@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 import typer
 
-from .. import devices, generator
+from .. import devices, generator, store
 from ..build import cache, machine, nvcc, pool
 from ..build.nvcc_toolchain import driver_release, find_nvcc
 from ..build.packages import cutlass_headers
@@ -104,15 +104,17 @@ def _nvcc(gpu: Gpu | str) -> Finding:
 
 def _cache(settings: Settings) -> Finding:
     directory = settings.cache_dir
-    if fault := why_unwritable(directory):
+    if fault := store.why_unreadable(directory):
         return False, fault
     kernels = sum(path.suffix in (".cubin", ".so") for path in directory.glob("binaries/*"))
     decisions = len(list(directory.glob("decisions/*/*.json")))
     rejected = sum(cache.rejection(path) is not None for path in directory.glob("binaries/*.json"))
-    return (
-        True,
-        f"{directory}, with {kernels} kernels, {rejected} rejected, and {decisions} decisions",
-    )
+    text = f"{directory}, with {kernels} kernels, {rejected} rejected, and {decisions} decisions"
+    if (fault := why_unwritable(directory)) is None:
+        return True, text
+    if kernels or decisions:
+        return True, f"{text}; it is read-only, so these are used and nothing new is kept"
+    return False, fault
 
 
 def _verdicts(gpu: Gpu | str, settings: Settings) -> Iterator[str]:

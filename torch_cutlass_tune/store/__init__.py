@@ -8,9 +8,9 @@ import json
 import os
 from pathlib import Path
 
-from .. import locks
+from .. import locks, unreadable
 from ..files import digest, write_to_cache
-from .entry import FORMAT, Conditions, Entry, Key, read
+from .entry import FORMAT, Conditions, Entry, Key, parse, read
 
 __all__ = ["FORMAT", "Conditions", "Entry", "Key", "read"]
 
@@ -18,7 +18,7 @@ _RECENT = 256  # keys; reading a whole store that has grown for years would take
 
 
 def load(cache_dir: Path, key: Key, conditions: Conditions) -> Entry | None:
-    entry = read(path_of(cache_dir, key.name, conditions.name))
+    entry = _read(cache_dir, path_of(cache_dir, key.name, conditions.name))
     return entry if entry and (entry.key, entry.conditions) == (key, conditions) else None
 
 
@@ -36,25 +36,39 @@ def path_of(cache_dir: Path, key_name: str, conditions_name: str) -> Path:
 
 def entries(cache_dir: Path, key: Key) -> list[Entry]:
     """Those for one key, under any conditions."""
-    found = (read(path) for path, _ in _listing(cache_dir / "decisions" / key.name, ".json"))
+    listed = _listing(cache_dir, cache_dir / "decisions" / key.name, ".json")
+    found = (_read(cache_dir, path) for path, _ in listed)
     return [entry for entry in found if entry is not None and entry.key == key]
 
 
 def recent_entries(cache_dir: Path) -> list[Entry]:
     """Those of the keys that were written last."""
-    directories = sorted(_listing(cache_dir / "decisions", ""), key=lambda item: -item[1])
-    recent = (file for path, _ in directories[:_RECENT] for file in _listing(path, ".json"))
-    return [entry for file in recent if (entry := _read_once(*file)) is not None]
+    directories = sorted(_listing(cache_dir, cache_dir / "decisions"), key=lambda item: -item[1])
+    recent = (f for path, _ in directories[:_RECENT] for f in _listing(cache_dir, path, ".json"))
+    return [entry for file in recent if (entry := _read_once(cache_dir, *file)) is not None]
 
 
 def files(cache_dir: Path) -> list[Path]:
     """One for each entry, readable or not."""
-    directories = _listing(cache_dir / "decisions", "")
-    return [file for path, _ in directories for file, _ in _listing(path, ".json")]
+    directories = _listing(cache_dir, cache_dir / "decisions")
+    return [file for path, _ in directories for file, _ in _listing(cache_dir, path, ".json")]
 
 
 def all_entries(cache_dir: Path) -> list[Entry]:
-    return [entry for entry in map(read, files(cache_dir)) if entry is not None]
+    return [entry for path in files(cache_dir) if (entry := _read(cache_dir, path)) is not None]
+
+
+def why_unreadable(cache_dir: Path, key: Key | None = None) -> str | None:
+    """What in the cache cannot be read, with the cause and the remedy. What is absent is no fault.
+
+    Without a key it opens every decision and binary. With one it opens only the directories and
+    that key's decisions, which is quick enough for every miss.
+    """
+    parts = [cache_dir / "decisions", cache_dir / "binaries"]
+    files_in = parts if key is None else [cache_dir / "decisions" / key.name]
+    return unreadable.why(parts, with_contents=False) or unreadable.why(
+        files_in, with_contents=True
+    )
 
 
 def contents(cache_dir: Path) -> str:
@@ -67,17 +81,24 @@ def lock(cache_dir: Path, key: Key, patience_s: float) -> contextlib.AbstractCon
     return locks.one_of([cache_dir / "locks" / f"{key.name}.lock"], patience_s)
 
 
-def _listing(directory: Path, suffix: str) -> list[tuple[Path, int]]:
+def _listing(cache_dir: Path, directory: Path, suffix: str = "") -> list[tuple[Path, int]]:
     """The paths that end so, by name, and when each was changed."""
     found = []
-    with contextlib.suppress(OSError):
+    with unreadable.as_miss(cache_dir):
         for name in sorted(os.listdir(directory)):
-            with contextlib.suppress(OSError):
+            with unreadable.as_miss(cache_dir):
                 if name.endswith(suffix):
                     found.append((directory / name, (directory / name).stat().st_mtime_ns))
     return found
 
 
+def _read(cache_dir: Path, path: Path) -> Entry | None:
+    """As ``read``, with a warning if the file is there and cannot be opened."""
+    with unreadable.as_miss(cache_dir), contextlib.suppress(ValueError):
+        return parse(path.read_bytes())
+    return None
+
+
 @functools.lru_cache(maxsize=4 * _RECENT)
-def _read_once(path: Path, changed: int) -> Entry | None:
-    return read(path)
+def _read_once(cache_dir: Path, path: Path, changed: int) -> Entry | None:
+    return _read(cache_dir, path)
