@@ -58,6 +58,7 @@ def test_a_rejection_is_remembered_until_the_source_or_the_toolchain_changes(rea
         fails("nvcc error   : 'cicc' died due to signal 9 (Kill signal)"),
         fails("kernel.cu(1): error: out of memory"),
         fails("kernel.cu:1:1: fatal error: error writing to x.ii: No space left on device"),
+        fails("kernel.cu:1:1: error: error writing to x.ii: File too large"),
         fails("<command-line>: fatal error: cuda_runtime.h: No such file or directory"),
         fails("ld: cannot find -lcudart_static", "collect2: error: ld returned 1 exit status"),
         fails("host_config.h:143:2: error: #error -- unsupported GNU version!"),

@@ -9,7 +9,13 @@ from __future__ import annotations
 import enum
 import threading
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TypeVar
+
+from .source import BuildError
+
+_T = TypeVar("_T")
 
 _KEPT_FREE = 4  # places that spare jobs leave to others, so a small machine runs none
 
@@ -20,6 +26,32 @@ class Urgency(enum.IntEnum):
     AWAITED = 2
     """By a search, which may give up."""
     NEEDED = 3
+
+
+def run_within(limit_s: float, job: Callable[[], _T], pending: Future[_T]) -> None:
+    """Gives ``pending`` the job's outcome, or a ``BuildError`` when the time is up.
+
+    A job that is stuck is left behind on its thread, so that it keeps no place in the queue.
+    """
+    outcome: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(None, run, "cutlass_tune_build", daemon=True).start()
+        error = outcome.exception(limit_s)
+    except TimeoutError:
+        error = BuildError(f"the build did not end within {limit_s} s")
+    except RuntimeError as refusal:
+        error = BuildError(f"the build could not start: {refusal}")
+    if error is None:
+        pending.set_result(outcome.result())
+    else:
+        pending.set_exception(error)
 
 
 @dataclass

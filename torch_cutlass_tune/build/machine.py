@@ -7,11 +7,14 @@ import functools
 import os
 import platform
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from .. import locks
+from .source import BuildError
 
 _CORE_PATIENCE_S = 120  # then a build starts anyway: a stopped process may hold the locks
+_SLOT_PATIENCE_S = 300  # likewise, if there is memory for it
 _ROOT = Path("/")
 # The limit and the use of memory, under cgroups 2 and 1.
 _CGROUP_FILES = (
@@ -58,10 +61,19 @@ def parallel_jobs(job_bytes: int) -> int:
     return max(1, min(cores(), free_memory() // job_bytes))
 
 
-def slot(cache_dir: Path, job_bytes: int) -> contextlib.AbstractContextManager[bool]:
-    """Waits for room for one more job."""
-    names = (f"{platform.node()}-{i}.lock" for i in range(parallel_jobs(job_bytes)))
-    return locks.one_of([cache_dir / "locks" / name for name in names])
+@contextlib.contextmanager
+def slot(cache_dir: Path, job_bytes: int) -> Iterator[None]:
+    """Waits for room for one more job. Raises ``BuildError`` if none comes."""
+    jobs = parallel_jobs(job_bytes)
+    paths = [cache_dir / "locks" / f"{platform.node()}-{i}.lock" for i in range(jobs)]
+    # Our own threads queue first, so that they never all give up on the locks and start at once.
+    with locks.among_threads((cache_dir, job_bytes), jobs, locks.LONGEST_WAIT_S) as has_turn:
+        if not has_turn:
+            raise BuildError("the build did not get its turn: earlier builds have not ended")
+        with locks.one_of(paths, _SLOT_PATIENCE_S) as has_slot:
+            if not has_slot and free_memory() < job_bytes:
+                raise BuildError("other processes' builds have left no memory for this one")
+            yield
 
 
 def _text(path: Path) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
@@ -36,7 +37,9 @@ _TIMEOUT_S = 1800
 # host compiler, is about the machine, which may be mended without a change of any version.
 _DIAGNOSTIC = re.compile(r"^(?:.*(?:\(\d+\)|:\d+:\d+): error\b(?!: #error)|ptxas.*\berror\b)", re.M)
 _SHORTAGE = re.compile(
-    r"out of memory|exhausted|Cannot allocate|No space|quota|Killed|signal", re.I
+    r"out of memory|exhausted|Cannot allocate|No space|quota|File too large|File size limit"
+    r"|Killed|signal",
+    re.I,
 )
 
 # Runs its arguments. If its input closes first, as when this process ends in whatever way, it
@@ -119,6 +122,9 @@ def _run(command: list[str], scratch: Path) -> tuple[int, str]:
         _running.add(process)
         try:
             status = process.wait(_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)  # a stopped supervisor would never end
+            raise
         finally:
             _running.discard(process)
         log.seek(0)

@@ -7,7 +7,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -16,10 +16,17 @@ from .. import journal, locks
 from ..files import digest
 from ..settings import Settings
 from . import cache, machine, nvcc, nvrtc
-from .jobs import JobQueue, Urgency
+from .jobs import JobQueue, Urgency, run_within
 from .nvcc_toolchain import Nvcc, find_nvcc
 from .source import Binary, BuildError, Compiler, RejectedError, Source
 from .toolchain import Toolchain, find_toolchain
+
+# For another process that builds the same kernel. Then we build it too: writes are atomic.
+_LOCK_PATIENCE_S: dict[Compiler, float] = {"nvrtc": 30, "nvcc": 300}
+# From a job's start. Its steps have their own limits, so these are for one that is stuck.
+_JOB_LIMIT_S: dict[Compiler, float] = {"nvrtc": 600, "nvcc": 3600}
+_BESIDE_LIMIT_S = 600
+_WAIT_LIMIT_S = 1800  # for a result, which includes the time in the queue
 
 _lock = threading.Lock()
 _builds: dict[Path, Future[Binary]] = {}
@@ -80,22 +87,24 @@ def build(source: Source, settings: Settings, urgency: Urgency = Urgency.NEEDED)
                 pending.set_result(binary)
             else:
                 job = _Job(source, toolchain, path, settings, _interrupts)
-                _queue.add(path, functools.partial(job.run, pending), settings.build_jobs, urgency)
+                run = functools.partial(run_within, _JOB_LIMIT_S[source.compiler], job.run, pending)
+                _queue.add(path, run, settings.build_jobs, urgency)
         _queue.hurry(path, urgency)
         return _builds[path]
 
 
 def run_beside(job: Callable[[], object], settings: Settings) -> Future[object]:
-    """Other compiling that a search waits for, within the same limit of jobs."""
+    """Other compiling that a search waits for, within the same limit of jobs.
+
+    The future always ends: with a ``BuildError``, if the job is stuck.
+    """
     pending: Future[object] = Future()
 
-    def run() -> None:
-        try:
-            with _core(settings):
-                pending.set_result(job())
-        except BaseException as error:
-            pending.set_exception(error)
+    def on_a_core() -> object:
+        with _core(settings):
+            return job()
 
+    run = functools.partial(run_within, _BESIDE_LIMIT_S, on_a_core, pending)
     _queue.add(pending, run, settings.build_jobs, Urgency.AWAITED)
     return pending
 
@@ -118,6 +127,8 @@ def interrupt() -> None:
 
 def wait_for(pending: Future[Binary]) -> Binary:
     """As ``result()``, whose stored error would keep the caller's frames and tensors alive."""
+    if not wait([pending], _WAIT_LIMIT_S).done:
+        raise BuildError(f"the build did not end within {_WAIT_LIMIT_S} s")
     if isinstance(error := pending.exception(), BuildError):
         raise type(error)(str(error))
     return pending.result()
@@ -140,19 +151,26 @@ class _Job:
     settings: Settings
     interrupts_before: int
 
-    def run(self, pending: Future[Binary]) -> None:
-        try:
-            with locks.one_of([self.path.with_suffix(".lock")]):
-                # Another process may have built it while this one waited.
-                binary = cache.load(self.path) or self._build()
-        except Exception as error:
-            pending.set_exception(error)
-        else:
-            pending.set_result(binary)
+    def run(self) -> Binary:
+        patience_s = _LOCK_PATIENCE_S[self.source.compiler]
+        with locks.one_of([self.path.with_suffix(".lock")], patience_s):
+            # Another process may build it during either wait.
+            if binary := self._outcome_in_cache():
+                return binary
+            with self._memory(), _core(self.settings):
+                return self._outcome_in_cache() or self._build()
 
-    def _build(self) -> Binary:
+    def _outcome_in_cache(self) -> Binary | None:
         if (reason := cache.rejection(self.path)) is not None:
             raise RejectedError(reason)
+        return cache.load(self.path)
+
+    def _memory(self) -> contextlib.AbstractContextManager[None]:
+        if isinstance(self.toolchain, Toolchain):
+            return contextlib.nullcontext()
+        return machine.slot(self.settings.cache_dir, nvcc.JOB_BYTES)
+
+    def _build(self) -> Binary:
         try:
             binary = self._compile()
         except RejectedError as error:
@@ -164,12 +182,10 @@ class _Job:
 
     def _compile(self) -> Binary:
         if isinstance(self.toolchain, Toolchain):
-            with _core(self.settings):
-                return nvrtc.compile_source(self.source, self.toolchain)
-        with machine.slot(self.settings.cache_dir, nvcc.JOB_BYTES), _core(self.settings):
-            if self.interrupts_before != _interrupts:
-                raise BuildError("the build was called off")
-            return nvcc.compile_source(self.source, self.toolchain)
+            return nvrtc.compile_source(self.source, self.toolchain)
+        if self.interrupts_before != _interrupts:
+            raise BuildError("the build was called off")
+        return nvcc.compile_source(self.source, self.toolchain)
 
 
 def _forget_parent() -> None:

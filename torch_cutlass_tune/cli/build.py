@@ -1,15 +1,14 @@
 """``cutlass-tune build``."""
 
 import json
-from concurrent.futures import as_completed
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from .. import generator, journal
+from .. import generator
 from ..build import pool
-from ..build.source import Binary, RejectedError, Source
+from ..build.source import Binary, BuildError, RejectedError, Source
 from ..decision import Candidate
 from ..files import why_unwritable
 from ..kernels import source_of
@@ -86,26 +85,38 @@ def _sources(problem: Problem, gpu: Gpu, settings: Settings, *, every: bool) -> 
 
 
 def _build_all(sources: list[Source], settings: Settings, as_json: bool) -> None:
-    built_before = journal.stats().builds
-    pending = {pool.build(source, settings): source for source in sources}
-    errors = []
-    for place, done in enumerate(as_completed(pending), 1):
-        if error := done.exception():
+    there_before = {source for source in sources if pool.cached(source, settings)}
+    pending = {source: pool.build(source, settings) for source in sources}
+    stored, errors = set(), []
+    for place, source in enumerate(sources, 1):
+        try:
+            outcome = _summary(pool.wait_for(pending[source]))
+        except BuildError as error:
             errors.append(error)
-        outcome = str(error).partition("\n")[0] if error else _summary(done.result())
-        typer.echo(f"[{place}/{len(pending)}] {pending[done].symbol}: {outcome}", err=as_json)
+            outcome = str(error).partition("\n")[0]
+        else:
+            if pool.cached(source, settings):
+                stored.add(source)
+            else:
+                outcome += ", but not stored"
+        typer.echo(f"[{place}/{len(sources)}] {source.symbol}: {outcome}", err=as_json)
 
-    usable, built = len(pending) - len(errors), journal.stats().builds - built_before
+    built, failed = len(stored - there_before), len(sources) - len(stored)
     if as_json:
-        counts = {"kernels": usable, "built": built, "failed": len(errors)}
+        counts = {"kernels": len(stored), "built": built, "failed": failed}
         typer.echo(json.dumps({"directory": str(settings.cache_dir), **counts}, indent=1))
     else:
         typer.echo(
-            f"{usable} kernels are in {settings.cache_dir}, of which {built} were built now."
+            f"{len(stored)} kernels are in {settings.cache_dir}, of which {built} were built now."
         )
+    faults = []
     # Tuning does without a rejected kernel, but would try any other again.
-    if not usable or not all(isinstance(error, RejectedError) for error in errors):
-        fail(f"{len(errors)} kernels could not be built", status=1)
+    if errors and (not stored or not all(isinstance(error, RejectedError) for error in errors)):
+        faults.append(f"{len(errors)} kernels could not be built")
+    if lost := failed - len(errors):
+        faults.append(f"{lost} kernels could not be stored in {settings.cache_dir}")
+    if faults:
+        fail(", and ".join(faults), status=1)
 
 
 def _summary(binary: Binary) -> str:
