@@ -87,11 +87,14 @@ class Item:
             raise ValueError("an item needs either a call or a fusion")
         if self.call and not self._is_its_problem(self.call):
             raise ValueError(f"the call is not {self.problem}")
+        if self.call:  # a tool may have sorted the file's keys
+            roles = self.call.order(self.operands, self.problem.dtype)
+            object.__setattr__(self, "operands", {role: self.operands[role] for role in roles})
 
     def _is_its_problem(self, call: Call) -> bool:
         roles = call.order(self.operands, self.problem.dtype)
         return (
-            roles == list(self.operands)
+            {*roles} == {*self.operands}
             and all(len(self.operands[role].shape) in (2, 3) for role in "ab" if role in roles)
             and {"a", "b"} <= {*roles}
             and call.problem(self.operands) == self.problem
@@ -127,7 +130,11 @@ def add(path: Path, items: Iterable[Item]) -> None:
         return {item.identity: item for item in loads(content, path)} if content else {}
 
     present()  # a file of another kind is refused before a lock is put beside it
-    with locks.one_of([path.with_name(f".{path.name}.lock")]):
+    # The host's lock is for a file system that has none.
+    names = locks.of_host() / f"{digest(str(path))}.lock", path.with_name(f".{path.name}.lock")
+    with locks.one_of(names[:1]), locks.one_of(names[1:]) as is_held:
+        if not is_held:
+            raise FileError(f"{path} cannot be written: another process keeps it locked")
         known = present()
         everything = known | {item.identity: item for item in items if item.identity not in known}
         if not known or len(everything) > len(known):

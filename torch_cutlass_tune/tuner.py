@@ -17,6 +17,7 @@ from .decision import Candidate, Decision, Failure
 from .docket import Docket, watching
 from .kernels import source_of
 from .levels import LEVELS
+from .misses import missed
 from .profiler import worker
 from .profiler.arena import Arena
 from .profiler.bench import GpuBench, runoff_seconds
@@ -31,10 +32,6 @@ from .search.verdict import without_graphs
 from .settings import Settings
 
 _OVERRUN_S = 10  # by which the holder of a lock may pass its limit, finishing what it had started
-
-
-class MissError(RuntimeError):
-    """No decision is stored, and ``cutlass_tune_on_miss`` is ``"error"``."""
 
 
 class Tuning:
@@ -115,7 +112,10 @@ class Tuning:
             return decision
         cause = f"{failures[0].kind}: {failures[0].detail}" if failures else screen.trouble
         lack = f"the stored winner did not pass its check ({cause or 'it took too long'})"
-        decision = self.docket.known() or self._file(self._missed(lack))
+        arena = self._arena
+        decision = self.docket.known() or self._file(
+            missed(arena.problem, arena.gpu, self._settings, lack)
+        )
         self.docket.provisional = True
         return decision
 
@@ -129,37 +129,9 @@ class Tuning:
     def _declined(self) -> Decision | None:
         """What a miss leads to, unless it is tuning."""
         if self._settings.why_not_tuning:
-            return self._missed(self._lack())
+            return missed(self._arena.problem, self._arena.gpu, self._settings)
         deadline = self._deadline()
         return None if deadline.left_s else self._skip(_out_of_time(deadline))
-
-    def _lack(self) -> str:
-        """Why no stored decision is served."""
-        arena, settings = self._arena, self._settings
-        if not settings.use_store:
-            return "Inductor's settings bypass the store"
-        if settings.search.level == 0:
-            cause = recheck.why_unusable(arena.problem, arena.gpu, settings)
-        elif store.entries(settings.cache_dir, self.docket.key):
-            cause = "what is stored is from another release or search, which only level 0 serves"
-        else:
-            cause = None
-        return cause or "none is stored"
-
-    def _missed(self, lack: str) -> Decision:
-        problem, settings = self._arena.problem, self._settings
-        if settings.on_miss == "error" and not settings.record_file:
-            raise MissError(
-                f"{problem} on {self._arena.gpu.name} needs a decision that fits these settings, "
-                f"but {lack} ({settings.cache_dir}), and cutlass_tune_on_miss is 'error': tune it "
-                "first with 'tune', or set 'fallback'"
-            )
-        reason = f"it needs a decision, but {lack} and {settings.why_not_tuning}"
-        if not settings.record_file:
-            journal.warn_once(
-                f"a GEMM or a fusion is left untuned: {reason}. decisions() lists each one"
-            )
-        return Decision.skipped(problem, reason)
 
     def _deadline(self) -> Deadline:
         return Deadline.starting_now(
@@ -177,7 +149,7 @@ class Tuning:
 
     def _attempt(self, has_lock: bool) -> Decision:
         if not has_lock:
-            return self._skip("another process was still tuning it when the time limit ran out")
+            return self._skip("another process was still tuning it when the wait for it ran out")
         if devices.is_capturing():
             return self._skip("a CUDA graph is being captured")
         start = time.monotonic() - (self._unfinished.tuning_seconds if self._unfinished else 0)

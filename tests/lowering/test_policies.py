@@ -13,7 +13,7 @@ from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.toolchain import Toolchain
 from torch_cutlass_tune.kernels.cute import CuteFamily
 from torch_cutlass_tune.lowering.arms import nothing_tuned_yet, plain_misses
-from torch_cutlass_tune.tuner import MissError
+from torch_cutlass_tune.misses import MissError
 
 from .test_caches import compile_again
 from .test_compile import assert_skipped, new, run, run_mm

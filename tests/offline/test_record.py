@@ -173,16 +173,33 @@ def test_a_file_that_is_no_record_is_left_alone(stand_in, tmp_path, caplog):
 def test_the_sample_of_format_1_opens_whole_and_is_tuned(stand_in, tmp_path):
     items = record.loads(SAMPLE.read_bytes(), SAMPLE)
     record.add(copy := tmp_path / "copy.json", items)
-    assert json.loads(copy.read_text()) == json.loads(SAMPLE.read_text())
+    expected = json.loads(SAMPLE.read_text()) | {"format": 2}
+    expected["gemms"] = [gemm | {"unsplit_dtypes": []} for gemm in expected["gemms"]]
+    assert json.loads(copy.read_text()) == expected
     kinds = {(item.fusion is not None, item.is_bucket) for item in items}
     assert kinds == {(True, False), (False, False), (False, True)}
     assert "0 failed" in invoke("tune", SAMPLE, "--backends", "ATEN").stdout
 
 
+def test_the_sample_of_format_2_opens_whole(tmp_path):
+    sample = SAMPLE.with_name("record_format_2.json")
+    (item,) = record.loads(sample.read_bytes(), sample)
+    assert item.unsplit_dtypes == ("bfloat16",)
+    record.add(copy := tmp_path / "copy.json", [item])
+    assert json.loads(copy.read_text()) == json.loads(sample.read_text())
+
+
+def test_a_record_whose_keys_were_sorted_reads_the_same():
+    sorted_keys = json.dumps(json.loads(SAMPLE.read_text()), sort_keys=True).encode()
+    items, same = (record.loads(text, SAMPLE) for text in (SAMPLE.read_bytes(), sorted_keys))
+    assert items == same
+    assert [list(item.operands) for item in items] == [list(item.operands) for item in same]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "upgrade"),
+        ('"format": 1', '"format": 99', "upgrade"),
         ("cutlass-tune record", "cutlass-tune export", "`cutlass-tune import`"),
         ('"is_bucket": true', '"is_bucket": "yes"', "is_bucket"),
         ('"k": ', '"k": 1', "the call is not"),

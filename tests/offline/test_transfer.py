@@ -174,7 +174,7 @@ def test_an_image_can_be_filled_without_a_gpu(exported, elsewhere, monkeypatch):
     monkeypatch.setattr(devices, "count", lambda: 0)
     with elsewhere() as directory:
         assert data("import", exported)["gpus"] == [H100.name]
-        assert not any(path.stat().st_mode & 0o077 for path in directory.rglob("*"))
+        assert not any(path.stat().st_mode & 0o022 for path in directory.rglob("*"))
 
 
 def edited(path, change):

@@ -22,13 +22,15 @@ def entry(cache_dir):
 def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
     assert (entry.key.problem.b_dtype, entry.key.problem.fast_accum) == ("float8_e4m3fn", True)
     assert entry.decision.tuning_seconds > 0
+    assert entry.decision.unfinished
+    assert entry.conditions.search.unsplit_dtypes == ("bfloat16",)
     assert any(finalist.host_us > 0 for finalist in entry.decision.finalists)
     assert {"ranked", "probe"} <= {m.phase for m in entry.decision.measured}
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6])
 def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     sample = DATA / f"decision_format_{version}.json"
     store.save(cache_dir, store.read(sample))
@@ -47,7 +49,9 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
         decision["problem"]["epilogue"] = None
     if version < 5:
         decision["problem"].update(b_dtype=None, fast_accum=False, tf32=False)
-    decision.update(tuning_seconds=0, built_by="")
+    if version < 6:
+        decision.update(tuning_seconds=0, built_by="")
+    conditions["search"]["unsplit_dtypes"], decision["unfinished"] = [], False
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0, "host_us": 0} | f for f in decision["finalists"]]
@@ -60,6 +64,13 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
 )
 def test_a_gemm_keeps_the_directory_that_an_earlier_format_gave_it(version, name):
     assert store.read(DATA / f"decision_format_{version}.json").key.name == name
+
+
+def test_an_entry_keeps_the_file_that_format_6_gave_it():
+    assert (
+        store.read(DATA / "decision_format_6.json").conditions.name
+        == "5646c359a04fedb31310b57e81b859d4"
+    )
 
 
 def test_the_samples_of_earlier_formats_say_what_they_did():

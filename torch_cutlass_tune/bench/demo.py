@@ -11,8 +11,8 @@ from ..build.pool import build
 from ..build.source import BuildError
 from ..config.snapshot import current_settings
 from ..kernels import source_of
+from ..misses import MissError
 from ..problem import REFERENCE_GPUS, Gpu, Problem
-from ..tuner import MissError
 from .workloads import Case
 
 MLP = Case("demo", "mlp", 1, 8192, 3072, 768)

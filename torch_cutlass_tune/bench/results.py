@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from ..documents import FileError, read_bytes
+from ..documents import FileError, decode, read_bytes
 from .workloads import Case
 
 FORMAT = 1
@@ -54,11 +54,11 @@ class Results(Versioned):
 
 
 def read(path: Path) -> Results:
-    content = read_bytes(path)
+    content = decode(read_bytes(path), path)
     try:
         number = msgspec.json.decode(content, type=Versioned).format
         if number == FORMAT:
             return msgspec.json.decode(content, type=Results)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except msgspec.DecodeError as error:
         raise FileError(f"{path} does not hold results of `cutlass-tune bench`: {error}") from None
     raise FileError(f"{path} has format {number}; this release reads results of format {FORMAT}")

@@ -75,7 +75,7 @@ def bench(
     from ..bench.model_runner import ModelResult, run_model
     from ..bench.runner import CaseResult, run_case
     from ..lowering.arms import nothing_tuned_yet
-    from ..tuner import MissError
+    from ..misses import MissError
 
     results: list[CaseResult] = []
     of_models: list[ModelResult] = []

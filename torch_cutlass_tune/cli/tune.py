@@ -126,8 +126,8 @@ def _tune(tasks: list[Task], rank: job.Rank, *, quiet: bool) -> list["Result"]:
     if isinstance(gpu := devices.gpu_of(device), str):
         fail(f"nothing was tuned: {gpu}", status=1)
 
+    from ..misses import MissError
     from ..offline.batch import work_through  # these import Inductor, which takes seconds
-    from ..tuner import MissError
 
     results = []
     try:

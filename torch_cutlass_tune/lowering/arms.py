@@ -10,7 +10,7 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.utils import fresh_cache
 
 from ..config.snapshot import current_settings
-from ..tuner import MissError
+from ..misses import MissError
 from .hooks import install
 
 

@@ -15,11 +15,12 @@ from typing import Literal
 import msgspec
 import torch
 
-from .. import devices, docket, peers, store, tuner
+from .. import devices, docket, peers, store
 from ..config.job import Rank
 from ..decision import Decision
 from ..files import digest
 from ..lowering.arms import plain_misses
+from ..misses import MissError
 from ..peers import Outcome
 from ..problem import Gpu
 from ..settings import Settings
@@ -97,7 +98,7 @@ def _do(
         try:
             with plain_misses():
                 decisions = task.hold(device)
-        except tuner.MissError:
+        except MissError:
             raise
         except Exception as error:  # one task must not cost the others
             cause = "out of GPU memory" if devices.is_out_of_memory(error) else repr(error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 from pathlib import Path
 
 from ..files import write_atomically
@@ -31,5 +30,4 @@ def refusal(path: Path, source: Path | None) -> str | None:
 
 def write(path: Path, page: str) -> None:
     target = Path(os.path.realpath(path))  # a link stays a link
-    mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o666
-    write_atomically(target, page.encode(), mode)
+    write_atomically(target, page.encode())

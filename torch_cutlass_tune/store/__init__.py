@@ -34,9 +34,13 @@ def path_of(cache_dir: Path, key_name: str, conditions_name: str) -> Path:
     return cache_dir / "decisions" / key_name / f"{conditions_name}.json"
 
 
+def directory_of(cache_dir: Path, key: Key) -> Path:
+    return cache_dir / "decisions" / key.name
+
+
 def entries(cache_dir: Path, key: Key) -> list[Entry]:
     """Those for one key, under any conditions."""
-    listed = _listing(cache_dir, cache_dir / "decisions" / key.name, ".json")
+    listed = _listing(cache_dir, directory_of(cache_dir, key), ".json")
     found = (_read(cache_dir, path) for path, _ in listed)
     return [entry for entry in found if entry is not None and entry.key == key]
 
@@ -65,7 +69,7 @@ def why_unreadable(cache_dir: Path, key: Key | None = None) -> str | None:
     that key's decisions, which is quick enough for every miss.
     """
     parts = [cache_dir / "decisions", cache_dir / "binaries"]
-    files_in = parts if key is None else [cache_dir / "decisions" / key.name]
+    files_in = parts if key is None else [directory_of(cache_dir, key)]
     return unreadable.why(parts, with_contents=False) or unreadable.why(
         files_in, with_contents=True
     )
