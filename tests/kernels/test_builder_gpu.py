@@ -129,9 +129,27 @@ def test_every_split_that_is_offered(kernel, shape):
     name = {"row": "(N,)", "matrix": "(M,N)"}.get(kernel.bias)
     bias = name and bias_of(name, m, n, DTYPES[kernel.element])
     offered = list(builder_space.estimates(kernel, problem_of(a, b, bias), H100, SWIZZLES))
-    assert {1, 2} <= {split for _, _, split, _ in offered}
+    splits = {split for _, _, split, _ in offered}
+    assert 2 in splits
+    assert (1 in splits) == (m <= sizes(kernel, 1, 1)[0])
     for swizzle, raster, split, _ in offered:
         check(kernel, a, b, bias, swizzle=swizzle, raster=raster, split=split)
+
+
+@each(STREAM_K, SWAPPED_STREAM_K)
+@pytest.mark.parametrize(("batch", "m"), [((), 32), ((), 64), ((), 384), ((3,), 16)])
+def test_equal_rows_give_equal_bits_with_every_split_that_is_offered(kernel, batch, m):
+    m = min(m, 2 * sizes(kernel, 1, 1)[0]) if kernel.swapped else m
+    row, weight = inputs_for(kernel, 1, 1024, 8192)
+    a, b = row.repeat(*batch, m, 1), weight.expand(*batch, -1, -1)
+    problem, out = problem_of(a, b), a.new_empty(*batch, m, 1024)
+    offered = list(builder_space.estimates(kernel, problem, H100, SWIZZLES))
+    assert offered
+    for swizzle, raster, split, _ in offered:
+        gemm = gemm_for(kernel, problem, swizzle, raster, split)
+        for _ in range(200):
+            gemm(a.copy_(row.normal_()), b, out=out)
+            assert (out == out.flatten(0, -2)[0]).all(), (raster, split)
 
 
 @each(STREAM_K, SWAPPED_STREAM_K)

@@ -15,6 +15,7 @@ from torch_cutlass_tune.kernels.family import LaunchError
 from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
 from torch_cutlass_tune.settings import Search
 
+COLLECTIVE = FAMILIES["collective"]
 LINEAR = Problem.linear(4096, 4096, 4096)
 BIASES = [None, *map(Operand, [(0, 0, 1), (0, 1, 0), (0, 4096, 1), (0, 0, 0)])]
 
@@ -86,6 +87,44 @@ def test_all_blocks_of_a_split_fit_on_the_gpu_at_once(m, n, k):
             assert kernel.stream_k
             assert all(side % swizzle == 0 for side in kernel.grid(computed))  # so, no padding
             assert kernel.items(computed) * candidate.split <= H100.sms
+
+
+def batched(problem, batch):
+    a, b = Operand((problem.m * problem.k, problem.k, 1)), Operand((0, 1, problem.k))
+    return replace(problem, op="bmm", batch=batch, a=a, b=b)
+
+
+@pytest.mark.parametrize(
+    ("m", "batch", "tiles"),
+    [
+        (32, 1, {"128x128", "128x256", "128x32"}),
+        (33, 1, {"128x128", "128x256"}),
+        (64, 1, {"128x128", "128x256"}),
+        (128, 1, {"128x128", "128x256"}),
+        (129, 1, set()),
+        (16, 2, set()),
+    ],
+)
+def test_k_is_shared_evenly_only_where_all_rows_lie_in_one_tile(m, batch, tiles):
+    def even_shares(problem):
+        return {c for c in candidates(problem) if "stream_k" in c.kernel and c.split == 1}
+
+    problem = batched(Problem.linear(m, 1024, 8192), batch)
+    offered = even_shares(problem)
+    assert {f"{parse(c.kernel).tile_m}x{parse(c.kernel).tile_n}" for c in offered} == tiles
+    assert any(candidate.split > 1 for candidate in candidates(problem))
+    tuned_for_fewer_rows = even_shares(Problem.linear(8, 1024, 8192))
+    assert {c for c in tuned_for_fewer_rows if COLLECTIVE.can_run(c, problem, H100)} == offered
+
+
+def test_only_stream_k_kernels_split_k():
+    offered = [c for k in (8192, 8191) for c in candidates(Problem.linear(16, 1024, k))]
+    assert {(parse(c.kernel).schedule, COLLECTIVE.splits_k(c)) for c in offered} == {
+        ("stream_k", True),
+        ("pingpong", False),
+        ("cooperative", False),
+        ("tensorop", False),
+    }
 
 
 def test_the_swizzle_is_lowered_where_its_padding_would_cost_a_wave():

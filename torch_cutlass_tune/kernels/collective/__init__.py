@@ -58,7 +58,11 @@ class CollectiveFamily:
         if self.refusal(problem, gpu) is not None:
             return False
         kernel = parse(candidate.kernel)
-        return _space(problem, gpu).can_run(kernel, candidate.split, problem, gpu)
+        return _space(problem, gpu).can_run(kernel, candidate, problem, gpu)
+
+    def splits_k(self, candidate: Candidate) -> bool:
+        kernel = parse(candidate.kernel)
+        return isinstance(kernel, BuilderKernel) and kernel.stream_k
 
     def source(self, kernel: str, problem: Problem | None = None) -> Source:
         return parse(kernel).source()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ...decision import RASTERS, Raster
+from ...decision import RASTERS, Candidate, Raster
 from ...problem import Gpu, Problem
 from .. import cost, elements, operands
 from ..tiling import Tiling
@@ -101,10 +101,13 @@ def kernels(problem: Problem, gpu: Gpu) -> Iterator[BuilderKernel]:
                     yield kernel
 
 
-def can_run(kernel: Tiling, split: int, problem: Problem, gpu: Gpu) -> bool:
+def can_run(kernel: Tiling, candidate: Candidate, problem: Problem, gpu: Gpu) -> bool:
     if not isinstance(kernel, BuilderKernel) or kernel not in kernels(problem, gpu):
         return False
-    return split == 1 or split in _splits(kernel, kernel.as_computed(problem), gpu)
+    computed = kernel.as_computed(problem)
+    if candidate.split == 1:
+        return not kernel.stream_k or _rows_share_a_tile(kernel, computed)
+    return candidate.split in _splits(kernel, computed, gpu)
 
 
 def _is_sound(kernel: BuilderKernel) -> bool:
@@ -140,11 +143,23 @@ def estimates(
 def _splits(kernel: BuilderKernel, problem: Problem, gpu: Gpu) -> Iterator[int]:
     """For a stream-K kernel, 1 shares all the work evenly among the SMs."""
     steps, tiles = -(-problem.k // kernel.tile_k), kernel.items(problem)
-    if not kernel.stream_k or (steps > _MIN_STEPS and tiles % gpu.sms):
+    if not kernel.stream_k:
         yield 1
-    if kernel.stream_k:
-        # Blocks wait for each other, so all of them must fit on the GPU at once.
-        yield from (s for s in _SPLITS if tiles * s <= gpu.sms and steps >= s * _MIN_STEPS)
+        return
+    if steps > _MIN_STEPS and tiles % gpu.sms and _rows_share_a_tile(kernel, problem):
+        yield 1
+    # Blocks wait for each other, so all of them must fit on the GPU at once.
+    yield from (s for s in _SPLITS if tiles * s <= gpu.sms and steps >= s * _MIN_STEPS)
+
+
+def _rows_share_a_tile(kernel: BuilderKernel, computed: Problem) -> bool:
+    """Whether one tile is as tall as all the caller's rows, of all batches.
+
+    An even share cuts K at other places in each tile, so equal rows in different tiles would be
+    rounded differently. A fixed split cuts every tile alike, and adds the parts in order.
+    """
+    along_m, along_n = kernel.grid(computed)
+    return computed.batch == 1 and (along_n if kernel.swapped else along_m) == 1
 
 
 def _time(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ...decision import Raster
+from ...decision import Candidate, Raster
 from ...problem import Gpu, Operand, Problem
 from .. import cost, elements, operands
 from ..tiling import Tiling
@@ -49,7 +49,7 @@ def kernels(problem: Problem, gpu: Gpu) -> Iterator[TensorOpKernel]:
             yield kernel
 
 
-def can_run(kernel: Tiling, split: int, problem: Problem, gpu: Gpu) -> bool:
+def can_run(kernel: Tiling, candidate: Candidate, problem: Problem, gpu: Gpu) -> bool:
     return isinstance(kernel, TensorOpKernel) and kernel in kernels(problem, gpu)
 
 
