@@ -15,6 +15,7 @@ from torch_cutlass_tune.kernels.family import LaunchError
 from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
 from torch_cutlass_tune.settings import Search
 
+B200 = REFERENCE_GPUS["sm_100a"]
 COLLECTIVE = FAMILIES["collective"]
 LINEAR = Problem.linear(4096, 4096, 4096)
 BIASES = [None, *map(Operand, [(0, 0, 1), (0, 1, 0), (0, 4096, 1), (0, 0, 0)])]
@@ -90,7 +91,8 @@ def test_all_blocks_of_a_split_fit_on_the_gpu_at_once(m, n, k):
 
 
 def batched(problem, batch):
-    a, b = Operand((problem.m * problem.k, problem.k, 1)), Operand((0, 1, problem.k))
+    m, n, k = problem.m, problem.n, problem.k
+    a, b = Operand((m * k, k, 1)), Operand((n * k, 1, k))
     return replace(problem, op="bmm", batch=batch, a=a, b=b)
 
 
@@ -125,6 +127,85 @@ def test_only_stream_k_kernels_split_k():
         ("cooperative", False),
         ("tensorop", False),
     }
+
+
+SMALL = Problem.linear(16, 64, 64)
+SMALL_BATCH = batched(SMALL, 4)
+
+
+@pytest.mark.parametrize(
+    ("problem", "uses_tma"),
+    [
+        pytest.param(SMALL, True, id="dense"),
+        pytest.param(SMALL_BATCH, True, id="dense batches"),
+        pytest.param(replace(SMALL_BATCH, a=Operand((64, 256, 1))), True, id="interleaved"),
+        pytest.param(replace(SMALL, m=1, a=Operand((0, 192, 1))), True, id="slice of one row"),
+        pytest.param(replace(SMALL, bias=Operand((0, 64, 1))), True, id="dense bias"),
+        pytest.param(replace(SMALL_BATCH, bias=Operand((0, 0, 1))), True, id="vector bias"),
+        pytest.param(replace(SMALL, bias=Operand((0, 128, 1)), beta=0), True, id="unread bias"),
+        pytest.param(replace(SMALL, m=342, a=Operand((0, 192, 1))), True, id="slice of 128 KiB"),
+        pytest.param(replace(SMALL, m=341, a=Operand((0, 192, 1))), False, id="a row less"),
+        pytest.param(replace(SMALL, a=Operand((0, 192, 1))), False, id="slice of qkv"),
+        pytest.param(replace(SMALL, a=Operand((0, 1, 24))), False, id="column-major slice"),
+        pytest.param(replace(SMALL, b=Operand((0, 1, 128))), False, id="slice of the weight"),
+        pytest.param(replace(SMALL, bias=Operand((0, 128, 1))), False, id="slice of a bias"),
+        pytest.param(replace(SMALL_BATCH, a=Operand((2048, 64, 1))), False, id="batches apart"),
+        pytest.param(replace(SMALL_BATCH, a=Operand((64, 64, 1))), False, id="batches overlap"),
+        pytest.param(replace(SMALL_BATCH, b=Operand((0, 1, 64))), False, id="shared weight"),
+        pytest.param(replace(SMALL_BATCH, bias=Operand((0, 64, 1))), False, id="shared bias"),
+    ],
+)
+def test_on_blackwell_tma_reads_no_small_tensor_that_is_not_dense(problem, uses_tma):
+    assert {"tensorop" not in c.kernel for c in candidates(problem, B200)} == {uses_tma}
+    assert all(COLLECTIVE.can_run(c, problem, B200) for c in candidates(problem, B200))
+    assert "tensorop" not in best(problem, H100).name
+
+
+def test_on_blackwell_a_tma_kernel_is_not_reused_once_a_slice_is_small():
+    large = replace(SMALL, m=4096, a=Operand((0, 192, 1)))
+    tuned = candidates(large, B200)[0]
+    assert COLLECTIVE.can_run(tuned, replace(large, m=342), B200)
+    assert not COLLECTIVE.can_run(tuned, replace(large, m=16), B200)
+
+
+def grid_of(candidate, problem, gpu):
+    """As CUTLASS lays out a kernel that has a block for each tile."""
+    kernel = parse(candidate.kernel)
+    computed = kernel.as_computed(problem)
+    x, y = kernel.grid(computed)
+    if kernel.schedule == "tensorop":
+        band = kernel.swizzle(candidate.swizzle, computed, gpu.sms)
+        return x * band, -(-y // band), problem.batch
+    x, y = (y, x) if candidate.raster == "along_n" else (x, y)
+    return x * kernel.cluster_m, y * kernel.cluster_n, problem.batch
+
+
+@pytest.mark.parametrize("arch", REFERENCE_GPUS)
+@pytest.mark.parametrize(
+    ("batch", "m", "n"),
+    [
+        (1, 9_000_000, 512),
+        (1, 64 * 65535, 512),
+        (1, 64 * 65535 + 1, 512),
+        (1, 2**31 - 1024, 8),
+        (1, 16, 64 * 65535),
+        (1, 16, 9_000_000),
+        (65535, 16, 64),
+        (65536, 16, 64),
+    ],
+)
+def test_a_kernel_runs_wherever_its_grid_fits_and_nowhere_else(arch, batch, m, n):
+    gpu, k = REFERENCE_GPUS[arch], 63 if arch == "sm_90a" else 64  # Hopper's others are persistent
+    problem = batched(Problem.linear(m, n, k), batch)
+    offered = candidates(problem, gpu, SWIZZLES)
+    assert bool(offered) == (COLLECTIVE.refusal(problem, gpu) is None)
+    assert all(COLLECTIVE.can_run(candidate, problem, gpu) for candidate in offered)
+
+    others = [c for rows in (16, 8192) for c in candidates(Problem.linear(rows, 8192, k), gpu)]
+    for candidate in offered + others:
+        x, y, z = grid_of(candidate, problem, gpu)
+        fits = x < 2**31 and y < 2**16 and z < 2**16
+        assert COLLECTIVE.can_run(candidate, problem, gpu) == (fits and bool(offered))
 
 
 def test_the_swizzle_is_lowered_where_its_padding_would_cost_a_wave():

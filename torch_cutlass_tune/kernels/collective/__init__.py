@@ -12,11 +12,10 @@ from .. import operands
 from ..family import Launcher
 from ..tiling import Tiling
 from . import builder_space, tensor_op_space
-from .builder import HOPPER, BuilderKernel
+from .builder import HOPPER, MAX_GRID_SIDE, BuilderKernel
 from .tensor_op import TensorOpKernel
 
-_MAX_GRID_SIDE = 65535
-_MAX_N = 64 * _MAX_GRID_SIDE
+_MAX_N = 64 * MAX_GRID_SIDE  # 64 is the narrowest tile of the tensor-op kernels
 
 
 class CollectiveFamily:
@@ -39,8 +38,8 @@ class CollectiveFamily:
             return reason
         if gpu.arch == HOPPER and builder_space.covers(problem, gpu):
             return None  # persistent, so its grid is small
-        if problem.batch > _MAX_GRID_SIDE:
-            return f"the batch is above {_MAX_GRID_SIDE}"
+        if problem.batch > MAX_GRID_SIDE:
+            return f"the batch is above {MAX_GRID_SIDE}"
         return f"N is above {_MAX_N}" if problem.n > _MAX_N else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:

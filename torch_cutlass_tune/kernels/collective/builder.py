@@ -6,12 +6,16 @@ import re
 from dataclasses import dataclass, replace
 
 from ...build.source import Source
+from ...decision import Raster
 from ...problem import Operand, Problem
 from .. import operands
 from ..tiling import LABEL, Tiling
 from .source import element_type, layout_type, library_source
 
 HOPPER, BLACKWELL = "sm_90a", "sm_100a"
+
+MAX_GRID_SIDE = 65535
+"""The most blocks along a grid's y or z. Its x has room for any problem."""
 
 # The kernel's schedule and its epilogue's, in CUTLASS's words.
 _COOPERATIVE = ("KernelTmaWarpSpecializedCooperative", "TmaWarpSpecializedCooperative")
@@ -113,6 +117,15 @@ class BuilderKernel(Tiling):
             if swizzle <= most and blocks >= needed and computed.batch * padded <= room:
                 return swizzle
         return 1
+
+    def grid_fits(self, raster: Raster, computed: Problem) -> bool:
+        """Hopper's grid has a block for each SM, but Blackwell's has one for each tile.
+
+        The side that the raster runs along is the grid's x, and the other is its y.
+        """
+        along_m, along_n = self.grid(computed)
+        y = (along_m if raster == "along_n" else along_n) * self.cluster_n
+        return self.arch == HOPPER or y <= MAX_GRID_SIDE
 
     def source(self) -> Source:
         kernel_schedule, epilogue_schedule = SCHEDULES[self.schedule]

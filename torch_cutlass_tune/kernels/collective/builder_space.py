@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...decision import RASTERS, Candidate, Raster
-from ...problem import Gpu, Problem
+from ...problem import ELEMENT_BYTES, Gpu, Problem
 from .. import cost, elements, operands
 from ..tiling import Tiling
 from .builder import BLACKWELL, HOPPER, BuilderKernel
@@ -63,6 +63,7 @@ _MAX_ACCUMULATORS = {"none": 208, "row": 192, "column": 192, "matrix": 192, "any
 _SPLITS = (2, 3, 4, 6, 8, 16)
 _MIN_STEPS = 8  # tiles of K, below which CUTLASS does not share a tile among blocks
 _STAGE_ROOM = 210 * 1024  # about what the epilogue leaves of shared memory
+_SMALL_TENSOR_BYTES = 128 * 1024
 
 # Clearing the counters, the lost overlap with the kernel before, and handing on a partial tile.
 _STREAM_K_US = 4.0
@@ -85,7 +86,38 @@ def bias_kind(problem: Problem) -> str:
 def covers(problem: Problem, gpu: Gpu) -> bool:
     if gpu.arch not in _TILES or operands.stride_refusal(problem):
         return False
-    return gpu.arch == HOPPER or bias_kind(problem) != "any"
+    if gpu.arch == HOPPER:
+        return True
+    return bias_kind(problem) != "any" and not _has_faulty_tensor_map(problem)
+
+
+def _has_faulty_tensor_map(problem: Problem) -> bool:
+    """Whether TMA would read a small tensor that has gaps, or that batches share.
+
+    On Blackwell, drivers set up the map of such a tensor wrongly, and the kernel sometimes faults
+    (triton-lang/triton issue 10442). CUTLASS works around that only from 4.4.
+    """
+    batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
+    tensors = [((batch, m, k), problem.a.strides), ((batch, k, n), problem.b.strides)]
+    if bias_kind(problem) == "matrix":  # a vector is read without TMA, and the output is dense
+        tensors.append(((batch, m, n), operands.bias_strides(problem)))
+    limit = _SMALL_TENSOR_BYTES // ELEMENT_BYTES[problem.dtype]
+    return any(_span(*tensor) < limit and not _is_dense(*tensor) for tensor in tensors)
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether it is contiguous in some order of its dimensions."""
+    elements_so_far = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != elements_so_far:
+            return False
+        elements_so_far *= size
+    return True
 
 
 def kernels(problem: Problem, gpu: Gpu) -> Iterator[BuilderKernel]:
@@ -105,6 +137,8 @@ def can_run(kernel: Tiling, candidate: Candidate, problem: Problem, gpu: Gpu) ->
     if not isinstance(kernel, BuilderKernel) or kernel not in kernels(problem, gpu):
         return False
     computed = kernel.as_computed(problem)
+    if not kernel.grid_fits(candidate.raster, computed):
+        return False
     if candidate.split == 1:
         return not kernel.stream_k or _rows_share_a_tile(kernel, computed)
     return candidate.split in _splits(kernel, computed, gpu)
@@ -129,10 +163,11 @@ def estimates(
     computed = kernel.as_computed(problem)
     if not kernel.cluster_is_busy(computed) or (kernel.swapped and problem.m > 2 * kernel.tile_n):
         return
+    rasters = [raster for raster in RASTERS if kernel.grid_fits(raster, computed)]
     seen = set()
     for asked in sorted(swizzles):
         swizzle = kernel.swizzle(asked, computed, gpu.sms)
-        for raster in RASTERS:
+        for raster in rasters:
             order = (swizzle, raster) if kernel.order_matters(computed, gpu.sms) else None
             if order not in seen:
                 seen.add(order)
