@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -64,6 +65,117 @@ def test_a_fault_costs_one_call_and_one_process(worker, call, timeout_s, kind, m
     assert raised.value.kind == kind
     assert not is_running(before)
     assert worker.call(os.getpid, timeout_s=LONG) not in (before, os.getpid())
+
+
+# Runs in the worker. A wait for the GPU leaves a line in the log.
+PRETEND_GPU = """
+import torch
+torch.cuda.is_initialized = lambda: True
+torch.cuda.synchronize = lambda: print("synchronised", file=open(log, "a"), flush=True)
+"""
+SLOW_CALL = """
+import time
+print("started", file=open(log, "a"), flush=True)
+time.sleep(1)
+print("finished", file=open(log, "a"), flush=True)
+"""
+ENDED_CLEANLY = ["started", "finished", "synchronised"]
+
+
+def test_a_worker_that_is_stopped_waits_for_the_gpu_and_exits_by_itself(worker, tmp_path):
+    worker.call(exec, PRETEND_GPU, {"log": (log := tmp_path / "log")}, timeout_s=LONG)
+    assert worker.stop() == 0
+    assert log.read_text().split() == ["synchronised"]
+
+
+def test_a_call_that_is_only_late_is_not_killed(worker, tmp_path):
+    log = tmp_path / "log"
+    with pytest.raises(WorkerError, match="did not finish"):
+        worker.call(exec, PRETEND_GPU + SLOW_CALL, {"log": log}, timeout_s=0.5)
+    assert log.read_text().split() == ENDED_CLEANLY
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "exit", "kill", "terminate all"])
+def test_however_its_parent_ends_the_worker_finishes_its_call(ending, tmp_path):
+    script = f"""
+        import os, signal, sys, threading
+        from torch_cutlass_tune.profiler.worker import shared
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def search():
+            with shared.in_use():
+                print(*[shared.call(f, timeout_s=300) for f in (os.getppid, os.getpid)], flush=True)
+                shared.call(exec, sys.argv[1], {{"log": sys.argv[2]}}, timeout_s=300)
+        if {ending == "exit"}:
+            threading.Thread(target=search, daemon=True).start()
+        else:
+            search()
+        sys.stdin.read()
+    """
+    log = tmp_path / "log"
+    command = [sys.executable, "-c", textwrap.dedent(script), PRETEND_GPU + SLOW_CALL, log]
+    with subprocess.Popen(
+        command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        pids = list(map(int, process.stdout.readline().split()))
+        while not log.exists() and process.poll() is None:
+            time.sleep(0.01)
+        if ending == "terminate all":
+            for pid in (process.pid, *pids):
+                os.kill(pid, signal.SIGTERM)
+        elif ending != "exit":
+            process.send_signal(signal.SIGINT if ending == "ctrl-c" else signal.SIGKILL)
+    assert_all_end(pids)
+    assert log.read_text().split() == ENDED_CLEANLY
+
+
+HALF_A_REPLY = """
+import pickle, sys, time
+sys._getframe(1).f_locals["connection"].sendall(pickle.dumps((True, bytes(100)))[:50])
+time.sleep(300)
+"""
+
+
+@pytest.mark.parametrize("stall", ["before it reads the call", "halfway through its reply"])
+def test_a_worker_that_stalls_is_a_timeout(worker, stall):
+    pid, call = worker.call(os.getpid, timeout_s=LONG), (exec, HALF_A_REPLY, {})
+    if stall == "before it reads the call":
+        os.kill(pid, signal.SIGSTOP)
+        call = len, bytes(2**24)
+    rescue = threading.Timer(60, os.kill, [pid, signal.SIGKILL])  # so that a hang is a failure
+    rescue.start()
+    try:
+        with pytest.raises(WorkerError, match="did not finish"):
+            worker.call(*call, timeout_s=0.5)
+    finally:
+        rescue.cancel()
+    assert not is_running(pid)
+    assert worker.call(abs, -7, timeout_s=LONG) == 7
+
+
+def test_the_worker_has_torchs_own_allocator_and_a_float32_reference(monkeypatch):
+    variables = {
+        "PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync",
+        "PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync",
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1",
+        "PYTORCH_TUNABLEOP_ENABLED": "1",
+        "PYTHONWARNINGS": "error::UserWarning",
+        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "50",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    worker = Worker()
+
+    def ask(expression):
+        return worker.call(eval, f"__import__('torch').{expression}", timeout_s=LONG)
+
+    try:
+        assert ask("cuda.get_allocator_backend()") == "native"
+        assert not ask("backends.cuda.matmul.allow_tf32")
+        inherited = [name for name in variables if worker.call(os.getenv, name, timeout_s=LONG)]
+    finally:
+        worker.shut_down()
+    assert inherited == ["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"]
 
 
 def test_a_server_that_was_killed_is_replaced(worker):

@@ -5,10 +5,15 @@ context instead of an import of torch, and lets a worker end whenever its memory
 
 On the control socket, one byte with a descriptor asks for a worker that serves that descriptor.
 One byte alone asks for its end, and is answered by its exit status once it is gone.
+
+A worker is asked to end with SIGTERM. It finishes its call, waits for the GPU and exits. Only one
+that takes too long is killed: under CUDA MPS, killing a process whose kernels are still running can
+hang the card's other clients.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import json
@@ -18,11 +23,14 @@ import select
 import signal
 import socket
 import sys
+import time
 import types
 from pathlib import Path
 from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
+_GRACE_S = 5  # a healthy call seldom takes more than a second or two
+_KILL_S = 20
 
 
 def _import_stage() -> None:
@@ -35,9 +43,13 @@ def _import_stage() -> None:
 
 def _work(descriptor: int) -> NoReturn:
     """Answers each call with whether it returned, and its value or the text of its error."""
+    status = 1
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         connection = socket.socket(fileno=descriptor)
+        # This interrupts no call: the worker notices when it next reads or writes.
+        signal.signal(signal.SIGTERM, lambda *_: connection.shutdown(socket.SHUT_RDWR))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         calls = connection.makefile("rb")
         connection.sendall(pickle.dumps((True, None)))
         while True:
@@ -47,16 +59,48 @@ def _work(descriptor: int) -> NoReturn:
             except Exception as error:
                 reply = False, f"{type(error).__name__}: {error}"
             connection.sendall(pickle.dumps(reply))
+    except (EOFError, ConnectionError):
+        status = 0
     finally:
-        os._exit(1)
+        with contextlib.suppress(BaseException):  # after a fault, every call to CUDA raises
+            _wait_for_gpu()
+        os._exit(status)
+
+
+def _wait_for_gpu() -> None:
+    import torch  # only now is the path set up
+
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _fork_worker(control: socket.socket, descriptor: int) -> int:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the worker has its handler
+    if (worker := os.fork()) == 0:
+        control.close()
+        _work(descriptor)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    os.close(descriptor)
+    return worker
 
 
 def _end(worker: int) -> int:
-    os.kill(worker, signal.SIGKILL)  # also ends a kernel that never would
-    return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    """Returns its exit status. SIGKILL also ends a kernel that never would."""
+    for request, patience_s in ((signal.SIGTERM, _GRACE_S), (signal.SIGKILL, _KILL_S)):
+        os.kill(worker, request)
+        give_up = time.monotonic() + patience_s
+        while time.monotonic() < give_up:
+            has_ended, status = os.waitpid(worker, os.WNOHANG)
+            if has_ended:
+                return os.waitstatus_to_exitcode(status)
+            time.sleep(0.001)
+    return -signal.SIGKILL  # it is stuck in the driver, and dies when that returns
 
 
 def _serve(control: socket.socket, parent: int) -> None:
+    # A scheduler ends a job by sending SIGTERM to all its processes.
+    signal.signal(signal.SIGTERM, lambda *_: control.shutdown(socket.SHUT_RD))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, there is no exit status
     worker = 0
     try:
         # A process that the parent forked may hold the socket open after the parent's death.
@@ -67,13 +111,10 @@ def _serve(control: socket.socket, parent: int) -> None:
             if not request:
                 return
             status, worker = _end(worker) if worker else 0, 0
-            if not descriptors:
+            if descriptors:
+                worker = _fork_worker(control, descriptors[0])
+            else:
                 control.sendall(status.to_bytes(2, signed=True))
-                continue
-            if (worker := os.fork()) == 0:
-                control.close()
-                _work(descriptors[0])
-            os.close(descriptors[0])
     finally:
         if worker:
             _end(worker)

@@ -28,7 +28,23 @@ Result = TypeVar("Result")
 
 _SERVER = Path(__file__).with_name("fork_server.py")
 _IDLE_S = 60
-_EXIT_S = 30
+_EXIT_S = 30  # more than the server allows a worker to end in
+_LEAST_TRANSFER_S = 1
+
+_NOT_INHERITED = (
+    # Graph captures need torch's own caching allocator, which is the default.
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_HIP_ALLOC_CONF",
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "PYTORCH_NO_HIP_MEMORY_CACHING",
+    # The reference must be computed in float32, without a search of its own, and must not raise.
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "PYTORCH_TUNABLEOP_ENABLED",
+    "PYTHONWARNINGS",
+    "TORCH_CUDA_SANITIZER",
+)
 
 
 class WorkerError(RuntimeError):
@@ -49,6 +65,7 @@ class _Server:
                 theirs.setblocking(True)  # whatever socket.setdefaulttimeout was given
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", str(_SERVER), str(os.getpid()), path],
+                    env={k: v for k, v in os.environ.items() if k not in _NOT_INHERITED},
                     stdin=theirs.fileno(),
                     stdout=self.log,
                     stderr=self.log,
@@ -61,14 +78,32 @@ class _Server:
         text = os.pread(self.log.fileno(), 300, max(0, end - 300)).decode(errors="replace")
         return text.strip().rpartition("\n")[2]
 
-    def kill(self) -> None:
+    def end(self, patience_s: float) -> None:
+        """Gives it that long to end its worker and itself. After Ctrl-C here, it still does."""
         with self.files, contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                self.control.shutdown(socket.SHUT_WR)  # closing would not do: a fork may hold it
+                self.process.wait(patience_s)
             if self.process.poll() is None:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait(_EXIT_S)
 
 
-def _receive(connection: socket.socket) -> tuple[bool, Any]:
+def _limit_transfer(connection: socket.socket, end: float) -> None:
+    """A worker may stop at any point: before it has read a call, or halfway through a reply."""
+    connection.settimeout(max(_LEAST_TRANSFER_S, end - time.monotonic()))
+
+
+def _send(connection: socket.socket, call: object, end: float) -> None:
+    _limit_transfer(connection, end)
+    # Without the flag, a dead worker would kill a process that does not ignore SIGPIPE.
+    connection.sendall(pickle.dumps(call), socket.MSG_NOSIGNAL)
+
+
+def _receive(connection: socket.socket, end: float) -> tuple[bool, Any]:
+    if not wait([connection], max(0, end - time.monotonic())):
+        raise TimeoutError
+    _limit_transfer(connection, end)
     with connection.makefile("rb") as replies:  # no second reply is ever waiting, to be lost
         reply: tuple[bool, Any] = pickle.load(replies)
     return reply
@@ -108,16 +143,14 @@ class Worker:
         end = time.monotonic() + timeout_s
         try:
             connection = self._connect()
-            if not self._is_ready:  # the server is still importing, which is worth keeping
-                if not wait([connection], timeout_s):
-                    raise WorkerError("timeout", f"the worker did not start in {timeout_s:.0f} s")
-                self._is_ready, _ = _receive(connection)
-            # Without the flag, a dead worker would kill a process that does not ignore SIGPIPE.
-            connection.sendall(pickle.dumps((function, arguments)), socket.MSG_NOSIGNAL)
-            if not wait([connection], max(0, end - time.monotonic())):
-                self.stop()
-                raise WorkerError("timeout", f"it did not finish in {timeout_s:.0f} s")
-            has_returned, value = _receive(connection)
+            if not self._is_ready:
+                self._is_ready, _ = _receive(connection, end)
+            _send(connection, (function, arguments), end)
+            has_returned, value = _receive(connection, end)
+        except TimeoutError:
+            what = "it did not finish" if self._is_ready else "the worker did not start"
+            self.stop()  # this spares a server that is still importing, which is worth keeping
+            raise WorkerError("timeout", f"{what} in {timeout_s:.0f} s") from None
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             raise WorkerError("crash", self._post_mortem(error)) from None
         if not has_returned:
@@ -127,7 +160,10 @@ class Worker:
         return result
 
     def stop(self) -> int | None:
-        """Ends the worker, which frees all its GPU memory. Returns its exit status, if known."""
+        """Ends the worker, which frees all its GPU memory. Returns its exit status, if known.
+
+        A call that is still running is given a few seconds to finish.
+        """
         with self._lock:
             if self._server is None or self._connection is None or not self._is_ready:
                 return None  # one that has had no call holds nothing
@@ -141,10 +177,11 @@ class Worker:
             return int.from_bytes(status, signed=True) if status else None
 
     def shut_down(self) -> None:
+        may_use_gpu = self._is_ready
         self._disconnect()
         if self._server is not None:
             server, self._server = self._server, None
-            server.kill()
+            server.end(_EXIT_S if may_use_gpu else 0)
 
     def _shut_down_if_idle(self) -> None:
         with self._lock:
@@ -162,8 +199,7 @@ class Worker:
         if self._connection is None:
             self._connection, theirs = socket.socketpair()
             with theirs:
-                for end in (self._connection, theirs):
-                    end.setblocking(True)
+                theirs.setblocking(True)
                 rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs.fileno()])
                 server.control.sendmsg([b"+"], [rights], socket.MSG_NOSIGNAL)
         return self._connection
