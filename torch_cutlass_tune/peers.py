@@ -6,20 +6,15 @@ Nothing here is a collective or waits for another rank, which may have other gra
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import torch.distributed as dist
 
+from . import job_store
+from .job_store import Keys
 from .journal import warn_once
 from .store import Entry
-
-_PREFIX = "cutlass_tune/"
-
-_joined: list[Any] = []
-_lost: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -30,23 +25,33 @@ class Outcome:
     provisional: bool
 
 
+@dataclass(frozen=True)
+class _Posted:
+    outcome: Outcome
+    attempt: int
+
+    def has_lapsed(self, attempt: int) -> bool:
+        """What shaped a provisional outcome may have passed, so a restarted job tries again."""
+        return self.outcome.provisional and self.attempt < attempt
+
+
 def is_in_job() -> bool:
-    return _job_store() is not None
+    return job_store.is_available()
 
 
-@contextlib.contextmanager
-def joined(job_store: Any) -> Iterator[None]:
+def joined(store: Any) -> contextlib.AbstractContextManager[None]:
     """For the ranks of ``cutlass-tune tune``, which have a store but no process group."""
-    _joined.append(job_store)
-    try:
-        yield
-    finally:
-        _joined.pop()
+    return job_store.joined(store)
 
 
 def first_outcome(topic: str) -> Outcome | None:
     """That of the first rank to settle the topic, if one has."""
-    return _decoded(peek(topic))
+
+    def read(keys: Keys) -> Outcome | None:
+        first = _decoded(keys.get(topic))
+        return None if first is None or first.has_lapsed(keys.attempt) else first.outcome
+
+    return job_store.ask(read)
 
 
 def agree(topic: str, own: Outcome) -> Outcome:
@@ -55,48 +60,33 @@ def agree(topic: str, own: Outcome) -> Outcome:
     A rank that could not tune does not stop the others, nor does a decision that will not be
     stored when the job's one purpose is to store them.
     """
-    if not is_in_job() or own.entry.decision.source == "skipped" or (own.provisional and _joined):
+    if own.entry.decision.source == "skipped" or (own.provisional and job_store.is_joined()):
         return first_outcome(topic) or own
-    text = msgspec.json.encode(own)
-    first = offer(topic, text)
-    return own if first == text else _decoded(first) or own
+
+    def post(keys: Keys) -> Outcome:
+        text = msgspec.json.encode(_Posted(own, keys.attempt))
+        found = keys.offer(topic, text)
+        if found != text and (old := _decoded(found)) and old.has_lapsed(keys.attempt):
+            found = keys.offer(topic, text, replacing=found)
+        first = None if found == text else _decoded(found)
+        return own if first is None else first.outcome
+
+    return job_store.ask(post) or own
 
 
 def peek(key: str) -> bytes | None:
-    key = _PREFIX + key
-    return _ask(lambda job: job.get(key) if job.check([key]) else None)  # `get` alone would wait
+    """The key's value in this attempt of the job, if it has one."""
+    return job_store.ask(lambda keys: keys.get(f"{keys.attempt}/{key}"))
 
 
 def offer(key: str, value: bytes) -> bytes:
-    """The key's first value. Outside a job, that is ``value``."""
-    return _ask(lambda job: job.compare_set(_PREFIX + key, "", value)) or value
+    """The key's first value in this attempt of the job. Outside a job, that is ``value``."""
+    return job_store.ask(lambda keys: keys.offer(f"{keys.attempt}/{key}", value)) or value
 
 
-def _job_store() -> Any | None:
-    if _joined:
-        job = _joined[-1]
-    elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        job = dist.distributed_c10d._get_default_store()
-    else:
-        return None
-    return None if any(job is lost for lost in _lost) else job
-
-
-def _ask(question: Callable[[Any], bytes | None]) -> bytes | None:
-    if (job := _job_store()) is None:
-        return None
+def _decoded(text: bytes | None) -> _Posted | None:
     try:
-        return question(job)
-    except RuntimeError as error:  # its host has died, or it is a stand-in without these calls
-        _lost.append(job)
-        cause = str(error).partition("\n")[0]
-        warn_once(f"this rank now chooses kernels alone, because the job's store failed: {cause}")
-        return None
-
-
-def _decoded(text: bytes | None) -> Outcome | None:
-    try:
-        return msgspec.json.decode(text, type=Outcome) if text else None
+        return msgspec.json.decode(text, type=_Posted) if text else None
     except msgspec.DecodeError as error:
         warn_once(f"another rank's decision is ignored, because it cannot be read: {error}")
         return None

@@ -94,6 +94,27 @@ def test_ranks_whose_cached_graphs_differ_agree_too(tmp_path):
     assert first["hits"] + second["hits"] >= 3
 
 
+RESTARTED = """
+import os, sys, torch.distributed as dist
+from torch_cutlass_tune import peers, store
+from pathlib import Path
+from torch.testing._internal.distributed import fake_pg
+agent = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+dist.init_process_group("fake", store=agent, rank=0, world_size=2)
+fallback = peers.Outcome(*store.all_entries(Path(sys.argv[1])), provisional=True)
+print("adopted" if peers.first_outcome("topic") else "tuned", flush=True)
+peers.agree("topic", fallback)
+os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+"""
+
+
+def test_after_torchrun_restarts_the_job_a_fallback_is_not_adopted(stand_in, cache_dir):
+    compile_again(stand_in)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    rank = ["--max-restarts", 1, "--no-python", sys.executable, "-c", RESTARTED, cache_dir]
+    assert in_new_process(sys.executable, *launcher, *rank).stdout.split() == ["tuned", "tuned"]
+
+
 @pytest.fixture
 def in_job(stand_in):
     with peers.joined(job_store := dist.HashStore()):

@@ -13,8 +13,18 @@ class Rank:
     number: int = 0
     of: int = 1
     on_host: int = 0
-    attempt: int = 0
-    """How often the launcher has restarted the job."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """A process's place in its job."""
+
+    rank: int
+    ranks: int
+    host: str | None
+    """The number of its host, if torchrun started it."""
+    restarts: str
+    """How many failures torchrun has answered with a restart on that host. Others may differ."""
 
 
 def rank() -> Rank:
@@ -24,7 +34,12 @@ def rank() -> Rank:
     """
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return Rank(on_host=_number("LOCAL_RANK"))
-    return Rank(*map(_number, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RESTART_COUNT")))
+    return Rank(*map(_number, ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+
+
+def member(rank: int, ranks: int) -> Member:
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") or "0"
+    return Member(rank, ranks, os.environ.get("GROUP_RANK"), restarts)
 
 
 def shares_host() -> bool:

@@ -55,7 +55,7 @@ def work_through(
     at_start = set(store.all_entries(settings.cache_dir))
 
     def key(stage: str, task: Task) -> str:
-        return f"{stage}/{digest([rank.attempt, gpu.name, gpu.sms, task.identity])}"
+        return f"{stage}/{digest([gpu.name, gpu.sms, task.identity])}"
 
     def do(task: Task) -> Result:
         done = _do(task, device, settings, rank, at_start)
