@@ -130,9 +130,11 @@ def _member() -> job.Member:
 
 def _is_tcp(store: Any) -> bool:
     """Other stores wait without a lock, and a ``FileStore`` would count a clone as a rank."""
-    while isinstance(store, dist.PrefixStore):
+    from torch._C._distributed_c10d import PrefixStore, TCPStore  # not in every build of torch
+
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore)
+    return isinstance(store, TCPStore)
 
 
 def _sign_in(keys: Keys, member: job.Member, attempt: int) -> bool:
