@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from torch.distributed.rendezvous import rendezvous
 
-from .. import config, devices, peers, record
+from .. import bounded, config, devices, job_store, record
 from ..config import job
 from ..documents import decode, read_bytes
 from ..files import why_unwritable
@@ -151,10 +151,10 @@ def _in_job(rank: job.Rank) -> Iterator[None]:
         yield
         return
     try:
-        job_store, _, _ = next(rendezvous("env://"))
+        store, _, _ = bounded.call(lambda: next(rendezvous("env://")), job_store.TIME_LIMIT_S)
     except (RuntimeError, ValueError) as error:
         fail(f"the job's store cannot be reached: {str(error).splitlines()[0]}", status=1)
-    with peers.joined(job_store):
+    with job_store.joined(store):
         yield
 
 
