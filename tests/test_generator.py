@@ -107,3 +107,12 @@ def test_a_refusal_names_the_family_that_would_do():
     assert "add 'collective' to cutlass_tune_families" in refusal(misaligned, H100, Search())
     assert families_in(rank(misaligned, H100, Search(families=BOTH))) == {"collective"}
     assert "cutlass_tune_families" not in refusal(replace(LARGE, k=0), H100, Search())
+
+
+def test_a_product_with_a_vector_is_not_advised_to_add_a_family():
+    by_vector = Problem(
+        "bmm", "bfloat16", 4, 40, 1, 64, Operand((2560, 64, 1)), Operand((64, 1, 0))
+    )
+    reason = refusal(by_vector, H100, Search())
+    assert "reduction" in reason
+    assert "collective" not in reason

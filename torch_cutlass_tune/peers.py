@@ -5,9 +5,7 @@ Nothing here is a collective or waits for another rank, which may have other gra
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -37,11 +35,6 @@ class _Posted:
 
 def is_in_job() -> bool:
     return job_store.is_available()
-
-
-def joined(store: Any) -> contextlib.AbstractContextManager[None]:
-    """For the ranks of ``cutlass-tune tune``, which have a store but no process group."""
-    return job_store.joined(store)
 
 
 def first_outcome(topic: str) -> Outcome | None:

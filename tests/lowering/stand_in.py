@@ -26,7 +26,7 @@ class StandIn:
     def __init__(self, monkeypatch):
         self.launched = []
         self.ours_us, self.rival_us = 5.0, 10.0
-        self.host_us = 1.0
+        self.host_us, self.launch_gap_us = 1.0, 0.0
         self.time_of = lambda candidate: self.ours_us
         self.corrupt = lambda candidate, out: None
         built = Future()
@@ -154,6 +154,9 @@ class Timer:
         call = bind(self.sets[0])
         ours = self.stand_in.launches_of(call)
         return call, self.stand_in.time_of(ours[0]) if ours else self.stand_in.rival_us
+
+    def launch_gap_us(self):
+        return self.stand_in.launch_gap_us
 
     def host(self, binds):
         ours = {key: self.stand_in.launches_of(bind(self.sets[0])) for key, bind in binds.items()}

@@ -292,11 +292,3 @@ def test_the_result_of_an_op_on_an_unaligned_tensor_is_taken_for_aligned(stand_i
         return torch.cummax(x[1:].view(40, 64), 0).values @ w
 
     assert len(run(stand_in, function, new(40 * 64 + 1), new(64, 72))) == 1
-
-
-def test_a_product_with_a_vector_is_not_advised_to_add_a_family(stand_in):
-    assert not run(
-        stand_in, torch.bmm, new(4, 40, 64), new(4, 64, 1), options={"max_autotune_gemm": True}
-    )
-    assert_skipped("coordinate_descent_tuning")
-    assert "collective" not in tune.decisions()[0].reason

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import config as inductor
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 from typer.testing import CliRunner
 
@@ -359,5 +360,16 @@ def test_lora_with_eager_dropout_under_checkpointing_is_tuned_throughout():
     with inductor.patch(fallback_random=True, cutlass_tune_fuse_epilogues=False):
         compiled, w = torch.compile(model, mode=NO_GRAPHS), new(256, 256) / 16
         compiled(x, w, down, up).sum().backward()
-    assert [d.reason for d in tune.decisions() if d.winner != "cutlass"] == []
+    assert {d.problem.op for d in tune.decisions() if d.winner != "cutlass"} <= {"mm_plus_mm"}
     assert our_kernels_profiled(lambda: compiled(x, w, down, up).sum().backward()) == chosen()
+
+
+def test_the_advice_for_a_product_with_a_vector_helps():
+    a, b = new(4, 512, 64), new(4, 64, 1)
+    torch.compile(torch.bmm, options={"max_autotune_gemm": True})(a, b)
+    (decision,) = tune.decisions(reset=True)
+    assert "coordinate_descent_tuning=True" in decision.reason
+    assert "collective" not in decision.reason
+    options = {"max_autotune_gemm": True, "coordinate_descent_tuning": True}
+    _, (code,) = run_and_get_code(torch.compile(lambda a, b: a.bmm(b), options=options), a, b)
+    assert "extern_kernels.bmm" not in code

@@ -11,7 +11,7 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateCaller
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune import peers, tuner
+from torch_cutlass_tune import job_store, tuner
 from torch_cutlass_tune.lowering import deferred
 from torch_cutlass_tune.lowering.ledger import NOT_FOR_RANKS
 from torch_cutlass_tune.profiler.arena import Arena
@@ -148,7 +148,7 @@ def test_inductor_overrules_a_winner_neither_in_a_job_nor_at_level_0(lower):
         return lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9, fused=11)
 
     assert NOT_FOR_RANKS in code()
-    with peers.joined(torch.distributed.HashStore()):
+    with job_store.joined(torch.distributed.HashStore()):
         assert CALLS["cutlass"] in code()
     with tune.config.patch(cutlass_tune_level=0):
         assert CALLS["cutlass"] in code()

@@ -9,7 +9,7 @@ import torch
 from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
-from tests.helpers import H100, ROOT
+from tests.helpers import ROOT
 from tests.offline.commands import invoke
 from torch_cutlass_tune import devices, fingerprint
 from torch_cutlass_tune.build import pool
@@ -29,7 +29,7 @@ def tile_of(candidate):
 def test_an_export_from_the_first_release_is_served(machine, tmp_path, monkeypatch):
     text = gzip.decompress((ROOT / "tests/data/export_from_0cabcf8.json.gz").read_bytes()).decode()
     card = devices.gpu_of(torch.device(machine.device)).name
-    (export := tmp_path / "export.json").write_text(text.replace(H100.name, card))
+    (export := tmp_path / "export.json").write_text(text.replace("NVIDIA H200", card))
     invoke("import", export)
     stored = [entry["decision"] for entry in json.loads(text)["decisions"]]
     winners = [d["choice"] for d in stored if d["problem"]["epilogue"] or d["problem"]["m"] == 16]

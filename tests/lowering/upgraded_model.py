@@ -1,6 +1,6 @@
 """The layers whose decisions tests/data/export_from_0cabcf8.json.gz holds.
 
-That release tuned them on an H100 with these settings, and wrote the file with `export`.
+That release tuned them on an H200 with these settings, and wrote the file with `export`.
 """
 
 import torch

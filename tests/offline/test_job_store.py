@@ -61,7 +61,7 @@ def server():
 def test_a_rank_whose_store_stops_answering_chooses_alone(
     has_answered, server, stand_in, caplog, monkeypatch
 ):
-    with peers.joined(client := server.client()):
+    with job_store.joined(client := server.client()):
         client.set("the user's", "value")
         if has_answered:
             assert peers.offer("key", b"first") == b"first"
@@ -78,9 +78,9 @@ def test_a_rank_whose_store_stops_answering_chooses_alone(
 def test_ranks_still_agree_while_a_thread_waits_on_the_store(server, caplog):
     client = server.client()
     other_rank = client.clone()
-    with peers.joined(other_rank):
+    with job_store.joined(other_rank):
         peers.offer("key", b"theirs")
-    with ThreadPoolExecutor(2) as threads, peers.joined(client):
+    with ThreadPoolExecutor(2) as threads, job_store.joined(client):
         waiting = threads.submit(client.wait, ["go"])
         time.sleep(0.2)
         try:
@@ -99,7 +99,7 @@ def test_a_process_exits_cleanly_though_the_answer_comes_while_it_does(server):
             def __del__(self, write=os.write, sleep=time.sleep):
                 write(1, b"shutting down\\n")
                 sleep(1)
-        with peers.joined(dist.TCPStore("127.0.0.1", {server.port})):
+        with job_store.joined(dist.TCPStore("127.0.0.1", {server.port})):
             print(peers.peek("key"), flush=True)
             sys.stdin.readline()
             job_store.TIME_LIMIT_S = 0.2
@@ -119,7 +119,7 @@ def test_a_process_exits_cleanly_though_the_answer_comes_while_it_does(server):
 
 
 def test_a_store_that_the_job_has_dropped_is_not_kept_alive():
-    with peers.joined(kept := dist.TCPStore("127.0.0.1", 0, is_master=True)):
+    with job_store.joined(kept := dist.TCPStore("127.0.0.1", 0, is_master=True)):
         assert peers.offer("key", b"value") == b"value"
     reference = weakref.ref(kept)
     del kept
@@ -146,7 +146,7 @@ class Job:
         variables |= {"TORCHELASTIC_RESTART_COUNT": restarts, "TORCHELASTIC_USE_AGENT_STORE": True}
 
         def run(function, *arguments):
-            with self.monkeypatch.context() as patch, peers.joined(view):
+            with self.monkeypatch.context() as patch, job_store.joined(view):
                 for variable, value in variables.items():
                     patch.setenv(variable, str(value))
                 patch.setattr(job_store, "_name_of_process", lambda _: name)

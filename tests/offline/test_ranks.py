@@ -19,7 +19,7 @@ from torch._inductor import config as inductor
 import torch_cutlass_tune as tune
 from tests.helpers import H100, ROOT
 from tests.lowering.test_caches import compile_again
-from torch_cutlass_tune import devices, peers, store
+from torch_cutlass_tune import devices, job_store, peers, store
 from torch_cutlass_tune.build import machine as host
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.config.job import Rank, rank
@@ -117,12 +117,12 @@ def test_after_torchrun_restarts_the_job_a_fallback_is_not_adopted(stand_in, cac
 
 @pytest.fixture
 def in_job(stand_in):
-    with peers.joined(job_store := dist.HashStore()):
-        yield job_store
+    with job_store.joined(shared := dist.HashStore()):
+        yield shared
 
 
 def test_a_rank_takes_a_decision_that_came_while_it_was_tuning(stand_in, tmp_path, monkeypatch):
-    with peers.joined(dist.HashStore()):
+    with job_store.joined(dist.HashStore()):
         assert compile_again(stand_in, fx_graph_cache=False) == (False, 3, True)
         stand_in.ours_us = 100.0
         monkeypatch.setattr(peers, "first_outcome", lambda topic: None)
@@ -169,7 +169,7 @@ def test_ranks_whose_first_sizes_differ_have_the_same_buckets(stand_in, monkeypa
         return [decision.problem.m for decision in tune.decisions()]
 
     assert sizes_tuned(48) == [16, 48, 256]
-    with peers.joined(dist.HashStore()):
+    with job_store.joined(dist.HashStore()):
         assert sizes_tuned(48) == sizes_tuned(50) == [16, 256]
         monkeypatch.setattr(buckets, "_AFFORDABLE_ELEMENTS", 40_000)
         with inductor.patch(fx_graph_cache=False):
@@ -186,7 +186,7 @@ def test_without_the_launchers_store_no_job_is_joined(monkeypatch):
 
 def test_a_rank_whose_store_has_died_goes_on_alone(stand_in, caplog):
     dead = Mock(**{"check.side_effect": dist.DistNetworkError("Connection was closed")})
-    with peers.joined(dead):
+    with job_store.joined(dead):
         assert compile_again(stand_in) == (False, 3, True)
     assert len(dead.mock_calls) == caplog.text.count("chooses kernels alone") == 1
 

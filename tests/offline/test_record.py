@@ -174,7 +174,6 @@ def test_the_sample_of_format_1_opens_whole_and_is_tuned(stand_in, tmp_path):
     items = record.loads(SAMPLE.read_bytes(), SAMPLE)
     record.add(copy := tmp_path / "copy.json", items)
     expected = json.loads(SAMPLE.read_text()) | {"format": 2}
-    expected["gemms"] = [gemm | {"unsplit_dtypes": []} for gemm in expected["gemms"]]
     assert json.loads(copy.read_text()) == expected
     kinds = {(item.fusion is not None, item.is_bucket) for item in items}
     assert kinds == {(True, False), (False, False), (False, True)}

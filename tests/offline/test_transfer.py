@@ -15,7 +15,7 @@ from torch.compiler._cache import CacheArtifactManager
 
 import torch_cutlass_tune as tune
 from tests.helpers import H100, ROOT
-from torch_cutlass_tune import artifacts, devices, journal, peers, runtime, store
+from torch_cutlass_tune import artifacts, devices, job_store, journal, runtime, store
 from torch_cutlass_tune.build import cache, pool
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.build.toolchain import find_toolchain
@@ -107,6 +107,13 @@ def test_without_binaries_a_compiler_is_needed(model, exported, elsewhere):
         assert model(cutlass_tune_level=0) == []
 
 
+def test_another_compiler_builds_a_winner_that_came_without_its_binary(model, exported, elsewhere):
+    with elsewhere(replace(find_toolchain(), version="nvrtc 99")):
+        invoke("import", exported, "--no-binaries")
+        assert model(**LEVEL_0) == model.launched
+    assert (tune.stats().builds, tune.stats().timings) == (2, 0)
+
+
 @pytest.mark.parametrize("in_job", [False, True])
 def test_a_finalist_runs_with_a_warning_until_the_winners_binary_is_back(
     in_job, model, exported, elsewhere, caplog
@@ -114,8 +121,8 @@ def test_a_finalist_runs_with_a_warning_until_the_winners_binary_is_back(
     (entry,) = Bundle.read(exported).entries
     winner = source_of(entry.decision.candidate, entry.key.problem)
     warning = f"in place of {entry.decision.choice}, whose binary is missing"
-    job = peers.joined(torch.distributed.HashStore()) if in_job else contextlib.nullcontext()
-    with elsewhere(replace(find_toolchain(), version="nvrtc 99")) as directory, job:
+    job = job_store.joined(torch.distributed.HashStore()) if in_job else contextlib.nullcontext()
+    with elsewhere("no NVRTC") as directory, job:
         invoke("import", exported)
         marks = cache.marks(entry.conditions.toolchain)
         cache.built_elsewhere(directory, winner, marks)[0].unlink()

@@ -84,6 +84,9 @@ class Geometry:
     shared_bytes: int
 
 
+ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1), threads=1, shared_bytes=0)
+
+
 class Kernel:
     """A loaded kernel of one argument, with its launch geometry.
 

@@ -47,6 +47,11 @@ class Tiling:
         return self.schedule == "pingpong"
 
     @property
+    def dependent_launch(self) -> bool:
+        """Whether it starts while the kernel before it ends, and waits for that one by itself."""
+        return True
+
+    @property
     def cluster_size(self) -> int:
         return self.cluster_m * self.cluster_n
 

@@ -35,6 +35,8 @@ class RivalRunner:
 
     views: tuple[View, ...]
     bind: Bind
+    ordinary_launches: Callable[[], int] = lambda: 1
+    """How many kernels of one call are not dependent launches. Known once it can be bound."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 from .. import devices, runtime
 from ..build.source import Binary, BuildError
 from ..decision import Candidate, Failure
+from ..kernels import tiling_of
 from ..kernels.family import LaunchError
 from ..levels import Level
 from ..search.runoff import RIVALS_PER_BACKEND, Contestant, Rival, Samples
@@ -63,10 +64,26 @@ class GpuBench:
     ) -> dict[Contestant, Samples | Failure]:
         samples, failures = self._prepare(self._fine, contestants, (False, True))
         times = self._fine.race(samples, rounds)
-        return {c: failures.get(c) or Samples(times[c, False], times[c, True]) for c in contestants}
+        gap_us = self._fine.launch_gap_us()
+
+        def as_in_a_graph(contestant: Contestant, spaced: bool) -> list[float]:
+            gaps_us = gap_us * (self._ordinary_launches(contestant) + spaced)
+            return [max(time - gaps_us, time / 10) for time in times[contestant, spaced]]
+
+        return {
+            c: failures.get(c) or Samples(as_in_a_graph(c, False), as_in_a_graph(c, True))
+            for c in contestants
+        }
 
     def host(self, contestants: Sequence[Contestant]) -> dict[Contestant, float]:
         return self._fine.host({c: self._as_generated(c) for c in contestants})
+
+    def _ordinary_launches(self, contestant: Contestant) -> int:
+        arena = self._arena
+        if isinstance(contestant, Rival):
+            return arena.rivals[contestant].ordinary_launches()
+        after = arena.sequel.ordinary_launches() if arena.sequel else 0
+        return after + (not tiling_of(contestant).dependent_launch)
 
     def _as_generated(self, contestant: Contestant) -> Bind:
         """Our kernels are called as generated code calls them, lookups included."""

@@ -48,8 +48,7 @@ class Gate:
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
         function = driver.load_cubin(_PTX, _SYMBOL, self._index)
-        one_thread = driver.Geometry((1, 1, 1), (1, 1, 1), threads=1, shared_bytes=0)
-        self._kernel = driver.Kernel(function, self._index, one_thread, dependent=False)
+        self._kernel = driver.Kernel(function, self._index, driver.ONE_THREAD, dependent=False)
         self._memory = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
         self._counter = ctypes.c_uint64.from_address(self._memory.data_ptr())
 

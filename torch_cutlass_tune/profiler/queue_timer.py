@@ -19,23 +19,36 @@ MAX_LAUNCHES = 64
 
 _MIN_LAUNCHES = 3
 _TRIES = 2
+_GAP_ROUNDS = 7
+_MAX_GAP_US = 2.0  # any more is from other work on the card
 
 
 class QueueTimer(Timer[Inputs]):
     def __init__(self, sets: Sequence[Inputs], launches: int, device: torch.device) -> None:
-        from .gate import Gate  # needs cuda-bindings, which ranking does not
+        from .gate import Gate  # these need cuda-bindings, which ranking does not
+        from .launch_gap import empty_launches
 
         super().__init__(sets, min(launches, MAX_LAUNCHES), device)
         self._turn = 0
         self._results: list[object] = [None] * len(sets)  # kept, so that outputs rotate too
         try:
             self._gate = Gate(device)
+            with self._on_side_stream():
+                self._empty_launches = empty_launches(device)
         except LaunchError:
             self.includes_host = True
 
     def prepare(self, bind: Callable[[Inputs], Callable[[], object]], *, spaced: bool) -> Any:
         with self._on_side_stream():
             return self._warmed_up(bind), spaced
+
+    def launch_gap_us(self) -> float:
+        if self.includes_host or not self._empty_launches:
+            return 0.0
+        timer = QueueTimer([None], MAX_LAUNCHES, self._device)
+        samples = {call: ([call], False) for call in self._empty_launches}
+        ordinary, dependent = map(min, timer.race(samples, _GAP_ROUNDS).values())
+        return 0.0 if timer.includes_host else min(max(0.0, ordinary - dependent), _MAX_GAP_US)
 
     def _run(self, sample: Any) -> Span:
         """A sample that the host could not queue in time is taken again, and then made shorter."""

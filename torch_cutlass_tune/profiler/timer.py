@@ -79,6 +79,10 @@ class Timer(abc.ABC, Generic[Inputs]):
     def prepare(self, bind: Callable[[Inputs], Callable[[], object]], *, spaced: bool) -> Any:
         """One contestant's sample. ``spaced`` puts a small ordinary kernel after each launch."""
 
+    def launch_gap_us(self) -> float:
+        """By how much this timer's ordinary launches take longer than those of a CUDA graph."""
+        return 0.0
+
     @abc.abstractmethod
     def _run(self, sample: Any) -> Span:
         """Queues the sample on the current stream."""

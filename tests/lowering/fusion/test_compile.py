@@ -78,6 +78,12 @@ def test_the_fastest_whole_alternative_is_lowered(run, fused_us, plain_us, winne
     assert (tune.stats().timings, tune.stats().fusions) == (6, launched == [True])
 
 
+def test_the_pause_before_each_ordinary_launch_is_taken_off_the_times(run, stand_in):
+    stand_in.launch_gap_us = 1.0
+    assert run(fused_us=4.5, plain_us=5) == [False]
+    assert alternatives() == {"fused": 4.5, "cutlass + pointwise": 4, "aten + pointwise": 8}
+
+
 def test_the_whole_decides_which_backend_runs_the_gemm(run, stand_in, monkeypatch):
     compile_alternative = Alternative.compile
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._inductor import config
+from torch._inductor import config, ir
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
@@ -19,6 +19,7 @@ from ...profiler.arena import RivalRunner
 from ...profiler.operands import OperandSet, View
 from .. import describe
 from ..ledger import Ledger
+from ..nodes import CutlassGemm
 from .aten_ops import dtype_of
 from .extract import Excerpt
 from .flow import value_of
@@ -50,11 +51,12 @@ class Alternative:
     ) -> None:
         self._excerpt, self._backend, self._written = excerpt, backend, list(written)
         self._call: Callable[[list[Any]], object] | str = "it was not compiled"
+        self._ordinary_launches = 0
 
     @property
     def runner(self) -> RivalRunner:
         views = tuple(view_of(node) for node in self._excerpt.inputs if node not in self._written)
-        return RivalRunner(views, self._bind)
+        return RivalRunner(views, self._bind, lambda: self._ordinary_launches)
 
     def compile(self) -> None:
         """Tunes its GEMMs on the way. A failure is left to the contest, which records it."""
@@ -76,6 +78,10 @@ class Alternative:
                     code, _ = graph.codegen()
                     key, path = PyCodeCache.write(code.value)
                     self._call = PyCodeCache.load_by_key_path(key, path, attrs=graph.constants).call
+            self._ordinary_launches = sum(
+                not isinstance(step.node, CutlassGemm | ir.NopKernel | ir.MultiOutput)
+                for step in graph.scheduler.nodes
+            )
         except Exception as error:  # Inductor and Triton raise many kinds
             self._call = f"Inductor could not compile it: {error!r}"
 
