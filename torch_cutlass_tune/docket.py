@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from . import artifacts, journal, peers, recall, store
@@ -44,7 +45,7 @@ class Docket:
 
     def unfinished(self) -> Decision | None:
         """The stored decision, if its search should be taken up again."""
-        if not self._settings.use_store or self._settings.why_not_tuning:
+        if not (self._settings.use_store and self._can_resume()):
             return None
         found = self._stored()
         return found[1] if found and found[1].unfinished else None
@@ -82,6 +83,14 @@ class Docket:
         for settled in _watchers:
             settled[self._topic] = self._outcome
 
+    def _can_resume(self) -> bool:
+        """Whether these settings leave time for a search, and its result could be kept."""
+        settings = self._settings
+        limits = (settings.total_time_limit_s, self._conditions.search.time_limit_s)
+        directory = store.directory_of(settings.cache_dir, self.key)
+        is_read_only = directory.exists() and not os.access(directory, os.W_OK)
+        return not (settings.why_not_tuning or 0 in limits or is_read_only)
+
     def _stored(self) -> tuple[store.Entry, Decision] | None:
         arena = self._arena
         return recall.stored(self.key, self._conditions, arena.gpu, arena.rivals, self._settings)
@@ -111,8 +120,7 @@ class Docket:
             store.save(self._settings.cache_dir, outcome.entry)
 
     def _settle(self, outcome: Outcome, decision: Decision) -> None:
-        will_resume = decision.unfinished and not self._settings.why_not_tuning
-        self.provisional = outcome.provisional or will_resume
+        self.provisional = outcome.provisional or (decision.unfinished and self._can_resume())
         winner, gpu = outcome.entry.decision.choice, self._arena.gpu
         if decision.choice != winner and recall.lacks_winner(outcome.entry, gpu, self._settings):
             self.provisional = True  # or a cached graph would outlast the import that mends it

@@ -42,7 +42,7 @@ class Recheck:
         return [c for c in self.offered if pool.obstacle(sources[c], self.settings) is None]
 
     @property
-    def lacks_winner(self) -> bool:
+    def cannot_build_winner(self) -> bool:
         """Whether only this machine's compilers stand in the way of the stored winner."""
         return self.entry.decision.choice in {
             str(c) for c in self.offered if c not in self.candidates
@@ -90,7 +90,7 @@ def due(
         if can_be_served and not recall.lacks_winner(entry, gpu, settings):
             return None
         recheck = Recheck(entry, gpu, settings)
-        if can_be_served and recheck.lacks_winner:
+        if can_be_served and recheck.cannot_build_winner:
             return None
         hoped = recheck.successor(recheck.candidates)
         if hoped and recall.served([hoped], gpu, rivals, settings):
@@ -118,7 +118,10 @@ def _entries(problem: Problem, gpu: Gpu, settings: Settings) -> list[store.Entry
 
 
 def _rounded_otherwise(key: store.Key, settings: Settings) -> Iterator[store.Entry]:
-    """Entries for the same fusion with roundings at other steps, which changes no winner."""
+    """Entries for the same fusion from a release that rounded at other steps of it.
+
+    A rounding is part of a fusion's key, but costs too little to change the winner.
+    """
     if key.problem.epilogue is None:
         return
     wanted, suffix = _name_without_roundings(key), Program.of(key.problem).suffix

@@ -106,7 +106,8 @@ class Tuning:
             passed, failures = screen.check(due.candidates)
             screen.close()
         lasting = [failure for failure in failures if not failure.may_pass]
-        is_whole = len(passed) + len(lasting) == len(due.candidates) and not due.lacks_winner
+        all_were_checked = len(passed) + len(lasting) == len(due.candidates)
+        is_whole = all_were_checked and not due.cannot_build_winner
         entry = due.successor(passed, failures)
         if entry and (decision := self.docket.file_rechecked(entry, provisional=not is_whole)):
             return decision

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import threading
 from concurrent.futures import Future
 from unittest.mock import Mock
@@ -240,6 +241,19 @@ def test_a_search_that_was_cut_short_is_served_and_finished_when_there_is_time(
         finished = tune.decisions()[-1]
         assert len({m.candidate for m in finished.measured}) == len(finished.measured) == 8
         assert compile_again(stand_in) == (True, 0, True)
+
+
+@pytest.mark.usefixtures("slow_clock")
+@pytest.mark.parametrize("is_read_only", [False, True], ids=["no time", "a read-only cache"])
+def test_a_search_that_cannot_be_finished_leaves_its_graph_cached(
+    stand_in, monkeypatch, is_read_only
+):
+    with inductor.patch(cutlass_tune_time_limit_s=150):
+        assert compile_again(stand_in, fx_graph_cache=False) == (False, 2, True)
+        monkeypatch.setattr("os.access", lambda _, mode: not (is_read_only and mode == os.W_OK))
+        limit = {} if is_read_only else {"cutlass_tune_total_time_limit_s": 0}
+        assert compile_again(stand_in, **limit) == (False, 0, True)
+        assert compile_again(stand_in, **limit) == (True, 0, True)
 
 
 @pytest.mark.usefixtures("slow_clock")

@@ -64,6 +64,20 @@ def test_a_fallback_is_saved_and_loaded_and_tuned_later(
     assert list(tmp_path.glob("cache/decisions/*/*.json"))
 
 
+@pytest.mark.parametrize("n", [72, 80, 88])  # the order of cached graphs is that of their hashes
+def test_a_tuned_artifact_is_not_displaced_by_an_earlier_fallback(
+    stand_in, tmp_path, monkeypatch, n
+):
+    inputs = torch.randn(64, 64).bfloat16(), torch.randn(n, 64).bfloat16()
+    with monkeypatch.context() as patch:
+        patch.setattr("torch_cutlass_tune.devices.is_capturing", lambda: True)
+        standalone(inputs, aot=False).save(path=str(tmp_path / "fallback"))
+    standalone(inputs, aot=False).save(path=str(tmp_path / "tuned"))
+    CompiledArtifact.load(path=str(tmp_path / "fallback"))
+    loaded = CompiledArtifact.load(path=str(tmp_path / "tuned"))
+    assert stand_in.launches_of(lambda: loaded(*inputs)) == [tune.decisions()[-1].candidate]
+
+
 @pytest.mark.parametrize("bundled", [False, True])
 def test_fallbacks_do_not_pile_up_in_inductors_caches(stand_in, tmp_path, monkeypatch, bundled):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "graphs"))

@@ -82,35 +82,43 @@ def _hook_lookup() -> None:
         found = stock(FxGraphCache, True, None, half.fx_graph_cache_info[0])
         return [graph for graph, *_ in found if graph.guards_expr == half.fx_graph_guard_expr]
 
-    def faults_of(cached: Any) -> set[str | None]:
+    def faults_of(cached: Any) -> set[str]:
         # An autograd entry is judged here already: were it served and its graph then passed over,
         # `standalone_compile` would be left with two entries, and could save neither.
         halves = filter(None, (getattr(cached, f"compiled_{x}", None) for x in ("fw", "bw")))
-        faults = ({*map(_fault, versions)} for versions in [*map(versions_of, halves), [cached]])
-        return {fault for found in faults if None not in found for fault in found}
+        faults: set[str] = set()
+        for versions in [*map(versions_of, halves), [cached]]:
+            found = list(map(_fault, versions))
+            if all(found):
+                faults.update(found)
+        return faults
 
     @functools.wraps(stock)
     def iterate_over_candidates(
         cls: Any, local: bool, remote_cache: Any, key: str
     ) -> Iterator[Any]:
+        last_resorts = []
         for candidate in stock(cls, local, remote_cache, key):
             cached, content, *_ = candidate
-            faults = faults_of(cached) if is_enabled() and _is_compiling.get() else set()
+            faults = faults_of(cached) if is_enabled() else set()
             if not faults:
                 yield candidate
+            elif not _is_compiling.get():
+                last_resorts.append(candidate)
             elif ledger.PROVISIONAL in faults:  # replaced, or each run would add one more
                 with contextlib.suppress(OSError):
                     Path(cls._get_tmp_dir_for_key(key), sha256_hash(content)).unlink()
+        yield from last_resorts
 
     cache.iterate_over_candidates = classmethod(iterate_over_candidates)
 
 
-def _fault(graph: Any) -> str | None:
-    """The line of its code for which a cached graph must be compiled again, if there is one."""
+def _fault(graph: Any) -> str:
+    """The line of its code for which a cached graph must be compiled again, or else ""."""
     code = getattr(graph, "source_code", None) or ""
     if ledger.PROVISIONAL in code:
         return ledger.PROVISIONAL
     if ledger.NOT_FOR_RANKS in code and peers.is_in_job():
         return ledger.NOT_FOR_RANKS
     settings = compile_settings()
-    return next((basis.comment for basis in bases_in(code) if not basis.holds(settings)), None)
+    return next((basis.comment for basis in bases_in(code) if not basis.holds(settings)), "")

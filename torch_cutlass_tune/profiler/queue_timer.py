@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .. import journal
 from ..kernels.family import LaunchError
 from .timer import Inputs, Span, Timer, stamp
 
@@ -35,7 +36,8 @@ class QueueTimer(Timer[Inputs]):
             self._gate = Gate(device)
             with self._on_side_stream():
                 self._empty_launches = empty_launches(device)
-        except LaunchError:
+        except LaunchError as error:
+            journal.warn_once(f"the driver refused a kernel that the timer needs: {error}")
             self.includes_host = True
 
     def prepare(self, bind: Callable[[Inputs], Callable[[], object]], *, spaced: bool) -> Any:

@@ -121,7 +121,7 @@ class Timer(abc.ABC, Generic[Inputs]):
         """Microseconds per launch, in each round.
 
         The card throttles under load, so only times taken in turns compare. Every round runs each
-        sample once, in a new order, and nothing waits for the GPU until all are queued.
+        sample once, in a new order. The times are read when all rounds have run.
         """
         order = list(samples)
         shuffle = random.Random(0).shuffle

@@ -52,7 +52,7 @@ def test_random_chains_agree_with_eager(part):
 
 
 def with_a_norm(x, w, b, residual):
-    return F.layer_norm(F.linear(x, w, b) + residual, (512,))
+    return F.layer_norm(F.linear(x, w, b).relu() + residual, (512,))
 
 
 def swiglu(x, gate, up):

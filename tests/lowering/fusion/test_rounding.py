@@ -57,6 +57,34 @@ def test_attention_with_a_rising_bias(machine):
     check_against_plain(machine, attention, (q, k, bias))
 
 
+def scores_handed_on(x, w, v, u, bias):
+    scores = x @ w * 0.125 + bias
+    return ((scores.softmax(-1) @ u) @ v * 0.125 + scores).softmax(-1)
+
+
+def sum_with_an_unrelated_product(x, w, v, u, bias):
+    total = x @ w + bias
+    return F.layer_norm(total, (64,)) @ v, F.layer_norm(total + u @ v, (64,))
+
+
+def maximum_as_a_side_input(x, w, v, u, bias):
+    return x @ w + (u + bias).amax(-1, keepdim=True) - bias[-1]
+
+
+def sum_as_a_side_input(x, w, v, u, bias):
+    return x @ w + (u * u).sum(-1, keepdim=True) - 64
+
+
+@pytest.mark.parametrize(
+    "function",
+    [scores_handed_on, sum_with_an_unrelated_product, maximum_as_a_side_input, sum_as_a_side_input],
+)
+def test_what_only_looks_like_a_stored_value_is_not_rounded(machine, function):
+    x, w, v, u = machine.new(4, 64, 64)
+    bias = (torch.arange(64, device=machine.device) / 2 + 200).bfloat16()
+    check_against_plain(machine, function, (x, w / 8, v / 8, u, bias))
+
+
 @pytest.mark.parametrize("goes_on", [False, True], ids=["alone", "as a residual stream"])
 def test_a_float16_sum_that_only_float32_can_hold_before_a_norm(machine, goes_on):
     def function(x, h, w, b):

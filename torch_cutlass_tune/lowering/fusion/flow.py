@@ -145,3 +145,14 @@ class Flow:
                 self.first_kernel_after[x] if is_fusible(x) else self.place[x] for x in node.users
             )
             self.first_kernel_after[node] = min(later, default=math.inf)
+
+    def has_kernel_between(self, source: Node, target: Node) -> bool:
+        """Whether ``target`` depends on a kernel that depends on ``source``."""
+        is_behind_kernel = {source: False}
+        node = source
+        while node is not target:
+            node = node.next
+            paths = [is_behind_kernel[x] for x in node.all_input_nodes if x in is_behind_kernel]
+            if paths:
+                is_behind_kernel[node] = any(paths) or not is_fusible(node)
+        return is_behind_kernel.get(target, False)

@@ -27,8 +27,10 @@ _COPIES = {aten.clone, aten.copy, aten.copy_, aten.cat, aten.constant_pad_nd, at
 _COPIES |= {aten.index, aten.gather, aten.embedding, aten.slice_scatter, aten.select_scatter}
 # The result needs no more bits than the inputs have.
 _SELECTIONS = {aten.where, aten.relu, aten.abs, aten.neg, aten.sign, aten.maximum, aten.minimum}
-_SELECTIONS |= {aten.clamp, aten.clamp_min, aten.clamp_max}
+_SELECTIONS |= {aten.clamp, aten.clamp_min, aten.clamp_max, aten.amax, aten.amin}
 _SELECTIONS |= {aten.floor, aten.ceil, aten.trunc, aten.round}
+# By name, since Inductor's own op for a softmax is not registered until it is first needed.
+_EXPONENTIALS = {"exp", "exp2", "prepare_softmax_online"}
 
 
 class Rounding:
@@ -38,6 +40,12 @@ class Rounding:
         """The 16-bit dtypes that can hold a node's value as Inductor carries it."""
         for node in flow.place:
             self._exact_in[node] = self._dtypes_that_hold(node)
+        self._logits: set[Node] = set()
+        """The nodes that Inductor can carry into an exponential, as that of a softmax."""
+        for node in reversed(flow.place):
+            is_exponential = getattr(op_of(node), "__name__", None) in _EXPONENTIALS
+            if is_exponential or (node in self._logits and is_fusible(node)):
+                self._logits.update(node.all_input_nodes)
 
     def may_read(self, node: Node) -> bool:
         """Whether Inductor may be made to store it, so that a fused kernel can read it."""
@@ -60,7 +68,10 @@ class Rounding:
         return not (is_whole or config.emulate_precision_casts)
 
     def _reloads(self, reader: Node, stored_at: int) -> bool:
-        """Whether Inductor too would read a stored value back, in a kernel apart from its own."""
+        """Whether Inductor too would read the value from memory, where a kernel has needed it.
+
+        ``stored_at`` is that kernel's place. Work that waits for it cannot share the value's loop.
+        """
         if self._flow.last_kernel_before[reader] >= stored_at:
             return True
         return self._flow.place[reader] > stored_at and _sums_rows(reader)
@@ -68,12 +79,12 @@ class Rounding:
     def _is_residual_stream(self, node: Node) -> bool:
         """Whether it leads into a later kernel, and is added to what comes out of that.
 
-        Inductor stores such a stream too, every few layers. In float16 it could overflow.
+        Inductor stores such a stream too, every few layers. In float16 it could overflow, and
+        attention scores that are handed on from layer to layer are no stream.
         """
-        flow, layer = self._flow, self._flow.first_kernel_after[node]
-        return _dtype(node) == "bfloat16" and any(
-            flow.last_kernel_before[total] >= layer for total in _sums_with(node)
-        )
+        if _dtype(node) != "bfloat16" or node in self._logits:
+            return False
+        return any(self._flow.has_kernel_between(node, total) for total in _sums_with(node))
 
     def _dtypes_that_hold(self, node: Node) -> set[str]:
         op, dtype = op_of(node), _dtype(node)
@@ -81,8 +92,7 @@ class Rounding:
             return set(ROUNDINGS)
         if is_view(node):
             return self._exact_in[first_input(node)]
-        is_reduction = torch.Tag.reduction in getattr(node.target, "tags", ())
-        if not is_fusible(node) or is_reduction or constant_of(node) is not None:
+        if not is_fusible(node) or constant_of(node) is not None:
             return {dtype}
         numbers = [x for x in (*node.args, *node.kwargs.values()) if isinstance(x, int | float)]
         inputs = [x for x in node.all_input_nodes if not _dtype(x).startswith("int") or op is _CAST]
@@ -117,7 +127,7 @@ def _only_stores(reader: Node) -> bool:
 
 
 def _sums_rows(reader: Node) -> bool:
-    """As a bias's gradient does."""
+    """Whether it adds up rows, as a bias's gradient does. Inductor gives that its own kernel."""
     if op_of(reader) is _CAST:
         return all(map(_sums_rows, _readers(reader)))
     dims: Any = reader.args[1] if op_of(reader) is aten.sum and len(reader.args) > 1 else None
