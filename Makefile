@@ -16,6 +16,7 @@ test:
 lint:
 	@$(call with_packages,lint) -m ruff check . \
 		&& "$$python" -m ruff format --check . \
+		&& "$$python" .ci/lint_imports.py \
 		&& "$$python" -m mypy
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds memcheck knows.

@@ -14,7 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from torch_cutlass_tune.config.presets import Preset
-    from torch_cutlass_tune.decision import Decision
+    from torch_cutlass_tune.core.decision import Decision
 
 _NAME = "cutlass_tune_preset"  # of the marker, the ini key and the option's value
 _OPTION = "--cutlass-tune-preset"
@@ -64,7 +64,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         session.config.hook.pytest_collectreport(report=report)
         session.items.clear()
     if any(_FIXTURE in getattr(item, "fixturenames", ()) for item in session.items):
-        from torch_cutlass_tune.lowering import launches
+        from torch_cutlass_tune.lowering.patches import launches
 
         launches.watch()  # already, for code that an earlier test or a wider fixture warms up
 
@@ -131,7 +131,7 @@ def assert_cutlass_ran() -> Iterator[Callable[[], contextlib.AbstractContextMana
     A replay of a CUDA graph counts, and tuning's trial launches do not. ``kernels`` gets the names.
     """
     import torch_cutlass_tune
-    from torch_cutlass_tune.lowering import launches
+    from torch_cutlass_tune.lowering.patches import launches
 
     launches.watch()
     unentered = 0

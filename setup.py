@@ -10,7 +10,7 @@ setup(
         "torch_cutlass_tune": ["py.typed"],
         "torch_cutlass_tune.configs": ["*.csv", "*.toml"],
         "torch_cutlass_tune.kernels.collective": ["csrc/*.cuh"],
-        "torch_cutlass_tune.kernels.cute": ["csrc/*.cuh"],
+        "torch_cutlass_tune.kernels.cute": ["csrc/*/*.cuh"],
         "torch_cutlass_tune.report": ["*.html"],
     },
     include_package_data=False,

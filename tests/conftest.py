@@ -8,9 +8,10 @@ from hypothesis import HealthCheck, settings
 import torch_cutlass_tune
 from tests.build.fake_nvcc import FakeNvcc
 from tests.helpers import memory_caching
-from torch_cutlass_tune import config, devices, journal
+from torch_cutlass_tune import config
 from torch_cutlass_tune.build.nvcc_toolchain import find_nvcc
 from torch_cutlass_tune.build.toolchain import find_toolchain
+from torch_cutlass_tune.system import devices, journal
 
 SHARED = ("binaries", "locks")
 

@@ -12,7 +12,7 @@ import torch
 from torch._inductor.exc import InductorError
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
+from torch_cutlass_tune.core.problem import REFERENCE_GPUS, Operand, Problem
 
 ROOT = Path(__file__).parent.parent
 H100 = REFERENCE_GPUS["sm_90a"]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from tests.helpers import assert_matches
-from torch_cutlass_tune import library
-from torch_cutlass_tune.calls import Call
-from torch_cutlass_tune.layouts import Layout, name_of
+from torch_cutlass_tune.core.calls import Call
+from torch_cutlass_tune.core.layouts import Layout, name_of
+from torch_cutlass_tune.runtime import library
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 

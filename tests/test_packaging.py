@@ -82,7 +82,7 @@ def test_an_installed_copy_ranks_builds_and_has_its_configs_and_plugin(requireme
     kernel = run(*command, cwd=tmp_path, env={**os.environ, **environment}).split()[1]
     script = f"""
         import torch_cutlass_tune as tune
-        from torch_cutlass_tune.bench.workloads import load_cases
+        from torch_cutlass_tune.offline.workloads import load_cases
         from torch_cutlass_tune.build.pool import build
         from torch_cutlass_tune.config.snapshot import current_settings
         from torch_cutlass_tune.kernels import FAMILIES

@@ -237,7 +237,7 @@ FIXTURE = """
 
 ON_THE_STAND_IN = """
     from tests.lowering.stand_in import Launcher, StandIn
-    from torch_cutlass_tune import devices
+    from torch_cutlass_tune.system import devices
 
     DEVICE = "cpu"
 

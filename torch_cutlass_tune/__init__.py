@@ -1,9 +1,9 @@
 """CUTLASS GEMM autotuning for ``torch.compile(mode="max-autotune")``."""
 
-from . import artifacts as _artifacts  # noqa: F401 (torch must know their type to load them)
 from . import config
 from .config.presets import preset
-from .journal import decisions, stats
+from .runtime import artifacts as _artifacts  # noqa: F401 (torch must know their type to load them)
+from .system.journal import decisions, stats
 
 __all__ = ["config", "decisions", "disable", "enable", "preset", "stats"]
 
@@ -23,7 +23,9 @@ def disable() -> None:
 
 
 def _hook_into_inductor() -> None:
-    from .lowering.hooks import install  # takes seconds to import, so only when first needed
+    from .lowering.patches.hooks import (
+        install,  # takes seconds to import, so only when first needed
+    )
 
     install()
 

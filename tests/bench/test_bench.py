@@ -7,12 +7,13 @@ from torch._inductor import config as inductor
 from typer.testing import CliRunner
 
 from tests.helpers import H100
-from torch_cutlass_tune import devices, generator
 from torch_cutlass_tune.bench import demo, ranking, report, runner
 from torch_cutlass_tune.bench.runner import ArmResult, CaseResult
-from torch_cutlass_tune.bench.workloads import OPS, load_cases
 from torch_cutlass_tune.cli import app
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.core.settings import Search
+from torch_cutlass_tune.offline.workloads import OPS, load_cases
+from torch_cutlass_tune.search import generator
+from torch_cutlass_tune.system import devices
 
 CASES = load_cases()
 

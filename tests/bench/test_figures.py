@@ -10,7 +10,7 @@ from tests.helpers import H100, ROOT
 from torch_cutlass_tune.bench import limits, model_report, plot, report, results
 from torch_cutlass_tune.bench.model_runner import ModelArm, ModelResult
 from torch_cutlass_tune.bench.models import MODELS
-from torch_cutlass_tune.bench.workloads import Case
+from torch_cutlass_tune.offline.workloads import Case
 
 from .test_bench import CASES, result
 

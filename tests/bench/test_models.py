@@ -10,11 +10,12 @@ from typer.testing import CliRunner
 
 from tests.helpers import H100
 from tests.lowering.conftest import stand_in  # noqa: F401
-from torch_cutlass_tune import config, devices
+from torch_cutlass_tune import config
 from torch_cutlass_tune.bench import model_report, model_runner
 from torch_cutlass_tune.bench.model_runner import ModelArm, ModelResult
 from torch_cutlass_tune.bench.models import MODELS, NEW_TOKENS
 from torch_cutlass_tune.cli import app
+from torch_cutlass_tune.system import devices
 
 transformers = pytest.importorskip("transformers")
 

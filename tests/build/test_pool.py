@@ -12,7 +12,7 @@ from tests.helpers import run_python
 from torch_cutlass_tune.build import cache, pool
 from torch_cutlass_tune.build.source import BuildError, Source
 from torch_cutlass_tune.build.toolchain import find_toolchain
-from torch_cutlass_tune.settings import Search, Settings
+from torch_cutlass_tune.core.settings import Search, Settings
 
 pytestmark = pytest.mark.nvrtc
 

@@ -9,11 +9,11 @@ import pytest
 
 from tests.build.fake_nvcc import source_that
 from tests.cli.test_cli import invoke
-from tests.test_locks import NO_FLOCK, held_elsewhere, on_a_thread, refuse_flock
-from torch_cutlass_tune import locks
+from tests.system.test_locks import NO_FLOCK, held_elsewhere, on_a_thread, refuse_flock
 from torch_cutlass_tune.build import cache, machine, nvcc, pool
 from torch_cutlass_tune.build.source import BuildError
 from torch_cutlass_tune.config.snapshot import current_settings
+from torch_cutlass_tune.system import locks
 
 pytestmark = pytest.mark.nvrtc  # for CUTLASS's headers
 

@@ -12,9 +12,9 @@ from torch_cutlass_tune.build import nvrtc
 from torch_cutlass_tune.build.source import Binary
 from torch_cutlass_tune.cli import build as command
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.problem import Problem
-from torch_cutlass_tune.search.plan import Plan
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search
+from torch_cutlass_tune.search.plan import SearchPlan
 
 pytestmark = pytest.mark.nvrtc
 
@@ -29,7 +29,7 @@ def test_it_builds_what_tuning_would_and_only_once(fake_nvcc):
     expected = {
         candidate.kernel
         for shape in ((16, 4096, 4096), (4096, 4096, 512))
-        for candidate in Plan.make(Problem.linear(*shape, bias=True), H100, search).opening
+        for candidate in SearchPlan.make(Problem.linear(*shape, bias=True), H100, search).opening
     }
     first, second = invoke(line), invoke(line)
     assert (first.exit_code, second.exit_code) == (0, 0)

@@ -7,10 +7,10 @@ from typer.testing import CliRunner
 import torch_cutlass_tune as tune
 from tests.helpers import H100
 from torch_cutlass_tune.cli import app
-from torch_cutlass_tune.decision import Candidate
-from torch_cutlass_tune.problem import Problem
-from torch_cutlass_tune.search.plan import Plan
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.core.decision import Candidate
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search
+from torch_cutlass_tune.search.plan import SearchPlan
 
 
 def invoke(line):
@@ -24,7 +24,9 @@ def listed(line):
 
 
 def test_candidates_are_those_that_tuning_would_time():
-    expected = Plan.make(Problem.linear(4096, 8192, 512), H100, Search(10, (1, 2, 4))).shortlist
+    expected = SearchPlan.make(
+        Problem.linear(4096, 8192, 512), H100, Search(10, (1, 2, 4))
+    ).shortlist
     assert listed("--shape 4096x8192x512 --arch sm_90a --cap 10 --swizzles 1,2,4") == expected
     assert tune.stats().builds == 0
 
@@ -81,7 +83,7 @@ def test_bench_without_a_gpu_says_that_nothing_was_timed(monkeypatch):
 
 @pytest.mark.gpu
 def test_bench_prints_and_writes_its_results(tmp_path, monkeypatch):
-    from torch_cutlass_tune.bench.workloads import Case
+    from torch_cutlass_tune.offline.workloads import Case
 
     cases = [Case("small", "linear", 1, 256, 256, 256), Case("other", "bmm", 2, 64, 64, 64)]
     monkeypatch.setattr("torch_cutlass_tune.cli.bench.load_cases", lambda: cases)

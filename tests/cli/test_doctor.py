@@ -2,9 +2,9 @@ import pytest
 
 from tests.cli.test_cli import invoke
 from tests.helpers import H100
-from torch_cutlass_tune import devices
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.problem import REFERENCE_GPUS, Gpu
+from torch_cutlass_tune.core.problem import REFERENCE_GPUS, Gpu
+from torch_cutlass_tune.system import devices
 
 pytestmark = pytest.mark.nvrtc
 

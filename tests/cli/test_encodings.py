@@ -7,10 +7,12 @@ from typer.testing import CliRunner
 
 from tests.helpers import ROOT
 from tests.offline.commands import data, refusal
-from torch_cutlass_tune import config, devices, record
+from torch_cutlass_tune import config
 from torch_cutlass_tune.cli import app
-from torch_cutlass_tune.documents import decode
+from torch_cutlass_tune.store import record
 from torch_cutlass_tune.store.bundle import Bundle
+from torch_cutlass_tune.system import devices
+from torch_cutlass_tune.system.documents import decode
 
 RECORD, EXPORT = (
     ROOT / "tests" / "data" / f"{kind}_format_1.json" for kind in ("record", "export")

@@ -13,7 +13,7 @@ from torch_cutlass_tune import config
 from torch_cutlass_tune.config import entries
 from torch_cutlass_tune.config.schema import SETTINGS
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.core.settings import Search
 
 FAMILIES = "cutlass_tune_families"
 CAP, SWIZZLES = "cutlass_max_profiling_configs", "cutlass_swizzle_values"

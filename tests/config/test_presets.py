@@ -16,10 +16,11 @@ from torch._inductor import config as inductor
 import torch_cutlass_tune as tune
 from tests.helpers import our_kernels_in, run_python
 from tests.lowering.stand_in import StandIn
-from torch_cutlass_tune import config, deadline
+from torch_cutlass_tune import config
 from torch_cutlass_tune.config import entries, presets
 from torch_cutlass_tune.config.schema import ALWAYS, CACHE_DIR, ENABLED, RECORD_FILE, SETTINGS
 from torch_cutlass_tune.config.snapshot import current_settings
+from torch_cutlass_tune.system import deadline
 
 CAP, LEVEL = "cutlass_max_profiling_configs", "cutlass_tune_level"
 SWIZZLES, BACKENDS = "cutlass_swizzle_values", "max_autotune_gemm_backends"

@@ -16,11 +16,12 @@ from tests.helpers import (
     our_kernels_in,
     problem_of,
 )
-from torch_cutlass_tune import config, runtime
+from torch_cutlass_tune import config
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.decision import Candidate
+from torch_cutlass_tune.core.decision import Candidate
 from torch_cutlass_tune.kernels import FAMILIES
+from torch_cutlass_tune.runtime import static
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 LAYOUTS = ("tn", "tt", "nn", "nt")
@@ -70,7 +71,7 @@ def gemm_for(kernel, problem, swizzle=2, raster="along_m", split=1):
     family = kernel.name.split("_")[2]
     assert FAMILIES[family].refusal(problem, H100) is None
     candidate = Candidate(family, kernel.name, swizzle, raster, split=split)
-    return runtime.Gemm(runtime.spec_of(problem, candidate))
+    return static.PlainGemm(static.spec_of(problem, candidate))
 
 
 def check(kernel, a, b, bias=None, alpha=1.0, beta=1.0, **order):

@@ -10,10 +10,10 @@ import torch
 from tests.helpers import H100, assert_matches, memory_caching, our_kernels_in, problem_of
 from tests.kernels import harness
 from tests.kernels.harness import BIASES, DTYPES, bias_of, build_all, check, gemm_for, inputs_for
-from torch_cutlass_tune.decision import RASTERS, SWIZZLES
+from torch_cutlass_tune.core.decision import RASTERS, SWIZZLES
+from torch_cutlass_tune.core.problem import Problem
 from torch_cutlass_tune.kernels.collective import builder_space
 from torch_cutlass_tune.kernels.collective.builder import HOPPER, BuilderKernel
-from torch_cutlass_tune.problem import Problem
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
 

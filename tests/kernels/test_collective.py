@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from tests.helpers import H100
 from tests.kernels.harness import build_all
-from torch_cutlass_tune.decision import SWIZZLES, Candidate
-from torch_cutlass_tune.generator import rank
+from torch_cutlass_tune.core.decision import SWIZZLES, Candidate
+from torch_cutlass_tune.core.problem import REFERENCE_GPUS, Operand, Problem
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels import FAMILIES
 from torch_cutlass_tune.kernels.collective import builder, parse, tensor_op_space
 from torch_cutlass_tune.kernels.family import LaunchError
-from torch_cutlass_tune.problem import REFERENCE_GPUS, Operand, Problem
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.search.generator import rank
 
 B200 = REFERENCE_GPUS["sm_100a"]
 COLLECTIVE = FAMILIES["collective"]

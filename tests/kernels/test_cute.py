@@ -4,14 +4,15 @@ import pytest
 
 from tests.helpers import H100
 from tests.ops import OPS
-from torch_cutlass_tune import generator
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.config.snapshot import current_settings
+from torch_cutlass_tune.core.problem import Operand, Problem
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels import FAMILIES, operands, source_of
-from torch_cutlass_tune.kernels.cute import space, swapped_space
-from torch_cutlass_tune.kernels.cute.kernel import Kernel
-from torch_cutlass_tune.problem import Operand, Problem
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.kernels.cute.persistent import space
+from torch_cutlass_tune.kernels.cute.persistent.kernel import PersistentKernel
+from torch_cutlass_tune.kernels.cute.swapped import space as swapped_space
+from torch_cutlass_tune.search import generator
 
 LINEAR = Problem.linear(4096, 4096, 4096)
 PROBLEMS = {
@@ -28,7 +29,7 @@ PROBLEMS = {
 def test_a_name_spells_out_its_kernel_and_every_kernel_fits_in_shared_memory(bias):
     for kernel in space.kernels(PROBLEMS[bias]):
         assert kernel.bias == bias
-        assert Kernel.parse(kernel.name) == kernel
+        assert PersistentKernel.parse(kernel.name) == kernel
         assert kernel.store_buffers >= 1
         assert kernel.shared_bytes <= 227 * 1024
 
@@ -36,7 +37,7 @@ def test_a_name_spells_out_its_kernel_and_every_kernel_fits_in_shared_memory(bia
 @pytest.mark.parametrize("tail", ["\n", "(); evil", "x"])
 def test_other_text_is_not_a_name(tail):
     with pytest.raises(ValueError, match="not the name of a cute kernel"):
-        Kernel.parse(next(space.kernels(LINEAR)).name + tail)
+        PersistentKernel.parse(next(space.kernels(LINEAR)).name + tail)
 
 
 def test_a_dimension_of_one_may_have_any_stride():

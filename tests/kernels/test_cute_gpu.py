@@ -19,16 +19,16 @@ from tests.kernels.harness import (
     gemm_for,
     inputs_for,
 )
-from torch_cutlass_tune.decision import RASTERS, SWIZZLES
-from torch_cutlass_tune.kernels.cute import space
-from torch_cutlass_tune.kernels.cute.kernel import Kernel
-from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.core.decision import RASTERS, SWIZZLES
+from torch_cutlass_tune.core.problem import Operand, Problem
+from torch_cutlass_tune.kernels.cute.persistent import space
+from torch_cutlass_tune.kernels.cute.persistent.kernel import PersistentKernel
 
 pytestmark = pytest.mark.gpu
 
 
-PINGPONG = Kernel("bf16", "tn", 128, 128, 64, 2, 1, "pingpong", 6, "none")
-COOPERATIVE = Kernel("bf16", "tn", 128, 256, 64, 1, 2, "cooperative", 4, "none")
+PINGPONG = PersistentKernel("bf16", "tn", 128, 128, 64, 2, 1, "pingpong", 6, "none")
+COOPERATIVE = PersistentKernel("bf16", "tn", 128, 256, 64, 1, 2, "cooperative", 4, "none")
 BOTH = pytest.mark.parametrize("kernel", [PINGPONG, COOPERATIVE], ids=lambda k: k.schedule)
 
 

@@ -8,10 +8,11 @@ import torch
 from tests.helpers import our_kernels_in
 from tests.kernels.harness import build_all
 from tests.ops import OPS, tf32
-from torch_cutlass_tune import runtime
-from torch_cutlass_tune.decision import Candidate
-from torch_cutlass_tune.kernels.cute import fused_space, swapped_space
+from torch_cutlass_tune.core.decision import Candidate
+from torch_cutlass_tune.kernels.cute.persistent import fused_space
+from torch_cutlass_tune.kernels.cute.swapped import space as swapped_space
 from torch_cutlass_tune.profiler.guards import GuardedOutputs
+from torch_cutlass_tune.runtime import static
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +24,7 @@ SPACES = pytest.mark.parametrize(
 def run(op, tensors, kernel, split=1):
     problem = op.problem(tensors)
     candidate = Candidate("cute", kernel.name, 2, "along_m", split=split)
-    gemm = runtime.FusedGemm(runtime.spec_of(problem, candidate))
+    gemm = static.FusedGemm(static.spec_of(problem, candidate))
     guarded = GuardedOutputs(problem, torch.device("cuda", 0), 1)
     ((out,),) = guarded.tensors
     guarded.poison()

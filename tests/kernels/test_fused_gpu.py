@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from tests.helpers import our_kernels_in
 from tests.lowering.fusion.chains import BINARY, UNARY, assert_as_exact_as_eager
 from tests.lowering.fusion.traced import Traced
-from torch_cutlass_tune import runtime
-from torch_cutlass_tune.decision import Candidate
-from torch_cutlass_tune.kernels.cute import fused_space, swapped_space
+from torch_cutlass_tune.core.decision import Candidate
+from torch_cutlass_tune.kernels.cute.persistent import fused_space
+from torch_cutlass_tune.kernels.cute.swapped import space as swapped_space
 from torch_cutlass_tune.profiler import check_fused
 from torch_cutlass_tune.profiler.guards import GuardedOutputs
+from torch_cutlass_tune.runtime import static
 
 from .harness import build_all
 
@@ -120,7 +121,7 @@ class Fused:
 
     def gemm(self, kernel=None, raster="along_m", split=1):
         candidate = Candidate("cute", (kernel or self.kernels[0]).name, 2, raster, split=split)
-        return runtime.FusedGemm(runtime.spec_of(self.problem, candidate))
+        return static.FusedGemm(static.spec_of(self.problem, candidate))
 
     def run(self, kernel=None, raster="along_m", split=1):
         gemm, guarded = self.gemm(kernel, raster, split), GuardedOutputs(self.problem, CUDA, 1)

@@ -9,9 +9,9 @@ import torch
 from tests.helpers import our_kernels_in, problem_of
 from tests.kernels import harness
 from tests.kernels.harness import BIASES, LAYOUTS, bias_of, check, gemm_for, inputs_for
-from torch_cutlass_tune.kernels.cute import swapped_space
-from torch_cutlass_tune.kernels.cute.swapped_kernel import SwappedKernel
-from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.core.problem import Operand, Problem
+from torch_cutlass_tune.kernels.cute.swapped import space as swapped_space
+from torch_cutlass_tune.kernels.cute.swapped.kernel import SwappedKernel
 
 pytestmark = pytest.mark.gpu
 

@@ -9,9 +9,9 @@ import torch
 from tests.helpers import H100, problem_of
 from tests.kernels import harness
 from tests.kernels.harness import BIASES, DTYPES, LAYOUTS, bias_of, build_all, check
-from torch_cutlass_tune.decision import SWIZZLES
+from torch_cutlass_tune.core.decision import SWIZZLES
+from torch_cutlass_tune.core.problem import Operand, Problem
 from torch_cutlass_tune.kernels.collective import tensor_op_space
-from torch_cutlass_tune.problem import Operand, Problem
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
 

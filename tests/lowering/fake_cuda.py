@@ -17,10 +17,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import torch_cutlass_tune as tune
 from tests.search.recorded import RecordedBench, RecordedScreen
-from torch_cutlass_tune import devices, tuner
-from torch_cutlass_tune.decision import Candidate
-from torch_cutlass_tune.lowering import deferred, rivals
-from torch_cutlass_tune.profiler.arena import Arena
+from torch_cutlass_tune.core.decision import Candidate
+from torch_cutlass_tune.lowering.gemm import deferred, rivals
+from torch_cutlass_tune.profiler.workload import Workload
+from torch_cutlass_tune.system import devices
+from torch_cutlass_tune.tuning import tuner
 
 CARD = SimpleNamespace(
     name="NVIDIA H100",
@@ -52,7 +53,7 @@ def lower(stand_in, monkeypatch):
     monkeypatch.setattr(devices, "is_capturing", lambda: False)
     monkeypatch.setattr(TritonTemplateCaller, "precompile", lambda _: None)
     monkeypatch.setattr(rivals, "runner", lambda _: SimpleNamespace(bind=lambda _: None))
-    monkeypatch.setattr(Arena, "make_sets", lambda *_: [None])
+    monkeypatch.setattr(Workload, "make_sets", lambda *_: [None])
     monkeypatch.setattr(deferred.benchmarker, "benchmark_gpu", lambda _: 1.0)
     monkeypatch.setattr(Scheduler, "benchmark_fused_nodes", lambda *_: (0.004, ""))
     monkeypatch.setattr(Scheduler, "compile_kernel", lambda *_, **__: (None, None))
@@ -97,4 +98,4 @@ def lower(stand_in, monkeypatch):
     return lower
 
 
-CALLS = {"cutlass": ".Gemm(", "aten": "extern_kernels.mm(", "triton": "def triton_tem_"}
+CALLS = {"cutlass": ".PlainGemm(", "aten": "extern_kernels.mm(", "triton": "def triton_tem_"}

@@ -13,13 +13,15 @@ from pathlib import Path
 import torch
 
 from tests.helpers import H100
-from torch_cutlass_tune import devices, evaluate, runtime, tuner
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.nvcc_toolchain import Nvcc
 from torch_cutlass_tune.build.toolchain import Toolchain
 from torch_cutlass_tune.kernels import FAMILIES
-from torch_cutlass_tune.profiler import arena, stage, worker
+from torch_cutlass_tune.profiler import stage, worker, workload
 from torch_cutlass_tune.profiler.operands import View
+from torch_cutlass_tune.runtime import evaluate, static
+from torch_cutlass_tune.system import devices
+from torch_cutlass_tune.tuning import tuner
 
 
 class StandIn:
@@ -45,12 +47,12 @@ class StandIn:
         self.worker = InProcessWorker()
         monkeypatch.setattr(worker, "shared", self.worker)
         monkeypatch.setattr(pool, "build", lambda *_: built)
-        monkeypatch.setattr(runtime, "build", lambda source, settings: built)
+        monkeypatch.setattr(static, "build", lambda source, settings: built)
         for family in FAMILIES.values():
             monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: self.load(c, p))
         for module, timer in ((stage, "GraphTimer"), (tuner, "QueueTimer")):
             monkeypatch.setattr(module, timer, lambda sets, *rest: Timer(self, sets))
-        monkeypatch.setattr(arena, "sets_to_rotate", lambda *_: 2)
+        monkeypatch.setattr(workload, "sets_to_rotate", lambda *_: 2)
 
     def load(self, candidate, problem):
         return (FusedLauncher if problem.epilogue else Launcher)(self, candidate, problem)

@@ -16,12 +16,12 @@ from torch._inductor.virtualized import V
 
 import torch_cutlass_tune as tune
 from tests.helpers import STOCK_FAILS_ON_A_SCALAR_BIAS, assert_matches
-from torch_cutlass_tune import devices
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.source import BuildError
+from torch_cutlass_tune.core.problem import Gpu
 from torch_cutlass_tune.kernels.family import LaunchError
-from torch_cutlass_tune.problem import Gpu
-from torch_cutlass_tune.profiler import arena
+from torch_cutlass_tune.profiler import workload
+from torch_cutlass_tune.system import devices
 
 from .stand_in import Timer
 
@@ -133,7 +133,7 @@ def test_cutlass_alone_wins_however_slow_and_wakes_no_other_backend(stand_in, mo
 def test_a_failure_does_not_keep_the_operands_alive(stand_in, monkeypatch, fault):
     failed = Future()
     failed.set_exception(BuildError("killed"))
-    build, prepare, make_sets, outputs = pool.build, Timer.prepare, arena.make_sets, []
+    build, prepare, make_sets, outputs = pool.build, Timer.prepare, workload.make_sets, []
 
     def fail_in_a_cycle(*arguments, **how):
         if not outputs:  # still in the worker
@@ -147,7 +147,7 @@ def test_a_failure_does_not_keep_the_operands_alive(stand_in, monkeypatch, fault
         outputs.extend(weakref.ref(operands.out) for operands in sets)
         return sets
 
-    monkeypatch.setattr(arena, "make_sets", watched_sets)
+    monkeypatch.setattr(workload, "make_sets", watched_sets)
     if fault == "build":
         order = {}
         monkeypatch.setattr(

@@ -21,7 +21,7 @@ from tests.helpers import (
     run_python,
 )
 from torch_cutlass_tune.cli import app
-from torch_cutlass_tune.profiler import arena
+from torch_cutlass_tune.profiler import workload
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("enabled")]
 
@@ -205,7 +205,7 @@ def test_inference_mode_and_autocast():
 
 
 def test_a_lack_of_memory_takes_the_stock_path(monkeypatch):
-    monkeypatch.setattr(arena, "make_sets", lambda *_: torch.empty(2**42, device="cuda"))
+    monkeypatch.setattr(workload, "make_sets", lambda *_: torch.empty(2**42, device="cuda"))
     with inductor.patch(max_autotune_gemm_backends="ATEN,TRITON"):
         (decision,) = check(lambda a, b: (a @ b).relu(), new(64, 64), new(64, 64))
     assert "memory" in decision.reason

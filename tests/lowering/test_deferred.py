@@ -11,10 +11,10 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateCaller
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune import job_store, tuner
-from torch_cutlass_tune.lowering import deferred
-from torch_cutlass_tune.lowering.ledger import NOT_FOR_RANKS
-from torch_cutlass_tune.profiler.arena import Arena
+from torch_cutlass_tune.lowering.gemm import deferred
+from torch_cutlass_tune.lowering.graph_state import NOT_FOR_RANKS
+from torch_cutlass_tune.profiler.workload import Workload
+from torch_cutlass_tune.tuning import job_store, tuner
 
 from .fake_cuda import CALLS
 
@@ -124,7 +124,7 @@ def test_a_stored_decision_compiles_no_template(lower, monkeypatch):
 def test_a_stored_decision_is_lowered_without_free_memory(lower, monkeypatch):
     lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9)
     tune.decisions(reset=True)
-    monkeypatch.setattr(Arena, "make_sets", Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(Workload, "make_sets", Mock(side_effect=torch.OutOfMemoryError))
     code = lower(lambda a, b: torch.mm(a, b).relu(), cutlass=8, aten=10, triton=9)
     assert_lowered_to("cutlass", code)
     assert tune.stats().store_hits == 1

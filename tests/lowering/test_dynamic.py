@@ -17,9 +17,9 @@ from tests.helpers import (
     our_kernels_in,
     our_kernels_profiled,
 )
-from torch_cutlass_tune import dispatch, library
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.toolchain import Toolchain
+from torch_cutlass_tune.runtime import dispatch, library
 
 from .test_compile import MODE, new
 

@@ -7,10 +7,10 @@ import torch
 from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune import devices
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.source import RejectedError
-from torch_cutlass_tune.problem import REFERENCE_GPUS
+from torch_cutlass_tune.core.problem import REFERENCE_GPUS
+from torch_cutlass_tune.system import devices
 
 from .test_caches import compile_again
 from .test_compile import new, run, run_mm

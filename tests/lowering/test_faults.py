@@ -12,10 +12,11 @@ import torch
 from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune import deadline, devices, store
+from torch_cutlass_tune import store
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.profiler import stage
 from torch_cutlass_tune.profiler.worker import WorkerError
+from torch_cutlass_tune.system import deadline, devices
 
 from .test_caches import compile_again
 from .test_compile import assert_skipped, new, run, run_mm

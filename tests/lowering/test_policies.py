@@ -8,12 +8,13 @@ from torch._inductor import config as inductor
 
 import torch_cutlass_tune as tune
 from tests.helpers import H100
-from torch_cutlass_tune import devices, fingerprint
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.toolchain import Toolchain
 from torch_cutlass_tune.kernels.cute import CuteFamily
 from torch_cutlass_tune.lowering.arms import nothing_tuned_yet, plain_misses
-from torch_cutlass_tune.misses import MissError
+from torch_cutlass_tune.store import fingerprint
+from torch_cutlass_tune.system import devices
+from torch_cutlass_tune.tuning.misses import MissError
 
 from .test_caches import compile_again
 from .test_compile import assert_skipped, new, run, run_mm

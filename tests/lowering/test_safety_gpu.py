@@ -15,12 +15,14 @@ from typer.testing import CliRunner
 
 import torch_cutlass_tune as tune
 from tests.helpers import run_python
-from torch_cutlass_tune import devices, generator, store
+from torch_cutlass_tune import store
 from torch_cutlass_tune.cli import app
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels.cute import CuteFamily
-from torch_cutlass_tune.problem import Problem
 from torch_cutlass_tune.profiler import screen, worker
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.search import generator
+from torch_cutlass_tune.system import devices
 
 from .test_compile_gpu import NO_GRAPHS, _only_ours, check, check_ours, new  # noqa: F401
 
@@ -180,7 +182,7 @@ def test_a_daemonic_process_can_tune():
 
 
 def test_the_benchmark_command_keeps_to_the_settings(tmp_path, monkeypatch):
-    from torch_cutlass_tune.bench.workloads import Case
+    from torch_cutlass_tune.offline.workloads import Case
 
     cases = [Case("small", "linear", 1, M, N, K)]
     monkeypatch.setattr("torch_cutlass_tune.cli.bench.load_cases", lambda: cases)

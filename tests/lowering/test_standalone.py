@@ -49,7 +49,9 @@ def test_a_fallback_is_saved_and_loaded_and_tuned_later(
     machine, tmp_path, monkeypatch, form, cause
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torch_cutlass_tune.artifacts._entries", {})  # those of earlier tests
+    monkeypatch.setattr(
+        "torch_cutlass_tune.runtime.artifacts._entries", {}
+    )  # those of earlier tests
     inputs = machine.new(64, 64), machine.new(72, 64)
     expected = layer(*(x.double() for x in inputs))
     for attempt in "12":  # the second meets the first in Inductor's caches
@@ -70,7 +72,7 @@ def test_a_tuned_artifact_is_not_displaced_by_an_earlier_fallback(
 ):
     inputs = torch.randn(64, 64).bfloat16(), torch.randn(n, 64).bfloat16()
     with monkeypatch.context() as patch:
-        patch.setattr("torch_cutlass_tune.devices.is_capturing", lambda: True)
+        patch.setattr("torch_cutlass_tune.system.devices.is_capturing", lambda: True)
         standalone(inputs, aot=False).save(path=str(tmp_path / "fallback"))
     standalone(inputs, aot=False).save(path=str(tmp_path / "tuned"))
     CompiledArtifact.load(path=str(tmp_path / "fallback"))

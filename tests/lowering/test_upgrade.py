@@ -11,9 +11,11 @@ from torch._inductor import config as inductor
 import torch_cutlass_tune as tune
 from tests.helpers import ROOT
 from tests.offline.commands import invoke
-from torch_cutlass_tune import devices, fingerprint
 from torch_cutlass_tune.build import pool
-from torch_cutlass_tune.kernels.cute import space, swapped_space
+from torch_cutlass_tune.kernels.cute.persistent import space
+from torch_cutlass_tune.kernels.cute.swapped import space as swapped_space
+from torch_cutlass_tune.store import fingerprint
+from torch_cutlass_tune.system import devices
 
 from . import upgraded_model
 from .fusion.chains import assert_agrees
@@ -44,7 +46,9 @@ def test_an_export_from_the_first_release_is_served(machine, tmp_path, monkeypat
         chosen = [decision.candidate for decision in tune.decisions()]
         assert sorted(map(tile_of, chosen)) == sorted(map(tile_of, winners))
         assert machine.launched(compiled, *inputs) == {candidate.kernel for candidate in chosen}
-        monkeypatch.setattr("torch_cutlass_tune.tuner.WorkerScreen", None)  # checked only once
+        monkeypatch.setattr(
+            "torch_cutlass_tune.tuning.tuner.WorkerScreen", None
+        )  # checked only once
     assert tune.stats().timings == 0
 
 

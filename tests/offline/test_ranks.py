@@ -19,15 +19,17 @@ from torch._inductor import config as inductor
 import torch_cutlass_tune as tune
 from tests.helpers import H100, ROOT
 from tests.lowering.test_caches import compile_again
-from torch_cutlass_tune import devices, job_store, peers, store
+from torch_cutlass_tune import store
 from torch_cutlass_tune.build import machine as host
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.config.job import Rank, rank
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.lowering import buckets
+from torch_cutlass_tune.lowering.gemm import buckets
 from torch_cutlass_tune.offline.batch import work_through
 from torch_cutlass_tune.offline.shapes import Shape
 from torch_cutlass_tune.offline.tasks import Task
+from torch_cutlass_tune.system import devices
+from torch_cutlass_tune.tuning import job_store, ranks
 
 from .commands import environment, in_new_process
 
@@ -101,9 +103,9 @@ from pathlib import Path
 from torch.testing._internal.distributed import fake_pg
 agent = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 dist.init_process_group("fake", store=agent, rank=0, world_size=2)
-fallback = peers.Outcome(*store.all_entries(Path(sys.argv[1])), provisional=True)
-print("adopted" if peers.first_outcome("topic") else "tuned", flush=True)
-peers.agree("topic", fallback)
+fallback = ranks.Outcome(*store.all_entries(Path(sys.argv[1])), provisional=True)
+print("adopted" if ranks.first_outcome("topic") else "tuned", flush=True)
+ranks.agree("topic", fallback)
 os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
 """
 
@@ -125,7 +127,7 @@ def test_a_rank_takes_a_decision_that_came_while_it_was_tuning(stand_in, tmp_pat
     with job_store.joined(dist.HashStore()):
         assert compile_again(stand_in, fx_graph_cache=False) == (False, 3, True)
         stand_in.ours_us = 100.0
-        monkeypatch.setattr(peers, "first_outcome", lambda topic: None)
+        monkeypatch.setattr(ranks, "first_outcome", lambda topic: None)
         assert compile_again(stand_in, cutlass_tune_cache_dir=tmp_path / "b") == (False, 3, True)
     assert store.all_entries(tmp_path / "b")[0].decision.winner == "cutlass"
 

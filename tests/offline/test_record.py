@@ -12,7 +12,7 @@ import torch_cutlass_tune as tune
 from tests.helpers import ROOT, carve_out
 from tests.lowering.fusion import models
 from tests.ops import OPS, tf32
-from torch_cutlass_tune import record
+from torch_cutlass_tune.store import record
 
 from .commands import data, invoke, refusal
 

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from torch_cutlass_tune import record
+from torch_cutlass_tune.store import record
 
 from .commands import COMMAND, in_new_process, refusal
 

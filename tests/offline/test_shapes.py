@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import ROOT
-from torch_cutlass_tune.bench.workloads import load_cases
-from torch_cutlass_tune.documents import FileError
 from torch_cutlass_tune.offline import shapes
 from torch_cutlass_tune.offline.shapes import Shape
+from torch_cutlass_tune.offline.workloads import load_cases
+from torch_cutlass_tune.system.documents import FileError
 
 CLEAN = (ROOT / "tests" / "data" / "shapes.csv").read_text()
 EXPECTED = [

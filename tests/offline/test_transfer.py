@@ -15,12 +15,15 @@ from torch.compiler._cache import CacheArtifactManager
 
 import torch_cutlass_tune as tune
 from tests.helpers import H100, ROOT
-from torch_cutlass_tune import artifacts, devices, job_store, journal, runtime, store
+from torch_cutlass_tune import store
 from torch_cutlass_tune.build import cache, pool
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.build.toolchain import find_toolchain
 from torch_cutlass_tune.kernels import source_of
+from torch_cutlass_tune.runtime import artifacts, static
 from torch_cutlass_tune.store.bundle import Bundle
+from torch_cutlass_tune.system import devices, journal
+from torch_cutlass_tune.tuning import job_store
 
 from .commands import data, invoke, refusal
 
@@ -31,7 +34,7 @@ SAMPLE = ROOT / "tests" / "data" / "export_format_1.json"
 
 @pytest.fixture(autouse=True)
 def building(stand_in, monkeypatch):
-    for owner in (pool, runtime):
+    for owner in (pool, static):
         monkeypatch.setattr(owner, "build", build)
     monkeypatch.setattr(pool, "find_toolchain", find_toolchain)
     monkeypatch.setattr(devices, "count", lambda: 1)

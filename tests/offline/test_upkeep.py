@@ -11,15 +11,16 @@ from typer.testing import CliRunner
 
 from tests.helpers import H100, ROOT
 from tests.report.entries import entry_of, finalist
-from torch_cutlass_tune import config, devices, store
+from torch_cutlass_tune import config, store
 from torch_cutlass_tune.build import cache, pool
 from torch_cutlass_tune.cli import app
-from torch_cutlass_tune.decision import Measurement
-from torch_cutlass_tune.problem import Problem
-from torch_cutlass_tune.search.plan import Plan
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.core.decision import Measurement
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search
+from torch_cutlass_tune.search.plan import SearchPlan
 from torch_cutlass_tune.store import bundle
 from torch_cutlass_tune.store.bundle import Bundle
+from torch_cutlass_tune.system import devices
 
 from .commands import data, invoke, refusal
 
@@ -36,7 +37,7 @@ def directory(tmp_path, monkeypatch):
 
 def won_by_ours(m=512, kernels=None, **changes):
     problem = Problem.linear(m, 4096, 1024)
-    best = replace(Plan.make(problem, H100, Search()).shortlist[0], **changes)
+    best = replace(SearchPlan.make(problem, H100, Search()).shortlist[0], **changes)
     timed = Measurement(**asdict(best), time_us=40.0, phase="ranked")
     finalists = finalist("aten", 50), finalist("cutlass", 40, str(timed))
     entry = entry_of(*finalists, problem=problem, kernels=kernels, measured=(timed,))

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.core.problem import Operand, Problem
 from torch_cutlass_tune.profiler import check
 from torch_cutlass_tune.profiler.operands import View, make_sets
 

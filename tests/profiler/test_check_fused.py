@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.lowering.fusion.traced import Traced
-from torch_cutlass_tune import evaluate
 from torch_cutlass_tune.profiler import check_fused
+from torch_cutlass_tune.runtime import evaluate
 
 
 def case(function):

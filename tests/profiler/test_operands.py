@@ -1,6 +1,6 @@
 import torch
 
-from torch_cutlass_tune.problem import Problem
+from torch_cutlass_tune.core.problem import Problem
 from torch_cutlass_tune.profiler.operands import View, make_sets, sets_to_rotate
 from torch_cutlass_tune.profiler.timer import launches_per_sample
 

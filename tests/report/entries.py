@@ -6,12 +6,13 @@ from dataclasses import replace
 from typer.testing import CliRunner
 
 from tests.helpers import H100, ROOT
-from torch_cutlass_tune import fingerprint, store
+from torch_cutlass_tune import store
 from torch_cutlass_tune.cli import app
-from torch_cutlass_tune.decision import Decision, Failure, Finalist, Measurement
-from torch_cutlass_tune.problem import Problem
+from torch_cutlass_tune.core.decision import Decision, Failure, Finalist, Measurement
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.search.verdict import verdict
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.store import fingerprint
 
 LAYER = Problem.linear(512, 4096, 1024)
 FUSED = store.read(ROOT / "tests/data/decision_format_4.json").key.problem

@@ -5,7 +5,7 @@ import matplotlib
 import pytest
 
 from tests.report.entries import HOSTILE, entry_of, finalist, hostile_entries, timed
-from torch_cutlass_tune.problem import Problem
+from torch_cutlass_tune.core.problem import Problem
 from torch_cutlass_tune.report import page, plots
 from torch_cutlass_tune.report.summary import summarise
 from torch_cutlass_tune.report.text import printable

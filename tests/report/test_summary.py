@@ -6,11 +6,11 @@ import pytest
 from tests.helpers import ROOT
 from tests.report.entries import FUSED, LAYER, entry_of, finalist, strict_json, timed
 from torch_cutlass_tune import store
-from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.core.problem import Operand, Problem
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.report import words
 from torch_cutlass_tune.report.summary import by_gpu, summarise, to_json
 from torch_cutlass_tune.report.swizzles import SwizzleEffect, swizzle_effects
-from torch_cutlass_tune.settings import Search
 
 
 def row_of(*finalists, **changes):

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import nvMatmulHeuristics as nv
 
-from torch_cutlass_tune import generator
 from torch_cutlass_tune.kernels import tiling_of
+from torch_cutlass_tune.search import generator
 
 _LAYOUT = nv.NvMatmulHeuristicsMatmulLayout.NT_ROW_MAJOR  # x @ w.T
 

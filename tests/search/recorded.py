@@ -2,7 +2,7 @@
 
 import math
 
-from torch_cutlass_tune.decision import Failure
+from torch_cutlass_tune.core.decision import Failure
 from torch_cutlass_tune.search.explore import explore
 from torch_cutlass_tune.search.runoff import Samples, decide
 

@@ -7,13 +7,13 @@ import statistics
 from unittest import mock
 
 from tests.helpers import ROOT
-from torch_cutlass_tune import generator
 from torch_cutlass_tune.bench import fit, sweep
-from torch_cutlass_tune.decision import SWIZZLES
+from torch_cutlass_tune.core.decision import SWIZZLES
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels import cost
-from torch_cutlass_tune.kernels.cute import swapped_cost
-from torch_cutlass_tune.search.plan import Plan
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.kernels.cute.swapped import cost as swapped_cost
+from torch_cutlass_tune.search import generator
+from torch_cutlass_tune.search.plan import SearchPlan
 
 from .recorded import RecordedBench, RecordedScreen, tune
 
@@ -61,7 +61,7 @@ def searching(search, noise=0.0):
         def seen(candidate):
             return time_of(candidate) * gauss(1, noise)
 
-        plan = Plan.make(problem, gpu, search)
+        plan = SearchPlan.make(problem, gpu, search)
         return tune(plan, [], RecordedScreen(seen), RecordedBench(seen)).candidate
 
     return choose

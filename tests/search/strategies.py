@@ -1,8 +1,8 @@
 from hypothesis import strategies as st
 
-from torch_cutlass_tune.decision import SWIZZLES
-from torch_cutlass_tune.problem import Problem
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.core.decision import SWIZZLES
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search
 
 _widths = st.integers(1, 2000).map(lambda eighths: 8 * eighths)
 

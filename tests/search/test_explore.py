@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import H100
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels import tiling_of
-from torch_cutlass_tune.problem import Problem
 from torch_cutlass_tune.search import geometry
 from torch_cutlass_tune.search.explore import MAX_REPLACEMENTS, explore
-from torch_cutlass_tune.search.plan import Plan
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.search.plan import SearchPlan
 
 from .recorded import RecordedScreen
 from .strategies import problems, searches
@@ -32,7 +32,7 @@ def steady(seed, failing=0.0):
 
 @given(problems, searches, st.integers(), st.sampled_from([0, 0, 0.1, 0.5, 1]))
 def test_all_phases_together_keep_to_the_cap(problem, search, seed, failing):
-    plan = Plan.make(problem, H100, search)
+    plan = SearchPlan.make(problem, H100, search)
     screen = RecordedScreen(time_of := steady(seed, failing))
     found = explore(plan, screen)
 
@@ -51,7 +51,7 @@ def test_all_phases_together_keep_to_the_cap(problem, search, seed, failing):
 
 @given(problems, searches, st.integers())
 def test_each_phase_obeys_its_setting(problem, search, seed):
-    plan = Plan.make(problem, H100, search)
+    plan = SearchPlan.make(problem, H100, search)
     screen = RecordedScreen(time_of := steady(seed))
     phases = {m.candidate: m.phase for m in explore(plan, screen).measured}
     assert plan.search.basin_probes or "probe" not in phases.values()
@@ -69,7 +69,7 @@ def test_each_phase_obeys_its_setting(problem, search, seed):
 
 @given(st.integers(0, 8))
 def test_a_cap_of_one_is_one_measurement_after_a_bounded_number_of_failures(failures):
-    plan = Plan.make(LARGE, H100, Search(1))
+    plan = SearchPlan.make(LARGE, H100, Search(1))
     screen = RecordedScreen(lambda c: "crash" if c in plan.ranked[:failures] else 5.0)
     found = explore(plan, screen)
     assert screen.tried == list(plan.ranked[: min(failures, MAX_REPLACEMENTS) + 1])
@@ -79,7 +79,7 @@ def test_a_cap_of_one_is_one_measurement_after_a_bounded_number_of_failures(fail
 
 @given(searches, st.integers(0, 30))
 def test_when_the_time_runs_out_what_was_timed_is_kept(search, time_for):
-    plan = Plan.make(LARGE, H100, search)
+    plan = SearchPlan.make(LARGE, H100, search)
     found = explore(plan, RecordedScreen(steady(0), time_for))
     assert len(found.measured) == min(time_for, len(plan.opening))
     assert found.cut_short == (time_for < len(plan.opening))
@@ -87,14 +87,16 @@ def test_when_the_time_runs_out_what_was_timed_is_kept(search, time_for):
 
 
 def test_a_kernel_that_did_not_build_is_not_tried_in_another_order():
-    plan = Plan.make(LARGE, H100, Search(1, (1, 2, 4, 8), allow_regex="128x1[26][08]x64_1x1_ping"))
+    plan = SearchPlan.make(
+        LARGE, H100, Search(1, (1, 2, 4, 8), allow_regex="128x1[26][08]x64_1x1_ping")
+    )
     screen = RecordedScreen(lambda c: "build" if c.kernel == plan.ranked[0].kernel else 5.0)
     assert len(explore(plan, screen).measured) == 1
     assert set(Counter(candidate.kernel for candidate in screen.tried).values()) == {1}
 
 
 def test_a_card_that_slows_down_does_not_favour_the_first_batch():
-    plan = Plan.make(LARGE, H100, Search(max_refine_iters=0))
+    plan = SearchPlan.make(LARGE, H100, Search(max_refine_iters=0))
     best = list(plan.opening)[-1]
     screen = RecordedScreen(lambda c: (9 if c == best else 10) * 1.2 ** len(screen.batches))
     assert explore(plan, screen).leaders[0] == best
@@ -106,14 +108,14 @@ def test_refinement_walks_to_an_optimum_that_the_ranking_misses():
 
     def best_width(iters):
         search = Search(12, allow_regex="_128x.*_2x1_pingpong", max_refine_iters=iters)
-        found = explore(Plan.make(LARGE, H100, search), RecordedScreen(time_of))
+        found = explore(SearchPlan.make(LARGE, H100, search), RecordedScreen(time_of))
         return tiling_of(found.leaders[0]).tile_n
 
     assert best_width(5) == 80 < best_width(0)
 
 
 def test_later_batches_are_built_while_the_first_is_timed():
-    plan = Plan.make(LARGE, H100, Search())
+    plan = SearchPlan.make(LARGE, H100, Search())
     prepared_early = []
     screen = RecordedScreen(lambda _: prepared_early.append(set(screen.prepared)) or 5.0)
     explore(plan, screen)

@@ -4,14 +4,13 @@ import pytest
 from hypothesis import given
 
 from tests.helpers import H100
-from torch_cutlass_tune import generator
-from torch_cutlass_tune.decision import SWIZZLES
+from torch_cutlass_tune.core.decision import SWIZZLES
+from torch_cutlass_tune.core.levels import LEVELS
+from torch_cutlass_tune.core.problem import REFERENCE_GPUS, Problem
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels import tiling_of
-from torch_cutlass_tune.levels import LEVELS
-from torch_cutlass_tune.problem import REFERENCE_GPUS, Problem
-from torch_cutlass_tune.search import geometry
-from torch_cutlass_tune.search.plan import Plan, effective
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.search import generator, geometry
+from torch_cutlass_tune.search.plan import SearchPlan, effective
 
 from .strategies import problems, swizzle_lists
 
@@ -26,13 +25,13 @@ def area(candidate):
 def test_without_probes_the_opening_is_the_head_of_the_ranking():
     ranked = generator.rank(LARGE, H100, Search())
     for cap, length in ((0, 0), (1, 1), (None, 24), (100, 100)):
-        plan = Plan.make(LARGE, H100, Search(cap, basin_probes=False))
+        plan = SearchPlan.make(LARGE, H100, Search(cap, basin_probes=False))
         assert list(plan.opening) == plan.shortlist == ranked[:length]
 
 
 @given(problems, swizzle_lists)
 def test_every_kind_and_a_wide_tile_is_probed_and_never_in_a_corner(problem, swizzles):
-    plan = Plan.make(problem, H100, Search(swizzles=swizzles, level=3))
+    plan = SearchPlan.make(problem, H100, Search(swizzles=swizzles, level=3))
     assert {geometry.kind_of(c) for c in plan.certain} == set(map(geometry.kind_of, plan.ranked))
     assert any(tiling_of(candidate).tile_n >= 192 for candidate in plan.certain)
 
@@ -81,23 +80,27 @@ def test_the_next_splits_are_neighbours():
 
 
 def test_with_both_families_both_are_timed():
-    assert {c.family for c in Plan.make(LARGE, H100, Search(families=BOTH)).certain} == set(BOTH)
+    assert {c.family for c in SearchPlan.make(LARGE, H100, Search(families=BOTH)).certain} == set(
+        BOTH
+    )
 
 
 def test_a_small_cap_is_not_spent_on_one_kernel():
-    assert len({c.kernel for c in Plan.make(LARGE, H100, Search(10, SWIZZLES)).opening}) >= 4
+    assert len({c.kernel for c in SearchPlan.make(LARGE, H100, Search(10, SWIZZLES)).opening}) >= 4
 
 
 @pytest.mark.parametrize(("cap", "builds"), [(3, 3), (20, 8), (None, 8), (48, 16)])
 def test_few_slow_kernels_are_built_unless_the_cap_is_raised(cap, builds):
-    plan = Plan.make(LARGE, H100, Search(cap, families=("collective",)))
+    plan = SearchPlan.make(LARGE, H100, Search(cap, families=("collective",)))
     assert len({candidate.kernel for candidate in plan.within_reach}) <= builds
     assert len(plan.opening) >= min(cap or 24, 2 * builds)
 
 
 def test_idle_cores_are_used_only_by_a_long_search_and_never_for_slow_builds():
     def kernels(search):
-        return [candidate.kernel for candidate in Plan.make(LARGE, H100, search).worth_idle_cores]
+        return [
+            candidate.kernel for candidate in SearchPlan.make(LARGE, H100, search).worth_idle_cores
+        ]
 
     assert kernels(Search()) == list(
         dict.fromkeys(c.kernel for c in generator.rank(LARGE, H100, Search()))
@@ -108,12 +111,14 @@ def test_idle_cores_are_used_only_by_a_long_search_and_never_for_slow_builds():
 
 def test_a_kernel_that_cannot_be_built_gives_up_its_place():
     first, *rest = generator.rank(LARGE, H100, Search())
-    plan = Plan.make(LARGE, H100, Search(5, basin_probes=False), lambda c: c.kernel != first.kernel)
+    plan = SearchPlan.make(
+        LARGE, H100, Search(5, basin_probes=False), lambda c: c.kernel != first.kernel
+    )
     assert plan.shortlist == [c for c in rest if c.kernel != first.kernel][:5]
 
 
 def test_a_warm_start_comes_second_and_within_the_cap():
-    plan = Plan.make(LARGE, H100, Search(6))
+    plan = SearchPlan.make(LARGE, H100, Search(6))
     unlikely = plan.ranked[-1]
     other_layout = replace(unlikely, kernel=unlikely.kernel.replace("_tn_", "_nt_"))
     warm = plan.warm_started([other_layout, replace(unlikely, swizzle=8)])
@@ -123,12 +128,12 @@ def test_a_warm_start_comes_second_and_within_the_cap():
 
 def test_a_warm_start_changes_no_cap_of_one_and_adds_no_slow_build():
     for search in (Search(1), Search(families=("collective",))):
-        plan = Plan.make(LARGE, H100, search)
+        plan = SearchPlan.make(LARGE, H100, search)
         assert plan.warm_started([plan.ranked[-1]]) == plan
 
 
 def test_each_level_is_another_search():
-    plans = [Plan.make(LARGE, H100, Search(level=level)) for level in range(1, 5)]
+    plans = [SearchPlan.make(LARGE, H100, Search(level=level)) for level in range(1, 5)]
     assert [len(plan.opening) for plan in plans] == [6, 24, 64, len(plans[-1].ranked)]
     assert [plan.search.families for plan in plans] == [("cute",)] * 2 + [BOTH] * 2
     assert len({LEVELS[level].rounds for level in range(1, 5)}) == 4

@@ -4,10 +4,10 @@ import statistics
 
 import pytest
 
-from torch_cutlass_tune import generator
 from torch_cutlass_tune.bench import sweep
-from torch_cutlass_tune.decision import SWIZZLES
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.core.decision import SWIZZLES
+from torch_cutlass_tune.core.settings import Search
+from torch_cutlass_tune.search import generator
 
 from .replay import fitted_to_random_layers, losses, recorded, searching, with_rates
 

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import H100
-from torch_cutlass_tune.decision import Candidate, Finalist
-from torch_cutlass_tune.problem import Problem
+from torch_cutlass_tune.core.decision import Candidate, Finalist
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.search.drift import standard_error
-from torch_cutlass_tune.search.plan import Plan
+from torch_cutlass_tune.search.plan import SearchPlan
 from torch_cutlass_tune.search.runoff import MAX_PASSES, Rival
 from torch_cutlass_tune.search.verdict import MARGIN, TIE, verdict
-from torch_cutlass_tune.settings import Search
 
 from .recorded import RecordedBench, RecordedScreen, tune
 from .strategies import searches
@@ -21,7 +21,7 @@ from .strategies import searches
 PROBLEM = Problem.linear(4096, 4096, 4096)
 ATEN = Rival("aten", "aten mm")
 TEMPLATES = [Rival("triton", f"triton_mm {i}") for i in range(5)]
-PLAN = Plan.make(PROBLEM, H100, Search(cap=4, basin_probes=False, max_refine_iters=0))
+PLAN = SearchPlan.make(PROBLEM, H100, Search(cap=4, basin_probes=False, max_refine_iters=0))
 CANDIDATES = PLAN.shortlist
 
 
@@ -36,7 +36,7 @@ def run(time_of, final_time_of=None, rivals=(ATEN,), plan=PLAN):
 
 @given(searches, st.integers(), st.integers())
 def test_the_winner_comes_from_the_new_times_alone(search, early, late):
-    plan = Plan.make(PROBLEM, H100, search)
+    plan = SearchPlan.make(PROBLEM, H100, search)
     decision, bench = run(by_lot(early, 1, 20), final := by_lot(late), [ATEN, *TEMPLATES], plan)
     times = {str(contestant): final(contestant) for contestant in bench.passes[0]}
     assert {f.name: f.time_us for f in decision.finalists} == times
@@ -52,7 +52,7 @@ def test_the_winner_comes_from_the_new_times_alone(search, early, late):
 
 @given(searches, st.integers())
 def test_without_a_runoff_one_pass_of_the_leader_and_all_rivals_decides(search, seed):
-    plan = Plan.make(PROBLEM, H100, search)
+    plan = SearchPlan.make(PROBLEM, H100, search)
     noise = random.Random(seed)
     decision, bench = run(by_lot(seed), lambda _: noise.gauss(10, 1), [ATEN, *TEMPLATES], plan)
     ours = [contestant for contestant in bench.passes[0] if isinstance(contestant, Candidate)]

@@ -12,13 +12,15 @@ import torch
 
 from tests.helpers import H100, run_python
 from tests.lowering.stand_in import StandIn
-from torch_cutlass_tune import files, recall, store
-from torch_cutlass_tune.problem import Problem
-from torch_cutlass_tune.profiler.arena import Arena
+from torch_cutlass_tune import store
+from torch_cutlass_tune.core.problem import Problem
+from torch_cutlass_tune.core.settings import Search, Settings
 from torch_cutlass_tune.profiler.operands import View
-from torch_cutlass_tune.search.plan import Plan
-from torch_cutlass_tune.settings import Search, Settings
-from torch_cutlass_tune.tuner import Tuning
+from torch_cutlass_tune.profiler.workload import Workload
+from torch_cutlass_tune.search.plan import SearchPlan
+from torch_cutlass_tune.store import recall
+from torch_cutlass_tune.system import files
+from torch_cutlass_tune.tuning.tuner import Tuning
 
 PROBLEM = Problem.linear(40, 72, 64)
 
@@ -26,8 +28,8 @@ PROBLEM = Problem.linear(40, 72, 64)
 def tuned(cache_dir, **changes):
     settings = Settings(replace(Search(4), **changes), cache_dir, 1)
     operands = {role: View(role, *PROBLEM.views()[role]) for role in "ab"}
-    arena = Arena(PROBLEM, H100, torch.device("cpu"), operands)
-    return Tuning(arena, Plan.make(PROBLEM, H100, settings.search), settings).finish()
+    workload = Workload(PROBLEM, H100, torch.device("cpu"), operands)
+    return Tuning(workload, SearchPlan.make(PROBLEM, H100, settings.search), settings).finish()
 
 
 def in_processes(body, cache_dir):
@@ -88,7 +90,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_a_holder_that_is_stuck_is_not_waited_for_for_ever(cache, monkeypatch):
-    monkeypatch.setattr("torch_cutlass_tune.tuner._OVERRUN_S", 0)
+    monkeypatch.setattr("torch_cutlass_tune.tuning.tuner._OVERRUN_S", 0)
     with store.lock(cache, recall.key_of(PROBLEM, H100), 0):
         assert "another process" in tuned(cache, time_limit_s=0.2).reason
     assert tuned(cache).source == "tuned"

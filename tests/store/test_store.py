@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import ROOT
 from torch_cutlass_tune import store
-from torch_cutlass_tune.problem import Operand, Problem
+from torch_cutlass_tune.core.problem import Operand, Problem
 
 DATA = ROOT / "tests" / "data"
 SAMPLE = DATA / f"decision_format_{store.FORMAT}.json"

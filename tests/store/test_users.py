@@ -11,12 +11,13 @@ import pytest
 
 from tests.build.fake_nvcc import source_that
 from tests.helpers import ROOT, run_python
-from tests.test_files import AS_ROOT, OTHER, mode_of, umask
-from torch_cutlass_tune import journal, locks, store
+from tests.system.test_files import AS_ROOT, OTHER, mode_of, umask
+from torch_cutlass_tune import store
 from torch_cutlass_tune.build import cache
 from torch_cutlass_tune.build.source import Binary
 from torch_cutlass_tune.cli import doctor
-from torch_cutlass_tune.settings import Search, Settings
+from torch_cutlass_tune.core.settings import Search, Settings
+from torch_cutlass_tune.system import journal, locks
 
 ENTRY = store.read(ROOT / "tests" / "data" / f"decision_format_{store.FORMAT}.json")
 SOURCE = source_that()

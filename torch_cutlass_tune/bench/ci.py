@@ -17,7 +17,7 @@ from typing import Annotated
 
 import typer
 
-from ..cli.arguments import parse_shape
+from .arguments import parse_shape
 from .sweep import the_gpu
 
 _TEST = """

@@ -6,14 +6,15 @@ import sys
 
 import torch
 
-from .. import devices, generator, journal
 from ..build.pool import build
 from ..build.source import BuildError
 from ..config.snapshot import current_settings
+from ..core.problem import REFERENCE_GPUS, Gpu, Problem
 from ..kernels import source_of
-from ..misses import MissError
-from ..problem import REFERENCE_GPUS, Gpu, Problem
-from .workloads import Case
+from ..offline.workloads import Case
+from ..search import generator
+from ..system import devices, journal
+from ..tuning.misses import MissError
 
 MLP = Case("demo", "mlp", 1, 8192, 3072, 768)
 _KERNELS_SHOWN = 3

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch.fx.experimental import _config
 
-from .. import journal
 from ..lowering.arms import nothing_tuned_yet
+from ..offline.workloads import OPS, Case
+from ..system import journal
 from .runner import ROUNDS, bind, options_of, rotating_inputs
 from .sweep import the_gpu
-from .workloads import OPS, Case
 
 SIZES = (1, 7, 16, 100, 1000, 8192)
 _EXAMPLE = 4096

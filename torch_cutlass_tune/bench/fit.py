@@ -16,37 +16,41 @@ from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import TypeVar
 
-from ..decision import Candidate
+from ..core.decision import Candidate
+from ..core.problem import Gpu, Problem
 from ..kernels import cost, tiling_of
-from ..kernels.cute import swapped_cost
-from ..kernels.cute.kernel import Kernel
-from ..kernels.cute.swapped_kernel import SwappedKernel
-from ..problem import Gpu, Problem
+from ..kernels.cute.persistent.kernel import PersistentKernel
+from ..kernels.cute.swapped import cost as swapped_cost
+from ..kernels.cute.swapped.kernel import SwappedKernel
 from . import sweep
 
 # The shipped rates, roughly. So a fit may keep a trace of the shapes that those have seen.
 _START = cost.Rates(0.6, 1, 0.005, 0.5, 500, 1, 0.05, 2000, 500, 3e-4, 0.5, 0.03, 1e-5)
-_SWAPPED_START = swapped_cost.Rates(0.6, 1, 0.02, 500, 3e-4, 3e-3, 1500, 500, 200, 0.1, 500)
+_SWAPPED_START = swapped_cost.SwappedRates(0.6, 1, 0.02, 500, 3e-4, 3e-3, 1500, 500, 200, 0.1, 500)
 _PULL_TO_START = 0.01  # settles the rates that a sweep says little about
 
 
-Rates = TypeVar("Rates", cost.Rates, swapped_cost.Rates)
+Rates = TypeVar("Rates", cost.Rates, swapped_cost.SwappedRates)
 
 
 def fit(gpu: Gpu, sweeps: sweep.Sweeps) -> cost.Rates:
     """Of the persistent kernels."""
     persistent = {
-        problem: {c: time for c, time in times.items() if isinstance(tiling_of(c), Kernel)}
+        problem: {
+            c: time for c, time in times.items() if isinstance(tiling_of(c), PersistentKernel)
+        }
         for problem, times in sweeps.items()
     }
     return _fitted(_START, persistent, lambda c, p, rates: _persistent_us(c, p, gpu, rates))
 
 
-def fit_swapped(gpu: Gpu, sweeps: sweep.Sweeps, persistent: cost.Rates) -> swapped_cost.Rates:
+def fit_swapped(
+    gpu: Gpu, sweeps: sweep.Sweeps, persistent: cost.Rates
+) -> swapped_cost.SwappedRates:
     """So that they rank well among the persistent kernels, which have the given rates."""
     known = functools.cache(lambda c, problem: _persistent_us(c, problem, gpu, persistent))
 
-    def estimate(c: Candidate, problem: Problem, rates: swapped_cost.Rates) -> float:
+    def estimate(c: Candidate, problem: Problem, rates: swapped_cost.SwappedRates) -> float:
         if isinstance(kernel := tiling_of(c), SwappedKernel):
             return swapped_cost.estimate_us(kernel, c.split, problem, gpu, rates)
         return known(c, problem)
@@ -61,7 +65,7 @@ def fit_swapped(gpu: Gpu, sweeps: sweep.Sweeps, persistent: cost.Rates) -> swapp
 
 def _persistent_us(c: Candidate, problem: Problem, gpu: Gpu, rates: cost.Rates) -> float:
     kernel = tiling_of(c)
-    assert isinstance(kernel, Kernel)
+    assert isinstance(kernel, PersistentKernel)
     return cost.estimate_us(kernel, kernel.stages, c.swizzle, c.raster, problem, gpu, rates)
 
 

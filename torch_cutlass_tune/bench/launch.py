@@ -10,11 +10,12 @@ from collections.abc import Callable
 
 import torch
 
-from .. import dispatch, generator, runtime
-from ..calls import Call
 from ..config.snapshot import current_settings
-from ..problem import Problem
+from ..core.calls import Call
+from ..core.problem import Problem
 from ..profiler.graph_timer import GraphTimer
+from ..runtime import dispatch, static
+from ..search import generator
 from .sweep import the_gpu
 
 _LAYERS = ((16, 4096, 4096), (2048, 2048, 512))
@@ -39,7 +40,7 @@ def main() -> None:
 
         gemms: dict[str, Callable[..., object]] = {
             "torch.mm": torch.mm,
-            "static": runtime.Gemm(runtime.spec_of(problem, candidate)),
+            "static": static.PlainGemm(static.spec_of(problem, candidate)),
             "dynamic": dynamic(dispatch.Bucket(m, problem, candidate)),
             "dynamic, to ATen": dynamic(dispatch.Bucket(m, problem, None)),
         }

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import torch
 
-from ..documents import FileError
+from ..offline.workloads import OPS, Case
 from ..profiler.graph_timer import GraphTimer
+from ..system.documents import FileError
 from . import results
 from .runner import ROUNDS
 from .sweep import the_gpu
-from .workloads import OPS, Case
 
 _SIDE, _TENSOR_BYTES, _LAUNCHES = 8192, 2**30, 4
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import journal
-from ..decision import Decision
+from ..core.decision import Decision
 from ..lowering.arms import nothing_tuned_yet, plain_misses
 from ..search.drift import without_drift
+from ..system import journal
 from .models import NEW_TOKENS, Model
 from .runner import options_of
 

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..documents import FileError
 from ..report.charts import Chart, Lane, Series, to_svg
+from ..system.documents import FileError
 from . import results
 
 _ARMS = {"max-autotune": Series("#e69f00", "D"), "ours": Series("#0072b2", "o")}

@@ -11,13 +11,13 @@ from typing import Annotated
 import torch
 import typer
 
-from .. import journal
-from ..cli.arguments import parse_shape
+from ..core.problem import Gpu
 from ..lowering.arms import nothing_tuned_yet
-from ..problem import Gpu
+from ..offline.workloads import OPS, Case
+from ..system import journal
 from . import runner
+from .arguments import parse_shape
 from .sweep import the_gpu
-from .workloads import OPS, Case
 
 _TUNINGS = 10
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .. import fingerprint
 from ..config.snapshot import current_settings
-from ..decision import Decision
-from ..problem import Gpu
+from ..core.decision import Decision
+from ..core.problem import Gpu
+from ..store import fingerprint
 from .results import FORMAT
 from .runner import CaseResult
 

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import msgspec
 
-from ..documents import FileError, decode, read_bytes
-from .workloads import Case
+from ..offline.workloads import Case
+from ..system.documents import FileError, decode, read_bytes
 
 FORMAT = 1
 

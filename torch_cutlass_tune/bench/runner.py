@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from .. import journal
-from ..decision import Decision
+from ..core.decision import Decision
+from ..core.problem import Gpu
 from ..lowering.arms import max_autotune_options, plain_misses
-from ..problem import Gpu
+from ..offline.workloads import OPS, Case
 from ..profiler.graph_timer import GraphTimer
 from ..profiler.operands import sets_to_rotate
 from ..profiler.timer import launches_per_sample
-from .workloads import OPS, Case
+from ..system import journal
 
 _SAMPLE_US, ROUNDS = 5000, 31
 _STOCK_BACKENDS = "ATEN,TRITON,CPP"  # Inductor's default, which the environment may have replaced

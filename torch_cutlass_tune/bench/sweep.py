@@ -18,17 +18,18 @@ from pathlib import Path
 
 import torch
 
-from .. import devices, generator
 from ..build import pool
 from ..config.snapshot import current_settings
-from ..decision import Candidate, Failure
+from ..core.decision import Candidate, Failure
+from ..core.problem import Gpu, Problem
 from ..kernels import source_of
-from ..problem import Gpu, Problem
-from ..profiler.arena import SCREEN_ROUNDS, Arena
+from ..offline.workloads import load_cases
 from ..profiler.bench import GpuBench
 from ..profiler.graph_timer import GraphTimer
 from ..profiler.operands import View
-from .workloads import load_cases
+from ..profiler.workload import SCREEN_ROUNDS, Workload
+from ..search import generator
+from ..system import devices
 
 Sweeps = dict[Problem, dict[Candidate, float]]
 """Microseconds, with each problem's candidates in the order of the ranking."""
@@ -67,8 +68,10 @@ def time_all(problem: Problem, gpu: Gpu) -> dict[Candidate, float]:
     ranked = generator.rank(problem, gpu, settings.search)
     binaries = {c.kernel: pool.build(source_of(c, problem), settings) for c in ranked}
     operands = {role: View(role, *problem.views()[role]) for role in "ab"}
-    arena = Arena(problem, gpu, torch.device("cuda", 0), operands)
-    bench = GpuBench(arena, lambda candidate: pool.wait_for(binaries[candidate.kernel]), GraphTimer)
+    workload = Workload(problem, gpu, torch.device("cuda", 0), operands)
+    bench = GpuBench(
+        workload, lambda candidate: pool.wait_for(binaries[candidate.kernel]), GraphTimer
+    )
 
     def times_of(candidates: Sequence[Candidate], rounds: int) -> Iterator[tuple[Candidate, float]]:
         results = bench.screen(candidates, rounds)

@@ -11,8 +11,8 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from .. import unreadable
-from ..files import digest, write_to_cache
+from ..system import unreadable
+from ..system.files import digest, write_to_cache
 from . import listing, nvcc, nvrtc
 from .nvcc_toolchain import Nvcc, fits_driver
 from .source import Binary, Compiler, Source
@@ -112,7 +112,7 @@ def source_key(source: Source) -> str:
 
 
 def _includes(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r'^#include "(\w+\.cuh)"', text, re.M))
+    return tuple(re.findall(r'^#include "([\w/]+\.cuh)"', text, re.M))
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import locks
+from ..system import locks
 from .source import BuildError
 
 _CORE_PATIENCE_S = 120  # then a build starts anyway: a stopped process may hold the locks

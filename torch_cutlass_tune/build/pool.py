@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from .. import journal, locks
-from ..files import digest
-from ..settings import Settings
+from ..core.settings import Settings
+from ..system import journal, locks
+from ..system.files import digest
 from . import cache, machine, nvcc, nvrtc
 from .jobs import JobQueue, Urgency, run_within
 from .nvcc_toolchain import Nvcc, find_nvcc

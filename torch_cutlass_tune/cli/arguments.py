@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Annotated, Any, NoReturn
@@ -13,9 +12,10 @@ import typer
 from ..config import presets
 from ..config.schema import CAP, FAMILY_NAMES, SETTINGS, SWIZZLE_VALUES
 from ..config.snapshot import current_settings
-from ..problem import REFERENCE_GPUS, Gpu
+from ..core.problem import REFERENCE_GPUS, Gpu
+from ..core.settings import Search, Settings
+from ..offline.workloads import sizes_in
 from ..report.text import printable
-from ..settings import Search, Settings
 
 Arch = Annotated[str, typer.Option(help=f"The GPU architecture: {', '.join(REFERENCE_GPUS)}.")]
 Dtype = Annotated[str, typer.Option(help="bf16 or fp16.")]
@@ -66,13 +66,10 @@ def parse_backends(text: str | None) -> str | None:
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:
-    parts = re.split("[xX\N{MULTIPLICATION SIGN}]", text)
-    if len(parts) != 3 or not all(re.fullmatch(r"\s*0*[1-9][0-9]{0,17}\s*", p) for p in parts):
-        fail(
-            f"--shape must be MxNxK with three positive sizes, such as 512x4096x1024; got {text!r}"
-        )
-    m, n, k = map(int, parts)
-    return m, n, k
+    try:
+        return sizes_in(text)
+    except ValueError as error:
+        fail(f"--shape {error}")
 
 
 def parse_arch(text: str) -> Gpu:

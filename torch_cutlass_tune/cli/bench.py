@@ -8,10 +8,10 @@ from typing import Annotated
 import torch
 import typer
 
-from .. import devices
 from ..bench.models import MODELS
-from ..bench.workloads import load_cases
 from ..config.presets import check_spelling
+from ..offline.workloads import load_cases
+from ..system import devices
 from .arguments import choose, fail, plain_errors, settings
 
 _ARMS = ("default", "max-autotune", "ours")
@@ -75,7 +75,7 @@ def bench(
     from ..bench.model_runner import ModelResult, run_model
     from ..bench.runner import CaseResult, run_case
     from ..lowering.arms import nothing_tuned_yet
-    from ..misses import MissError
+    from ..tuning.misses import MissError
 
     results: list[CaseResult] = []
     of_models: list[ModelResult] = []

@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from .. import generator
 from ..build import pool
 from ..build.source import Binary, BuildError, RejectedError, Source
-from ..decision import Candidate
-from ..files import why_unwritable
+from ..core.decision import Candidate
+from ..core.problem import Gpu, Problem
+from ..core.settings import Settings
 from ..kernels import source_of
-from ..problem import Gpu, Problem
-from ..search.plan import Plan
-from ..settings import Settings
+from ..search import generator
+from ..search.plan import SearchPlan
+from ..system.files import why_unwritable
 from . import arguments
 from .arguments import fail
 
@@ -80,7 +80,8 @@ def _sources(problem: Problem, gpu: Gpu, settings: Settings, *, every: bool) -> 
         return not isinstance(pool.obstacle(source_of(candidate, problem), settings), RejectedError)
 
     return [
-        source_of(c, problem) for c in Plan.make(problem, gpu, search, is_not_rejected).shortlist
+        source_of(c, problem)
+        for c in SearchPlan.make(problem, gpu, search, is_not_rejected).shortlist
     ]
 
 

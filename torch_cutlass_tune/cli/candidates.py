@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from .. import generator
-from ..problem import Problem
-from ..search.plan import Plan
+from ..core.problem import Problem
+from ..search import generator
+from ..search.plan import SearchPlan
 from . import arguments
 
 
@@ -28,7 +28,7 @@ def candidates(
     gpu = arguments.parse_arch(arch)
     search = arguments.search(cap, swizzles, families)
 
-    plan = Plan.make(problem, gpu, search)
+    plan = SearchPlan.make(problem, gpu, search)
     ranked = plan.ranked if search.cap is None else plan.shortlist
     if refusal := generator.refusal(problem, gpu, search):
         typer.echo(f"cutlass-tune: {problem} takes the stock path: {refusal}", err=True)

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 import torch
 import typer
 
-from .. import devices, generator, store
+from .. import store
 from ..build import cache, machine, nvcc, pool
 from ..build.nvcc_toolchain import driver_release, find_nvcc
 from ..build.packages import cutlass_headers
 from ..build.source import BuildError, Source
 from ..build.toolchain import find_toolchain
-from ..files import why_unwritable
+from ..core.problem import REFERENCE_GPUS, Gpu
+from ..core.settings import Search, Settings
 from ..kernels import FAMILIES
-from ..problem import REFERENCE_GPUS, Gpu
-from ..settings import Search, Settings
+from ..search import generator
+from ..system import devices
+from ..system.files import why_unwritable
 from . import arguments
 
 _PROBE = "#include <cutlass/cutlass.h>\n#include <cuda/std/cstdint>\n"

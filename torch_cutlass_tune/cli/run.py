@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from .. import offline, record
+from .. import offline
 from ..config import job, presets, spelling
 from ..config.schema import ALWAYS, ENABLED, RECORD_FILE, SETTINGS
-from ..files import absolute
+from ..store import record
+from ..system.files import absolute
 from . import arguments
 from .arguments import fail
 

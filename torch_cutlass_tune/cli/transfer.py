@@ -10,21 +10,22 @@ from typing import Annotated
 import torch
 import typer
 
-from .. import devices, recall, store
+from .. import store
 from ..build import cache, pool
 from ..build.nvcc_toolchain import fits_driver
 from ..build.source import BuildError
-from ..calls import OPS
-from ..files import why_unwritable
+from ..core.calls import OPS
+from ..core.problem import Gpu
+from ..core.settings import Settings
 from ..offline import inventory, readiness
 from ..offline.inventory import LeftOut
 from ..offline.readiness import Readiness
-from ..problem import Gpu
 from ..report import words
 from ..report.words import counted
-from ..settings import Settings
-from ..store import bundle
+from ..store import bundle, recall
 from ..store.bundle import Bundle, Packed
+from ..system import devices
+from ..system.files import why_unwritable
 from . import arguments
 from .arguments import fail, say
 

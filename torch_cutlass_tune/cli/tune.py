@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from torch.distributed.rendezvous import rendezvous
 
-from .. import bounded, config, devices, job_store, record
+from .. import config
 from ..config import job
-from ..documents import decode, read_bytes
-from ..files import why_unwritable
 from ..offline import shapes
 from ..offline.tasks import Task
+from ..store import record
+from ..system import bounded, devices
+from ..system.documents import decode, read_bytes
+from ..system.files import why_unwritable
+from ..tuning import job_store
 from . import arguments
 from .arguments import fail, say
 
@@ -126,8 +129,8 @@ def _tune(tasks: list[Task], rank: job.Rank, *, quiet: bool) -> list["Result"]:
     if isinstance(gpu := devices.gpu_of(device), str):
         fail(f"nothing was tuned: {gpu}", status=1)
 
-    from ..misses import MissError
     from ..offline.batch import work_through  # these import Inductor, which takes seconds
+    from ..tuning.misses import MissError
 
     results = []
     try:

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from ..journal import warn_once
+from ..system.journal import warn_once
 from . import entries, presets, spelling
 from .schema import ALWAYS, ENABLED, SETTINGS
 

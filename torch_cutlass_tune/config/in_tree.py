@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..journal import warn_once
+from ..system.journal import warn_once
 from .entries import inductor
 from .schema import CAP, SETTINGS, SWIZZLE_VALUES
 

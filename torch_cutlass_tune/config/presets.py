@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from torch.utils._config_module import ContextDecorator
 
-from ..documents import decode
+from ..system.documents import decode
 from . import entries
 from .schema import ALWAYS, BACKENDS, CACHE_DIR, ENABLED, RECORD_FILE, SETTINGS
 

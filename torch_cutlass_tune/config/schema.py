@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from ..decision import SWIZZLES
+from ..core.decision import SWIZZLES
+from ..core.levels import LEVELS
+from ..core.settings import OnMiss, Search, Settings
 from ..kernels import FAMILIES
-from ..levels import LEVELS
-from ..permissions import DEFAULT_CACHE_DIR
-from ..settings import OnMiss, Search, Settings
+from ..system.permissions import DEFAULT_CACHE_DIR
 
 ENABLED = "cutlass_tune_enabled"
 CACHE_DIR = "cutlass_tune_cache_dir"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import library
 from ..build import machine
-from ..files import absolute
-from ..settings import Search, Settings
+from ..core.settings import Search, Settings
+from ..system import switches
+from ..system.files import absolute
 from . import in_tree, job, presets, schema
 from .entries import inductor
 
@@ -37,7 +37,7 @@ def current_settings() -> Settings:
             max_refine_iters=_value(schema.MAX_REFINE_ITERS),
             runoff=bool(_value(schema.RUNOFF)),
             time_limit_s=_value(schema.TIME_LIMIT),
-            unsplit_dtypes=library.unsplit_dtypes(),
+            unsplit_dtypes=switches.unsplit_dtypes(),
         ),
         cache_dir=absolute(_value(schema.CACHE_DIR)),
         build_jobs=max(1, inductor.compile_threads or machine.cores()),

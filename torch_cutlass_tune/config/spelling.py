@@ -6,7 +6,7 @@ import difflib
 import os
 from collections.abc import Iterable
 
-from ..journal import warn_once
+from ..system.journal import warn_once
 from . import presets
 from .schema import SETTINGS
 

@@ -3,8 +3,8 @@
 import functools
 
 from ..build.source import Source
-from ..decision import Candidate
-from ..problem import Problem
+from ..core.decision import Candidate
+from ..core.problem import Problem
 from .collective import CollectiveFamily
 from .cute import CuteFamily
 from .family import Family

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..decision import Raster
-from ..problem import ELEMENT_BYTES, Gpu, Problem
+from ..core.decision import Raster
+from ..core.problem import ELEMENT_BYTES, Gpu, Problem
 from .tiling import Tiling
 
 

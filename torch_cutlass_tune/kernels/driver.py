@@ -87,7 +87,7 @@ class Geometry:
 ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1), threads=1, shared_bytes=0)
 
 
-class Kernel:
+class LoadedKernel:
     """A loaded kernel of one argument, with its launch geometry.
 
     ``dependent`` asks for a programmatic dependent launch. That is a race unless the kernel itself

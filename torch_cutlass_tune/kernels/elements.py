@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from ..problem import ELEMENT_BYTES, FLOAT8, Problem
+from ..core.problem import ELEMENT_BYTES, FLOAT8, Problem
 
 _SHORT_NAMES = {
     "bfloat16": "bf16",

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from ..build.source import Binary, Compiler, Source
-from ..decision import Candidate
-from ..problem import Gpu, Problem
+from ..core.decision import Candidate
+from ..core.problem import Gpu, Problem
 from .tiling import Tiling
 
 Launch = Callable[[int], None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..problem import ALIGNMENT_BYTES, ELEMENT_BYTES, FLOAT8, Problem
+from ..core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, FLOAT8, Problem
 
 TMA_MULTIPLE = 8
 """TMA wants strides in multiples of 16 bytes, which is so many 16-bit elements."""

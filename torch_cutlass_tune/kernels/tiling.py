@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..problem import Problem
+from ..core.problem import Problem
 from .elements import ELEMENTS
 
 

@@ -10,8 +10,8 @@ from torch._inductor import config, list_mode_options
 from torch._inductor.utils import fresh_cache
 
 from ..config.snapshot import current_settings
-from ..misses import MissError
-from .hooks import install
+from ..tuning.misses import MissError
+from .patches.hooks import install
 
 
 def max_autotune_options() -> dict[str, Any]:

@@ -11,8 +11,8 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.utils import clear_on_fresh_cache
 
 from ..config.snapshot import current_settings
-from ..problem import ELEMENT_BYTES
-from ..settings import Settings
+from ..core.problem import ELEMENT_BYTES
+from ..core.settings import Settings
 
 
 class _FreshCacheWatch:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..journal import warn_once
-from . import describe
+from ..system.journal import warn_once
+from .gemm import describe
 
 _has_tuned = False
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch._inductor import ir
 from torch._inductor.select_algorithm import ExternKernelCaller
 
-from .. import runtime
-from ..files import digest
+from ..runtime import static
+from ..system.files import digest
 
 
 def alias_of(module: str) -> str:
@@ -16,10 +16,10 @@ def alias_of(module: str) -> str:
     return module.replace(".", "_").removeprefix("torch_")
 
 
-RUNTIME = alias_of(runtime.__name__)
+RUNTIME = alias_of(static.__name__)
 
 
-def write_at_top(wrapper: Any, line: str, module: str = runtime.__name__) -> None:
+def write_at_top(wrapper: Any, line: str, module: str = static.__name__) -> None:
     """Put a statement at the top of the generated module, once, with ``module`` imported."""
     while getattr(wrapper, "parent_wrapper", None) is not None:  # a partition or a subgraph
         wrapper = wrapper.parent_wrapper

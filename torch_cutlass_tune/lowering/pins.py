@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from ..decision import Backend, Candidate, Decision, Finalist
+from ..core.decision import Backend, Candidate, Decision, Finalist
 
 MARK = "cutlass_tune_pin"
 """The key of a ``Pin`` in the metadata of a GEMM's node."""

@@ -9,12 +9,13 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from .. import devices, record
-from ..documents import FileError
-from ..journal import warn_once
-from ..problem import Problem
-from . import describe
+from ..core.problem import Problem
+from ..store import record
+from ..system import devices
+from ..system.documents import FileError
+from ..system.journal import warn_once
 from .caches import compile_settings
+from .gemm import describe
 
 
 def item_of(problem: Problem, **contest: Any) -> record.Item:
@@ -24,7 +25,7 @@ def item_of(problem: Problem, **contest: Any) -> record.Item:
     return record.Item(problem, backends, is_max_autotune, devices.reserved_sms(), **contest)
 
 
-def item_of_gemm(gemm: describe.Gemm, bucket: describe.Values | None = None) -> record.Item:
+def item_of_gemm(gemm: describe.LoweredGemm, bucket: describe.Values | None = None) -> record.Item:
     contest = {"call": gemm.call, "operands": gemm.layouts(bucket), "is_bucket": bucket is not None}
     is_addmm = gemm.call.op == "addmm" and bucket is None
     first = getattr(V.graph.current_node, "args", ())[:1] if is_addmm else ()

@@ -16,18 +16,20 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .. import devices, library, tuner
-from ..calls import SCALES, Call
-from ..decision import Decision
-from ..layouts import Layout
-from ..problem import Gpu
+from ..core.calls import SCALES, Call
+from ..core.decision import Decision
+from ..core.layouts import Layout
+from ..core.problem import Gpu
 from ..profiler.operands import View
-from ..record import Fusion, Item
-from . import backends, dynamic
+from ..store.record import Fusion, Item
+from ..system import devices, switches
+from ..tuning import tuner
+from . import backends
 from .caches import compile_settings
 from .fusion.contest import Brief, Contest
 from .fusion.programs import excerpt_of
-from .ledger import Ledger
+from .gemm import dynamic
+from .graph_state import GraphState
 
 aten = torch.ops.aten
 
@@ -56,7 +58,7 @@ def hold(item: Item, device: torch.device) -> list[Decision]:
                 if item.call is not None and item.is_bucket:
                     return [_bucket(item, item.call, gpu, device)]
                 lowering.run(*examples)
-                return Ledger.current().decisions()
+                return GraphState.current().decisions()
         finally:
             tuner.release()
 
@@ -80,7 +82,7 @@ def _as_recorded(item: Item) -> Iterator[None]:
     try:
         matmul.fp32_precision = "tf32" if allows_tf32 else "ieee"
         devices.reserve_sms(item.reserved_sms)
-        with config.patch(settings), torch.no_grad(), library.without_splits(item.unsplit_dtypes):
+        with config.patch(settings), torch.no_grad(), switches.without_splits(item.unsplit_dtypes):
             yield
     finally:
         matmul.fp32_precision = precision

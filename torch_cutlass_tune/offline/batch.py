@@ -15,15 +15,17 @@ from typing import Literal
 import msgspec
 import torch
 
-from .. import devices, docket, peers, store
+from .. import store
 from ..config.job import Rank
-from ..decision import Decision
-from ..files import digest
+from ..core.decision import Decision
+from ..core.problem import Gpu
+from ..core.settings import Settings
 from ..lowering.arms import plain_misses
-from ..misses import MissError
-from ..peers import Outcome
-from ..problem import Gpu
-from ..settings import Settings
+from ..system import devices
+from ..system.files import digest
+from ..tuning import decision_cache, ranks
+from ..tuning.misses import MissError
+from ..tuning.ranks import Outcome
 from .tasks import Task
 
 Status = Literal["tuned", "stored", "failed"]
@@ -60,17 +62,17 @@ def work_through(
     def do(task: Task) -> Result:
         done = _do(task, device, settings, rank, at_start)
         if done.result.status != "failed":  # which may be this rank's own fault
-            peers.offer(key("done", task), msgspec.json.encode(done))
+            ranks.offer(key("done", task), msgspec.json.encode(done))
         return done.result
 
     def collected(task: Task) -> Result | None:
-        text = peers.peek(key("done", task))
+        text = ranks.peek(key("done", task))
         return _kept(msgspec.json.decode(text, type=_Done), settings) if text else None
 
     def attempts() -> Iterator[tuple[Task, Result]]:
         mine, theirs = str(rank.number).encode(), []
         for task in tasks:
-            if peers.offer(key("claim", task), mine) == mine:
+            if ranks.offer(key("claim", task), mine) == mine:
                 yield task, do(task)
             else:
                 theirs.append(task)
@@ -94,7 +96,7 @@ def _do(
     task: Task, device: torch.device, settings: Settings, rank: Rank, at_start: set[store.Entry]
 ) -> _Done:
     start = time.monotonic()
-    with docket.watching() as settled:
+    with decision_cache.watching() as settled:
         try:
             with plain_misses():
                 decisions = task.hold(device)

@@ -12,7 +12,7 @@ _SMALLEST_SPILL = 16  # a smaller number in an ignored column is an index or a c
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     line: int
     cells: list[str]
     text: str
@@ -23,8 +23,8 @@ class Row:
 
 
 def split_numbers(
-    rows: Sequence[Row], names: Sequence[str], columns: Sequence[str | None]
-) -> Iterator[tuple[Row, str]]:
+    rows: Sequence[TableRow], names: Sequence[str], columns: Sequence[str | None]
+) -> Iterator[tuple[TableRow, str]]:
     """Rows in which an unquoted ``8,192`` became two cells, and pushed the rest to the right.
 
     ``16,768,3072`` is a good row, so such a pair alone proves nothing. It takes a leading zero,
@@ -60,7 +60,7 @@ def split_numbers(
             )
 
 
-def _pairs(row: Row, columns: Sequence[str | None]) -> list[str]:
+def _pairs(row: TableRow, columns: Sequence[str | None]) -> list[str]:
     """The neighbouring cells that read as one size."""
     places = (place for place, name in enumerate(columns) if name in _SIZES)
     joined = (f"{row.cell(place)},{row.cell(place + 1)}" for place in places)
@@ -69,13 +69,13 @@ def _pairs(row: Row, columns: Sequence[str | None]) -> list[str]:
     ]
 
 
-def is_total(row: Row, columns: Sequence[str | None]) -> bool:
+def is_total(row: TableRow, columns: Sequence[str | None]) -> bool:
     """A spreadsheet's row of sums, by its label."""
     labels = (row.cell(place) for place, name in enumerate(columns) if name is None)
     return any(re.fullmatch(r"(grand |sub)?totals?:?", label, re.I) for label in labels)
 
 
-def cut_end(rows: Sequence[Row], columns: Sequence[str | None]) -> tuple[bool, str] | None:
+def cut_end(rows: Sequence[TableRow], columns: Sequence[str | None]) -> tuple[bool, str] | None:
     """If the file may end in the middle of a row: whether that is likely, and the sign of it.
 
     A good last row may lack its line end, and any row its optional cells, so it takes two signs.
@@ -86,7 +86,7 @@ def cut_end(rows: Sequence[Row], columns: Sequence[str | None]) -> tuple[bool, s
     count = len(last.cells)
     usual = min(len(columns), *(len(row.cells) for row in above)) if above else len(columns)
 
-    def is_odd(row: Row) -> bool:
+    def is_odd(row: TableRow) -> bool:
         """A size that has lost digits is seldom a multiple of 8."""
         text = row.cell(count - 1)
         return bool(re.fullmatch(r"\d{1,9}", text)) and int(text) % 8 != 0

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from ..build import cache
 from ..build.source import Source
-from ..files import PARTIAL
 from ..store import Entry, bundle
+from ..system.files import PARTIAL
 from . import inventory
 from .inventory import LeftOut
 

@@ -6,12 +6,11 @@ import enum
 from collections.abc import Collection
 from dataclasses import replace
 
-from .. import recall
 from ..build import pool
+from ..core.problem import REFERENCE_GPUS, Gpu
+from ..core.settings import Search, Settings
 from ..kernels import source_of
-from ..problem import REFERENCE_GPUS, Gpu
-from ..settings import Search, Settings
-from ..store import Entry, bundle
+from ..store import Entry, bundle, recall
 
 
 class Readiness(enum.Enum):

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ..bench.workloads import OPS, Case
-from ..documents import FileError, decode
+from ..system.documents import FileError, decode
 from . import misreadings
-from .misreadings import Row
+from .misreadings import TableRow
+from .workloads import OPS, Case
 
 MAX_SIZE = 2**24
 MAX_ELEMENTS = 2**33
@@ -87,7 +87,7 @@ def read(content: bytes, origin: object, dtype: str = "bfloat16", bias: bool = F
     if twice := [name for name in filter(None, columns) if columns.count(name) > 1]:
         raise FileError(f"{origin}, line {start}: there are two columns for {twice[0]}")
 
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     faults: dict[int, str] = {}
     notes: dict[int, str] = {}
     for row in _rows(lines, start, header.delimiter, faults):
@@ -121,14 +121,16 @@ def read(content: bytes, origin: object, dtype: str = "bfloat16", bias: bool = F
     return Table(shapes, ignored, _by_line(notes, origin, "such lines"))
 
 
-def _rows(lines: list[str], start: int, delimiter: str, faults: dict[int, str]) -> Iterator[Row]:
+def _rows(
+    lines: list[str], start: int, delimiter: str, faults: dict[int, str]
+) -> Iterator[TableRow]:
     """Those below line ``start``. A stray quotation mark ends them, and is added to ``faults``."""
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
     done = start
     try:
         for cells in reader:
             end = start + reader.line_num
-            yield Row(done + 1, cells, "".join(lines[done:end]))
+            yield TableRow(done + 1, cells, "".join(lines[done:end]))
             done = end
     except csv.Error as error:
         faults[done + 1] = f"a quotation mark is out of place ({error})"
@@ -164,13 +166,13 @@ class _Header(NamedTuple):
         row = dict(zip(self.names, _cells(line, self.delimiter), strict=False))
         return all(re.search(r"\d", row.get(name, "")) for name in "mnk")
 
-    def is_comment(self, row: Row) -> bool:
+    def is_comment(self, row: TableRow) -> bool:
         """Or blank. A label may start with ``#`` too, but not with ``#`` and a space."""
         if not _is_remark(row.cells):
             return False
         return not self._hash_label(row) or bool(re.match(r"\s*#+\s", row.text))
 
-    def doubt_about_hash(self, row: Row) -> str | None:
+    def doubt_about_hash(self, row: TableRow) -> str | None:
         """``#1 qkv`` is a label, but ``#qkv`` and ``# qkv`` may be labels or rows switched off."""
         label = self._hash_label(row) if _is_remark(row.cells) else None
         if label is None or re.match(r"#\d", label):
@@ -179,7 +181,7 @@ class _Header(NamedTuple):
             return f"{label[:40]!r} starts a comment: to have this row read, remove the #"
         return f"{label[:40]!r} is read as a label: to skip this row, put a space after the #"
 
-    def _hash_label(self, row: Row) -> str | None:
+    def _hash_label(self, row: TableRow) -> str | None:
         """A remark's first text, if it is in an ignored column and the row has sizes."""
         cells = [row.cell(place) for place in range(len(self.names))]
         label = next(filter(None, cells), None)
@@ -194,7 +196,7 @@ def _find_header(lines: list[str], origin: object) -> tuple[int, _Header]:
     start, found = 0, None
     for number, line in enumerate(lines[:MAX_ROWS], 1):
         header = _Header.of(line)
-        if found and found.is_comment(Row(number, _cells(line, found.delimiter), line)):
+        if found and found.is_comment(TableRow(number, _cells(line, found.delimiter), line)):
             if not found.is_captioned or not header or header.is_captioned:
                 continue
         elif found and (found.fits(line) or header == found):

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass
 import torch
 import torch.nn.functional as F
 
-from .. import journal
-from ..bench.workloads import OPS
-from ..decision import Decision
-from ..files import digest
-from ..record import Item
+from ..core.decision import Decision
+from ..store.record import Item
+from ..system import journal
+from ..system.files import digest
 from .shapes import Shape
+from .workloads import OPS
 
 
 @dataclass(frozen=True)

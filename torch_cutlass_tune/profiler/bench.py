@@ -7,43 +7,44 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import devices, runtime
 from ..build.source import Binary, BuildError
-from ..decision import Candidate, Failure
+from ..core.decision import Candidate, Failure
+from ..core.levels import Level
 from ..kernels import tiling_of
 from ..kernels.family import LaunchError
-from ..levels import Level
+from ..runtime import static
 from ..search.runoff import RIVALS_PER_BACKEND, Contestant, Rival, Samples
-from .arena import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena, Bind
+from ..system import devices
 from .failures import failure_of
 from .operands import OperandSet
 from .queue_timer import MAX_LAUNCHES
 from .timer import Timer
+from .workload import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Bind, Workload
 
 _FINAL_SAMPLE_US = 3000
 _SET_UP_S, _PREPARE_S = 0.2, 0.01
 _HOST_US = 25  # to queue one launch
 
 
-def runoff_seconds(arena: Arena, level: Level) -> float:
+def runoff_seconds(workload: Workload, level: Level) -> float:
     """About how long the screening of the rivals and one pass take."""
-    launches = min(arena.launches(_FINAL_SAMPLE_US, arena.rotation), MAX_LAUNCHES)
-    sample_s = launches * max(arena.guess_us, _HOST_US) / 1e6
-    finalists = level.finalists + min(len(arena.rivals), 2 * RIVALS_PER_BACKEND)
-    prepared = len(arena.rivals) + 2 * finalists
-    samples = len(arena.rivals) * SCREEN_ROUNDS + 2 * finalists * level.rounds
+    launches = min(workload.launches(_FINAL_SAMPLE_US, workload.rotation), MAX_LAUNCHES)
+    sample_s = launches * max(workload.guess_us, _HOST_US) / 1e6
+    finalists = level.finalists + min(len(workload.rivals), 2 * RIVALS_PER_BACKEND)
+    prepared = len(workload.rivals) + 2 * finalists
+    samples = len(workload.rivals) * SCREEN_ROUNDS + 2 * finalists * level.rounds
     return _SET_UP_S + prepared * (_PREPARE_S + sample_s) + samples * sample_s
 
 
 class GpuBench:
     def __init__(
-        self, arena: Arena, binary_of: Callable[[Candidate], Binary], timer: type[Timer[Any]]
+        self, workload: Workload, binary_of: Callable[[Candidate], Binary], timer: type[Timer[Any]]
     ) -> None:
-        self._arena = arena
+        self._workload = workload
         self._binary_of = binary_of
-        sets = arena.make_sets(arena.rotation)
+        sets = workload.make_sets(workload.rotation)
         self._rough, self._fine = (
-            timer(sets, arena.launches(sample_us, len(sets)), arena.device)
+            timer(sets, workload.launches(sample_us, len(sets)), workload.device)
             for sample_us in (SCREEN_SAMPLE_US, _FINAL_SAMPLE_US)
         )
 
@@ -79,22 +80,22 @@ class GpuBench:
         return self._fine.host({c: self._as_generated(c) for c in contestants})
 
     def _ordinary_launches(self, contestant: Contestant) -> int:
-        arena = self._arena
+        workload = self._workload
         if isinstance(contestant, Rival):
-            return arena.rivals[contestant].ordinary_launches()
-        after = arena.sequel.ordinary_launches() if arena.sequel else 0
+            return workload.rivals[contestant].ordinary_launches()
+        after = workload.sequel.ordinary_launches() if workload.sequel else 0
         return after + (not tiling_of(contestant).dependent_launch)
 
     def _as_generated(self, contestant: Contestant) -> Bind:
         """Our kernels are called as generated code calls them, lookups included."""
-        arena = self._arena
+        workload = self._workload
         if isinstance(contestant, Rival):
-            return arena.rivals[contestant].bind
-        gemm = runtime.runner_of(arena.problem)(runtime.spec_of(arena.problem, contestant))
+            return workload.rivals[contestant].bind
+        gemm = static.runner_of(workload.problem)(static.spec_of(workload.problem, contestant))
 
         def bind(operands: OperandSet) -> Callable[[], object]:
             *others, last = operands.outputs
-            inputs = map(operands.tensor, arena.operands.values())
+            inputs = map(operands.tensor, workload.operands.values())
             return functools.partial(gemm, *inputs, *others, out=last)
 
         return bind
@@ -109,9 +110,9 @@ class GpuBench:
             expected = Exception if isinstance(contestant, Rival) else (BuildError, LaunchError)
             try:
                 if isinstance(contestant, Rival):
-                    bind = self._arena.rivals[contestant].bind
+                    bind = self._workload.rivals[contestant].bind
                 else:
-                    bind = self._arena.load(contestant, self._binary_of(contestant))
+                    bind = self._workload.load(contestant, self._binary_of(contestant))
                 samples |= {(contestant, way): timer.prepare(bind, spaced=way) for way in ways}
             except expected as error:
                 if devices.is_out_of_memory(error):

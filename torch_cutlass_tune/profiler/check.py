@@ -6,7 +6,7 @@ import itertools
 
 import torch
 
-from ..problem import Problem
+from ..core.problem import Problem
 
 _BLOCK_ELEMENTS = 2**25  # bounds the memory that the reference takes
 

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import evaluate
-from ..epilogue import ROUNDINGS, SOURCES, Epilogue, Step
-from ..problem import FLOAT8, Problem
+from ..core.epilogue import ROUNDINGS, SOURCES, Epilogue, Step
+from ..core.problem import FLOAT8, Problem
+from ..runtime import evaluate
 from .check import blocks
 from .operands import spread
 

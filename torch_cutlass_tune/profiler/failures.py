@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .. import devices
 from ..build.source import BuildError, RejectedError
-from ..decision import Failure, FailureKind
+from ..core.decision import Failure, FailureKind
 from ..kernels.family import LaunchError
+from ..system import devices
 
 _KINDS: dict[type, FailureKind] = {
     BuildError: "build",

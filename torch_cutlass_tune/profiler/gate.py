@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import devices
 from ..kernels import driver
+from ..system import devices
 
 LIMIT_S = 0.1
 
@@ -48,7 +48,9 @@ class Gate:
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
         function = driver.load_cubin(_PTX, _SYMBOL, self._index)
-        self._kernel = driver.Kernel(function, self._index, driver.ONE_THREAD, dependent=False)
+        self._kernel = driver.LoadedKernel(
+            function, self._index, driver.ONE_THREAD, dependent=False
+        )
         self._memory = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
         self._counter = ctypes.c_uint64.from_address(self._memory.data_ptr())
 

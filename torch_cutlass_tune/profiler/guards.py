@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ..problem import Problem
+from ..core.problem import Problem
 
 _POISON = 0x7FAB  # a NaN in every output dtype, and not one that arithmetic gives
 _ALIGNMENT = 256  # elements, as a fresh allocation has

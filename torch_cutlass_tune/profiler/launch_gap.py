@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import torch
 
-from .. import devices
 from ..kernels import driver
+from ..system import devices
 
 _ARGUMENT_BYTES = 640  # as a GEMM's, since the pause grows with them
 _SYMBOL = "do_nothing"
@@ -34,7 +34,7 @@ def empty_launches(device: torch.device) -> list[Callable[[], None]]:
         return []
     function = driver.load_cubin(_PTX, _SYMBOL, device.index)
     kernels = (
-        driver.Kernel(function, device.index, driver.ONE_THREAD, dependent=dependent)
+        driver.LoadedKernel(function, device.index, driver.ONE_THREAD, dependent=dependent)
         for dependent in (False, True)
     )
     stream = devices.current_stream(device.index)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..layouts import name_of
-from ..problem import FLOAT8, Problem
+from ..core.layouts import name_of
+from ..core.problem import FLOAT8, Problem
 
 _MAX_SETS = 128
 

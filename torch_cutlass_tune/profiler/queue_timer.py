@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .. import journal
 from ..kernels.family import LaunchError
+from ..system import journal
 from .timer import Inputs, Span, Timer, stamp
 
 MAX_LAUNCHES = 64

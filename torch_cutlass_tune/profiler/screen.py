@@ -9,18 +9,18 @@ from concurrent import futures
 from concurrent.futures import Future
 from dataclasses import replace
 
-from .. import devices, journal, locks
 from ..build import pool
 from ..build.jobs import Urgency
 from ..build.source import Binary, BuildError
-from ..deadline import Deadline
-from ..decision import Candidate, Failure
+from ..core.decision import Candidate, Failure
+from ..core.settings import Settings
 from ..kernels import source_of
-from ..settings import Settings
+from ..system import devices, journal, locks
+from ..system.deadline import Deadline
 from . import stage, worker
-from .arena import Arena
 from .failures import failure_of
 from .worker import Result, WorkerError
+from .workload import Workload
 
 TIMEOUT_S = 10
 """For one candidate, plus a thousand times what a good kernel should take."""
@@ -33,23 +33,27 @@ OUT_OF_MEMORY = "there is not enough free GPU memory to time it"
 
 
 def turn_on_gpu(
-    arena: Arena, settings: Settings, patience_s: float
+    workload: Workload, settings: Settings, patience_s: float
 ) -> contextlib.AbstractContextManager[bool]:
     """Processes that share a card time in turns, or each would slow the other."""
     directory = locks.of_host() if settings.shares_host else settings.cache_dir / "locks"
-    path = directory / f"{devices.identity(arena.device)}.lock"
+    path = directory / f"{devices.identity(workload.device)}.lock"
     return locks.one_of([path], min(patience_s, _TURN_PATIENCE_S))
 
 
 class WorkerScreen:
     def __init__(
-        self, arena: Arena, settings: Settings, deadline: Deadline, advance: Callable[[], None]
+        self,
+        workload: Workload,
+        settings: Settings,
+        deadline: Deadline,
+        advance: Callable[[], None],
     ) -> None:
         self.trouble: str | None = None
         """Why nothing more can be timed, if the cause is not the deadline."""
         self.was_hindered = False
         """Whether a later run would do better: it met an unexplained fault."""
-        self._arena = replace(arena, rivals={}, sequel=None)
+        self._workload = replace(workload, rivals={}, sequel=None)
         self._settings = settings
         self._deadline = deadline
         self._advance = advance
@@ -63,7 +67,7 @@ class WorkerScreen:
 
     def prepare(self, candidates: Iterable[Candidate]) -> None:
         for candidate in candidates:
-            pool.build(source_of(candidate, self._arena.problem), self._settings, Urgency.LIKELY)
+            pool.build(source_of(candidate, self._workload.problem), self._settings, Urgency.LIKELY)
 
     def time(self, candidates: Sequence[Candidate]) -> dict[Candidate, float | Failure]:
         failures: dict[Candidate, Failure] = {}
@@ -87,7 +91,7 @@ class WorkerScreen:
 
     def _build(self, candidate: Candidate) -> Future[Binary]:
         if candidate.kernel not in self._binaries:
-            source = source_of(candidate, self._arena.problem)
+            source = source_of(candidate, self._workload.problem)
             self._binaries[candidate.kernel] = pool.build(source, self._settings, Urgency.AWAITED)
         return self._binaries[candidate.kernel]
 
@@ -111,10 +115,12 @@ class WorkerScreen:
         if self.trouble is not None or self._deadline.left_s == 0:
             return False
         if not self._is_set_up:
-            card = devices.identity(self._arena.device)
+            card = devices.identity(self._workload.device)
             timeout_s = min(_SET_UP_TIMEOUT_S, self._deadline.left_s)
             try:
-                failure = worker.shared.call(stage.set_up, self._arena, card, timeout_s=timeout_s)
+                failure = worker.shared.call(
+                    stage.set_up, self._workload, card, timeout_s=timeout_s
+                )
             except WorkerError as error:
                 self.trouble = str(error) if self._deadline.left_s else None
                 return False
@@ -155,10 +161,10 @@ class WorkerScreen:
             raise
 
     def _call(self, function: Callable[..., Result], *arguments: object, count: int = 1) -> Result:
-        with turn_on_gpu(self._arena, self._settings, self._deadline.left_s):
+        with turn_on_gpu(self._workload, self._settings, self._deadline.left_s):
             # A hang must leave time to start again, and to time the others.
             timeout_s = min(TIMEOUT_S, max(_LEAST_TIMEOUT_S, self._deadline.left_s / 2))
-            timeout_s += count * self._arena.guess_us / 1000
+            timeout_s += count * self._workload.guess_us / 1000
             return worker.shared.call(function, *arguments, timeout_s=timeout_s)
 
     def _restart(self) -> None:
@@ -185,6 +191,6 @@ class WorkerScreen:
     def _report(self, failure: Failure) -> None:
         if failure.kind != "launch":  # which is usual for a kernel that a card has no room for
             journal.warn_once(
-                f"{failure.name} is not used for {self._arena.problem}: "
+                f"{failure.name} is not used for {self._workload.problem}: "
                 f"{failure.kind}: {failure.detail}"
             )

@@ -12,28 +12,28 @@ from typing import Any
 
 import torch
 
-from .. import devices
 from ..build.source import Binary
-from ..decision import Candidate, Failure
+from ..core.decision import Candidate, Failure
+from ..system import devices
 from . import check_fused
-from .arena import FACTORS, SCREEN_ROUNDS, SCREEN_SAMPLE_US, Arena
 from .check import mismatch
 from .failures import failure_of
 from .graph_timer import GraphTimer
 from .guards import GuardedOutputs
 from .operands import OperandSet, make_inputs
+from .workload import FACTORS, SCREEN_ROUNDS, SCREEN_SAMPLE_US, Workload
 
 _current: list[_Stage] = []
 
 
-def set_up(arena: Arena, card: str) -> Failure | None:
+def set_up(workload: Workload, card: str) -> Failure | None:
     _current.clear()
     try:
         device = devices.claim(card)
     except RuntimeError as error:
         return failure_of("a second CUDA context was refused", error, "launch")
     try:
-        _current.append(_Stage(replace(arena, device=device)))
+        _current.append(_Stage(replace(workload, device=device)))
     except RuntimeError as error:
         return failure_of("the worker could not make the operands", error, "crash")
     return None
@@ -56,16 +56,18 @@ def clear() -> None:
 
 
 class _Stage:
-    def __init__(self, arena: Arena) -> None:
-        self._arena = arena
-        inputs = make_inputs(arena.problem, arena.operands.values(), arena.device, arena.rotation)
-        self._outputs = GuardedOutputs(arena.problem, arena.device, len(inputs))
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        inputs = make_inputs(
+            workload.problem, workload.operands.values(), workload.device, workload.rotation
+        )
+        self._outputs = GuardedOutputs(workload.problem, workload.device, len(inputs))
         self._sets = list(map(OperandSet, inputs, self._outputs.tensors))
-        if arena.problem.epilogue:
-            for role in FACTORS[: 1 + arena.problem.products]:
-                check_fused.make_exact(arena.problem, inputs[0][arena.operands[role].buffer])
-        launches = arena.launches(SCREEN_SAMPLE_US, len(self._sets))
-        self._timer = GraphTimer(self._sets, launches, arena.device)
+        if workload.problem.epilogue:
+            for role in FACTORS[: 1 + workload.problem.products]:
+                check_fused.make_exact(workload.problem, inputs[0][workload.operands[role].buffer])
+        launches = workload.launches(SCREEN_SAMPLE_US, len(self._sets))
+        self._timer = GraphTimer(self._sets, launches, workload.device)
         self._samples: dict[Candidate, Any] = {}
         self._checksums = self._sum_inputs()
         self._known_good: list[torch.Tensor] = []
@@ -74,7 +76,7 @@ class _Stage:
 
     def vet(self, candidate: Candidate, binary: Binary) -> Failure | None:
         """Checks one launch alone, and then many from a graph, as they overlap in a model."""
-        bind = self._arena.load(candidate, binary)
+        bind = self._workload.load(candidate, binary)
         self._outputs.poison()
         bind(self._sets[0])()
         if failure := self._inspect(candidate):
@@ -105,11 +107,13 @@ class _Stage:
 
     def _mismatch(self) -> str | None:
         operands = self._sets[0]
-        tensors = {role: operands.tensor(view) for role, view in self._arena.operands.items()}
-        if self._arena.problem.epilogue:
-            return check_fused.mismatch(self._arena.problem, [*tensors.values()], operands.outputs)
+        tensors = {role: operands.tensor(view) for role, view in self._workload.operands.items()}
+        if self._workload.problem.epilogue:
+            return check_fused.mismatch(
+                self._workload.problem, [*tensors.values()], operands.outputs
+            )
         return mismatch(
-            self._arena.problem, tensors["a"], tensors["b"], tensors.get("bias"), operands.out
+            self._workload.problem, tensors["a"], tensors["b"], tensors.get("bias"), operands.out
         )
 
     def _sum_inputs(self) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ..files import write_atomically
+from ..system.files import write_atomically
 
 _START = b"<!doctype html"
 

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from ..offline.inventory import LeftOut
-from . import namesakes, plots, words
+from . import labels, plots, words
 from .charts import Chart, to_svg
 from .summary import Row, by_gpu
 from .text import clipped
@@ -32,7 +32,7 @@ def render(rows: Sequence[Row], left_out: Sequence[LeftOut] = ()) -> str:
         groups=by_gpu(rows),
         words=words,
         plots=plots,
-        namesakes=namesakes,
+        labels=labels,
         listed=_LISTED,
         left_out=words.left_out(left_out),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from ..decision import SWIZZLES
+from ..core.decision import SWIZZLES
 from . import words
 from .charts import Chart, Lane, Series
 from .summary import Row

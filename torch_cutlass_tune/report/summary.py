@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..decision import Finalist
+from ..core.decision import Finalist
 from ..offline.inventory import LeftOut
 from ..search.verdict import fastest, without_graphs
 from ..store import Entry
 from ..store.bundle import is_current
-from .namesakes import distinctions
+from .labels import distinctions
 from .swizzles import SwizzleEffect, swizzle_effects
 
 FORMAT = 1

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..decision import Measurement
-from ..settings import Search
+from ..core.decision import Measurement
+from ..core.settings import Search
 
 
 @dataclass(frozen=True)

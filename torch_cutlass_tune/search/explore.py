@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
-from ..decision import Candidate, Decision, Failure, Measurement, Phase
-from ..levels import LEVELS
+from ..core.decision import Candidate, Decision, Failure, Measurement, Phase
+from ..core.levels import LEVELS
 from . import geometry
-from .plan import Plan
+from .plan import SearchPlan
 
 MAX_REPLACEMENTS = 4
 """How many failed candidates are made up for. Any more use up their place under the cap."""
@@ -42,7 +42,7 @@ class Findings:
     """Whether the time ran out."""
 
 
-def explore(plan: Plan, screen: Screen, unfinished: Decision | None = None) -> Findings:
+def explore(plan: SearchPlan, screen: Screen, unfinished: Decision | None = None) -> Findings:
     """It goes on from an ``unfinished`` search, whose candidates count against the cap."""
     exploration = _Exploration(plan, screen)
     if unfinished is not None:
@@ -51,7 +51,7 @@ def explore(plan: Plan, screen: Screen, unfinished: Decision | None = None) -> F
 
 
 class _Exploration:
-    def __init__(self, plan: Plan, screen: Screen) -> None:
+    def __init__(self, plan: SearchPlan, screen: Screen) -> None:
         self._plan = plan
         self._screen = screen
         self._found = Findings()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from ..decision import Candidate
+from ..core.decision import Candidate
 from ..kernels import tiling_of
 
 _WIDE = 192

@@ -9,13 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from .. import generator
-from ..decision import Candidate, Phase
+from ..core.decision import Candidate, Phase
+from ..core.levels import DEFAULT_LEVEL, LEVELS
+from ..core.problem import Gpu, Problem
+from ..core.settings import Search
 from ..kernels import FAMILIES
-from ..levels import DEFAULT_LEVEL, LEVELS
-from ..problem import Gpu, Problem
-from ..settings import Search
-from . import geometry
+from . import generator, geometry
 
 # Of the cap, the most that goes to probes, and the part that is kept for refinement.
 _PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
@@ -42,7 +41,7 @@ def effective(search: Search, gpu: Gpu) -> Search:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchPlan:
     problem: Problem
     search: Search
     """As ``effective`` gives it."""
@@ -58,7 +57,7 @@ class Plan:
         gpu: Gpu,
         search: Search,
         can_build: Callable[[Candidate], bool] = lambda _: True,
-    ) -> Plan:
+    ) -> SearchPlan:
         search = effective(search, gpu)
         ranked = generator.rank(problem, gpu, search)
         usable = {name for name, c in {c.kernel: c for c in ranked}.items() if can_build(c)}
@@ -99,7 +98,7 @@ class Plan:
             return []
         return list({candidate.kernel: candidate for candidate in self.within_reach}.values())
 
-    def warm_started(self, precedents: Iterable[Candidate]) -> Plan:
+    def warm_started(self, precedents: Iterable[Candidate]) -> SearchPlan:
         """With the first of these that suits the problem timed early.
 
         The model's favourite stays first, so that a cap of 1 does not depend on the store.

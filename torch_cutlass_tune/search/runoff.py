@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from ..decision import Backend, Candidate, Decision, Failure, Finalist
-from ..levels import LEVELS
+from ..core.decision import Backend, Candidate, Decision, Failure, Finalist
+from ..core.levels import LEVELS
 from .drift import standard_error, without_drift
 from .explore import Findings
-from .plan import Plan
+from .plan import SearchPlan
 from .verdict import is_close, launches_at_stake, verdict
 
 RIVALS_PER_BACKEND = 2
@@ -63,7 +63,7 @@ class Bench(Protocol):
 
 
 def decide(
-    plan: Plan,
+    plan: SearchPlan,
     found: Findings,
     rivals: Sequence[Rival],
     bench: Bench,
@@ -100,7 +100,7 @@ def decide(
 
 
 def _line_up(
-    plan: Plan,
+    plan: SearchPlan,
     leaders: Sequence[Candidate],
     rivals: Sequence[Rival],
     bench: Bench,
@@ -129,7 +129,7 @@ def _fastest(rivals: list[Rival], bench: Bench, failures: list[Failure]) -> list
 
 
 def _race(
-    plan: Plan,
+    plan: SearchPlan,
     entered: list[Contestant],
     bench: Bench,
     failures: list[Failure],

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..decision import Decision, Finalist
+from ..core.decision import Decision, Finalist
 
 MARGIN = 0.01
 """The least that displaces the library: two captures of one kernel can differ by this much."""

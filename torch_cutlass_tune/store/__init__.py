@@ -8,8 +8,8 @@ import json
 import os
 from pathlib import Path
 
-from .. import locks, unreadable
-from ..files import digest, write_to_cache
+from ..system import locks, unreadable
+from ..system.files import digest, write_to_cache
 from .entry import FORMAT, Conditions, Entry, Key, parse, read
 
 __all__ = ["FORMAT", "Conditions", "Entry", "Key", "read"]

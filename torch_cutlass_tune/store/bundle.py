@@ -11,13 +11,14 @@ from typing import Any
 
 import msgspec
 
-from .. import fingerprint, store
+from .. import store
 from ..build import cache, pool
 from ..build.source import Binary, Source
-from ..calls import OPS
-from ..documents import FileError, Kind, read_bytes
+from ..core.calls import OPS
+from ..core.settings import Settings
 from ..kernels import FAMILIES, source_of
-from ..settings import Settings
+from ..system.documents import FileError, Kind, read_bytes
+from . import fingerprint
 from .entry import Entry
 
 KIND = Kind("export", 1)

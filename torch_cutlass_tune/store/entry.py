@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from ..decision import Decision
-from ..files import digest
-from ..problem import Problem
-from ..settings import Search
+from ..core.decision import Decision
+from ..core.problem import Problem
+from ..core.settings import Search
+from ..system.files import digest
 
 FORMAT = 7
 

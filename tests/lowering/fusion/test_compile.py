@@ -235,7 +235,7 @@ def haste(monkeypatch):
     close = WorkerScreen.close
 
     def hindered_unless_fused(screen):
-        screen.was_hindered = screen._arena.problem.epilogue is None
+        screen.was_hindered = screen._workload.problem.epilogue is None
         close(screen)
 
     monkeypatch.setattr(WorkerScreen, "close", hindered_unless_fused)

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from torch._inductor import config as inductor
 
 from tests.helpers import H100
-from torch_cutlass_tune import generator
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.epilogue import ARITY, MAX_SIDES
+from torch_cutlass_tune.core.epilogue import ARITY, MAX_SIDES
+from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels import source_of
 from torch_cutlass_tune.lowering.fusion.extract import Surroundings
 from torch_cutlass_tune.lowering.fusion.flow import base_of
-from torch_cutlass_tune.settings import Search
+from torch_cutlass_tune.search import generator
 
 from .chains import BINARY, UNARY, Chain, assert_agrees, chains
 from .traced import Traced

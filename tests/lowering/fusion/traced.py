@@ -6,11 +6,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map
 
-from torch_cutlass_tune import evaluate
-from torch_cutlass_tune.kernels.cute.program import Program
+from torch_cutlass_tune.kernels.cute.epilogue.program import Program
 from torch_cutlass_tune.lowering.fusion.extract import Surroundings
 from torch_cutlass_tune.lowering.fusion.flow import Flow, base_of, is_fusible
 from torch_cutlass_tune.lowering.fusion.regions import find_regions
+from torch_cutlass_tune.runtime import evaluate
 
 
 class Traced:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from ...build.source import Binary, Compiler, Source
-from ...decision import Candidate
-from ...problem import Gpu, Problem
+from ...core.decision import Candidate
+from ...core.problem import Gpu, Problem
 from .. import operands
 from ..family import Launcher
 from ..tiling import Tiling

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, replace
 
 from ...build.source import Source
-from ...decision import Raster
-from ...problem import Operand, Problem
+from ...core.decision import Raster
+from ...core.problem import Operand, Problem
 from .. import operands
 from ..tiling import LABEL, Tiling
 from .source import element_type, layout_type, library_source

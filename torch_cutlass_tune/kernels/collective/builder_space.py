@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ...decision import RASTERS, Candidate, Raster
-from ...problem import ELEMENT_BYTES, Gpu, Problem
+from ...core.decision import RASTERS, Candidate, Raster
+from ...core.problem import ELEMENT_BYTES, Gpu, Problem
 from .. import cost, elements, operands
 from ..tiling import Tiling
 from .builder import BLACKWELL, HOPPER, BuilderKernel

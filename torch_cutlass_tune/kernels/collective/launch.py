@@ -7,13 +7,13 @@ import functools
 import torch
 
 from ...build.source import Binary
-from ...decision import Candidate
-from ...problem import ELEMENT_BYTES, Problem
+from ...core.decision import Candidate
+from ...core.problem import ELEMENT_BYTES, Problem
 from .. import driver, operands
 from ..family import Launch, LaunchError
 from . import library
 from .builder import BuilderKernel
-from .library import Call
+from .library import LibraryCall
 from .tensor_op import TensorOpKernel
 
 Strides = tuple[int, int, int]
@@ -36,13 +36,13 @@ class CollectiveLauncher:
         self._library = library.load(binary.code)
         self._alignments = [ELEMENT_BYTES[problem.dtype] * a for a in kernel.alignments]
         self._call = call_for(kernel, candidate, problem, driver.sm_count(device, sms))
-        self._planned: tuple[library.Plan, driver.Kernel] | None = None
+        self._planned: tuple[library.LibraryPlan, driver.LoadedKernel] | None = None
 
     def bind(self, *addresses: int) -> Launch | None:
         a, b, bias, out = addresses
         if any(x % size for x, size in zip((a, b, bias, out), self._alignments, strict=True)):
             return None
-        call = Call.from_buffer_copy(self._call)
+        call = LibraryCall.from_buffer_copy(self._call)
         call.a, call.b = (b, a) if self._kernel.swapped else (a, b)
         call.bias, call.out = bias, out
         with driver.on_device(self._device):
@@ -52,22 +52,24 @@ class CollectiveLauncher:
                 return kernel.bind(self._library.params(call, plan))
         return self._with_workspace(call, plan, kernel)
 
-    def _plan(self, call: Call) -> tuple[library.Plan, driver.Kernel]:
+    def _plan(self, call: LibraryCall) -> tuple[library.LibraryPlan, driver.LoadedKernel]:
         plan = self._library.plan(call)
         geometry = driver.Geometry(
             tuple(plan.grid), tuple(plan.cluster), plan.threads, plan.shared_bytes
         )
         function, dependent = self._library.function(), self._kernel.dependent_launch
-        return plan, driver.Kernel(function, self._device, geometry, dependent=dependent)
+        return plan, driver.LoadedKernel(function, self._device, geometry, dependent=dependent)
 
-    def _with_workspace(self, bound: Call, plan: library.Plan, kernel: driver.Kernel) -> Launch:
+    def _with_workspace(
+        self, bound: LibraryCall, plan: library.LibraryPlan, kernel: driver.LoadedKernel
+    ) -> Launch:
         """Each launch has its own workspace, and clears it in the stream or graph that it joins."""
         exports, index = self._library, self._device
         device = torch.device("cuda", index)
 
         @functools.lru_cache(_WORKSPACES_KEPT)
-        def at(workspace: int) -> tuple[Call, Launch]:
-            call = Call.from_buffer_copy(bound)
+        def at(workspace: int) -> tuple[LibraryCall, Launch]:
+            call = LibraryCall.from_buffer_copy(bound)
             call.workspace = workspace
             return call, kernel.bind(exports.params(call, plan))
 
@@ -83,7 +85,7 @@ class CollectiveLauncher:
 
 def call_for(
     kernel: BuilderKernel | TensorOpKernel, candidate: Candidate, problem: Problem, sms: int
-) -> Call:
+) -> LibraryCall:
     """All of a call but its addresses."""
     view_a, view_b = operands.views(problem, kernel.stride_multiple)
     if operands.layout(view_a, view_b) != kernel.layout:
@@ -94,7 +96,7 @@ def call_for(
     if kernel.swapped:
         a, b, bias, out = map(_transposed, (b, a, bias, out))
     computed = kernel.as_computed(problem)
-    return Call(
+    return LibraryCall(
         a_strides=a,
         b_strides=b,
         bias_strides=bias,

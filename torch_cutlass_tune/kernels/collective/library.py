@@ -12,7 +12,7 @@ from .. import driver
 from ..family import LaunchError
 
 
-class Call(ctypes.Structure):
+class LibraryCall(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("a", "b", "bias", "out", "workspace")),
         *((f"{role}_strides", c_int64 * 3) for role in ("a", "b", "bias", "out")),
@@ -21,7 +21,7 @@ class Call(ctypes.Structure):
     )
 
 
-class Plan(ctypes.Structure):
+class LibraryPlan(ctypes.Structure):
     _fields_ = (
         *((name, c_uint * 3) for name in ("grid", "cluster")),
         *((name, c_int) for name in ("threads", "shared_bytes")),
@@ -51,17 +51,17 @@ class Library:
         _check("loading the kernel", self._exports.cutlass_tune_function(byref(function)))
         return function.value or 0
 
-    def plan(self, call: Call) -> Plan:
-        plan = Plan()
+    def plan(self, call: LibraryCall) -> LibraryPlan:
+        plan = LibraryPlan()
         self._exports.cutlass_tune_plan(byref(call), byref(plan))
         return plan
 
-    def params(self, call: Call, plan: Plan) -> ctypes.Array[ctypes.c_char]:
+    def params(self, call: LibraryCall, plan: LibraryPlan) -> ctypes.Array[ctypes.c_char]:
         params = driver.new_params(plan.params_bytes)
         self._exports.cutlass_tune_params(byref(call), params)
         return params
 
-    def clear_workspace(self, call: Call, stream: int) -> None:
+    def clear_workspace(self, call: LibraryCall, stream: int) -> None:
         status = self._exports.cutlass_tune_clear_workspace(byref(call), c_void_p(stream))
         _check("clearing the workspace", status)
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from ...build.source import Source
-from ...problem import Problem
+from ...core.problem import Problem
 from ..tiling import LABEL, Tiling
 from .source import element_type, layout_type, library_source
 

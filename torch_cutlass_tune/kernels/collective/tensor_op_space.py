@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ...decision import Candidate, Raster
-from ...problem import Gpu, Operand, Problem
+from ...core.decision import Candidate, Raster
+from ...core.problem import Gpu, Operand, Problem
 from .. import cost, elements, operands
 from ..tiling import Tiling
 from .tensor_op import TensorOpKernel

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ...build.source import Binary, Compiler, Source
-from ...decision import Candidate
-from ...problem import Gpu, Problem
+from ...core.decision import Candidate
+from ...core.problem import Gpu, Problem
 from .. import cost, elements, operands
 from ..family import Launcher
 from ..tiling import Tiling
-from . import fused_space, space, swapped_cost, swapped_space
-from .fused_kernel import FusedKernel
-from .kernel import Kernel
+from .persistent import fused_space, space
+from .persistent.fused_kernel import FusedKernel
+from .persistent.kernel import PersistentKernel
 from .source import ARCH
-from .swapped_kernel import SwappedKernel
+from .swapped import cost as swapped_cost
+from .swapped import space as swapped_space
+from .swapped.kernel import SwappedKernel
 
 
 class CuteFamily:
@@ -64,7 +66,7 @@ class CuteFamily:
             kernel = _parse(candidate.kernel, problem)
         except ValueError:  # it has another epilogue
             return False
-        if isinstance(kernel, Kernel) and kernel.bias != space.bias_kind(problem):
+        if isinstance(kernel, PersistentKernel) and kernel.bias != space.bias_kind(problem):
             return False
         tiling, layout = self.tiling(candidate.kernel), operands.layout(*operands.views(problem))
         return (tiling.element, tiling.layout) == (elements.label(problem), layout)
@@ -81,9 +83,11 @@ class CuteFamily:
     def load(
         self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
     ) -> Launcher:
-        from .fused_launch import FusedLauncher  # these need cuda-bindings, which ranking does not
-        from .launch import CuteLauncher
-        from .swapped_launch import SwappedLauncher
+        from .persistent.fused_launch import (
+            FusedLauncher,  # these need cuda-bindings, which ranking does not
+        )
+        from .persistent.launch import CuteLauncher
+        from .swapped.launch import SwappedLauncher
 
         arguments = (candidate, problem, binary, device, sms)
         match _parse(candidate.kernel, problem):
@@ -95,10 +99,14 @@ class CuteFamily:
                 return CuteLauncher(plain, *arguments)
 
 
-def _parse(name: str, problem: Problem | None) -> Kernel | FusedKernel | SwappedKernel:
+def _parse(name: str, problem: Problem | None) -> PersistentKernel | FusedKernel | SwappedKernel:
     if swapped := SwappedKernel.parse(name):
         kernel = swapped.with_epilogue_of(problem) if problem else swapped
         if kernel != swapped:
             raise ValueError(f"{name!r} is not the name of a cute kernel for {problem}")
         return kernel
-    return FusedKernel.parse(name, problem) if problem and problem.epilogue else Kernel.parse(name)
+    return (
+        FusedKernel.parse(name, problem)
+        if problem and problem.epilogue
+        else PersistentKernel.parse(name)
+    )

@@ -9,12 +9,12 @@ import ctypes
 import struct
 from typing import NamedTuple
 
-from ...epilogue import DTYPE_BYTES, STORE_BYTES, Input
-from ...problem import ELEMENT_BYTES, Problem
+from ...core.epilogue import DTYPE_BYTES, STORE_BYTES, Input
+from ...core.problem import ELEMENT_BYTES, Problem
 from .. import driver, operands
 from ..elements import ELEMENTS
 from ..tiling import Tiling
-from .fused_space import second_product
+from .persistent.fused_space import second_product
 
 SIDE = struct.Struct("<Q4q")
 """struct SideParams in side_params.cuh."""

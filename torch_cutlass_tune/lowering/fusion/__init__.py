@@ -12,16 +12,17 @@ from typing import Any
 from torch._inductor import config
 from torch._inductor.pattern_matcher import stable_topological_sort
 
-from ... import devices, generator
-from ...journal import warn_once
-from ...problem import Gpu, Problem
-from .. import describe
+from ...core.problem import Gpu, Problem
+from ...search import generator
+from ...system import devices
+from ...system.journal import warn_once
 from ..caches import compile_settings
-from ..ledger import Ledger
+from ..gemm import describe
+from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from .contest import Brief, Contest
 from .flow import Flow, value_of
-from .products import Gemm
+from .products import GemmNode
 from .regions import find_regions
 from .rewrite import erase_replaced, rewrite
 
@@ -31,9 +32,9 @@ def fuse_epilogues(lowering: Any) -> None:
     graph = lowering.graph
     if not describe.is_autotuning() or getattr(config, "fallback_by_default", False):
         return
-    used = {value_of(gemm.node).device for gemm in map(Gemm.of, graph.nodes) if gemm}
+    used = {value_of(gemm.node).device for gemm in map(GemmNode.of, graph.nodes) if gemm}
     gpus = {device: gpu for device in used if isinstance(gpu := devices.gpu_of(device), Gpu)}
-    if not gpus or describe.compile_refusal() or Ledger.current().is_lent:
+    if not gpus or describe.compile_refusal() or GraphState.current().is_lent:
         return
     settings = compile_settings()
     if not settings.fuse_epilogues:

@@ -11,14 +11,14 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
-from ...deadline import spending
-from ...decision import Backend
+from ...core.decision import Backend
+from ...core.problem import ALIGNMENT_BYTES
 from ...kernels.family import LaunchError
-from ...problem import ALIGNMENT_BYTES
-from ...profiler.arena import RivalRunner
 from ...profiler.operands import OperandSet, View
-from .. import describe
-from ..ledger import Ledger
+from ...profiler.workload import RivalRunner
+from ...system.deadline import spending
+from ..gemm import describe
+from ..graph_state import GraphState
 from ..nodes import CutlassGemm
 from .aten_ops import dtype_of
 from .extract import Excerpt
@@ -65,12 +65,12 @@ class Alternative:
         graph = GraphLowering(
             module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True
         )
-        ledger = Ledger.current().lend_to(graph)
+        state = GraphState.current().lend_to(graph)
         try:
             settings = {**_SETTINGS, "max_autotune_gemm": describe.is_max_autotune()}
             with V.set_graph_handler(graph), config.patch(settings):
                 graph.run(*examples)
-                for decision in ledger.decisions():
+                for decision in state.decisions():
                     if decision.winner != self._backend:
                         self._call = f"{self._backend} has no kernel for it: {decision.reason}"
                         return

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...epilogue import ARITY, DTYPE_BYTES, ROUNDINGS, Step
-from ...layouts import name_of
+from ...core.epilogue import ARITY, DTYPE_BYTES, ROUNDINGS, Step
+from ...core.layouts import name_of
 from .flow import aten, is_static, may_be_mutated, op_of, value_of
 
 _MAX_POWER = 8

@@ -9,7 +9,7 @@ from torch._inductor import config, ir
 from torch._inductor.codegen.wrapper import can_match_buffer_size
 from torch._inductor.virtualized import V
 
-from ... import runtime
+from ...runtime import static
 from ..nodes import CutlassGemm
 from ..ownership import is_owned
 from .flow import placement
@@ -31,7 +31,7 @@ class FusedCall(CutlassGemm):
         whole_sides: Sequence[int],
         also_writes: Sequence[Any],
     ) -> None:
-        super().__init__(layout, [*inputs, *also_writes], runtime.FusedGemm, spec)
+        super().__init__(layout, [*inputs, *also_writes], static.FusedGemm, spec)
         nothing = ir.NoneLayout(device=layout.device)
         self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in also_writes]
         self._whole_sides = whole_sides

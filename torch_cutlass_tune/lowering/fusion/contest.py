@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from ... import library, record
-from ...decision import Backend, Decision
-from ...journal import warn_once
-from ...problem import Gpu, Problem
-from ...profiler.arena import FACTORS, Arena
+from ...core.decision import Backend, Decision
+from ...core.problem import Gpu, Problem
+from ...core.settings import Settings
+from ...profiler.workload import FACTORS, Workload
+from ...runtime import library
 from ...search.runoff import Rival
-from ...settings import Settings
-from .. import backends, describe, recording
-from ..ledger import Ledger
+from ...store import record
+from ...system.journal import warn_once
+from .. import backends, recording
+from ..gemm import describe
+from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from .alternatives import Alternative, view_of
 from .extract import Excerpt, Surroundings
@@ -60,14 +62,14 @@ class Contest:
     def __init__(self, brief: Brief, gpu: Gpu, settings: Settings) -> None:
         self.gpu = gpu
         self._problem = brief.problem
-        ledger = Ledger.current()
-        plan = ledger.plan(self._problem, gpu, settings)
+        state = GraphState.current()
+        plan = state.plan(self._problem, gpu, settings)
         if isinstance(plan, str):
             self._tuning = None
             self._refusal = plan
             return
         try:
-            ledger.record(brief.recorded)
+            state.record(brief.recorded)
         except ValueError as error:
             warn_once(f"{self._problem} is recorded only as a GEMM alone: {error}")
 
@@ -83,7 +85,7 @@ class Contest:
 
         roles = list(FACTORS[: 1 + self._problem.products])
         roles += [f"side {index}" for index in range(len(brief.operands) - len(roles))]
-        arena = Arena(
+        workload = Workload(
             self._problem,
             gpu,
             value_of(brief.operands[0]).device,
@@ -91,7 +93,7 @@ class Contest:
             {rival: alternative.runner for rival, alternative in rivals.items()},
             sequel.runner if sequel else None,
         )
-        self._tuning, _ = ledger.tuning(arena, plan, settings, [])
+        self._tuning, _ = state.tuning(workload, plan, settings, [])
 
     def outcome(self) -> Decision:
         """It has a ``candidate`` if the fused kernel has won.

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ...files import digest
+from ...system.files import digest
 from .aten_ops import constant_of
 from .flow import Flow, aten, is_fusible, is_static, is_stored, is_view, op_of, value_of
 from .regions import Region

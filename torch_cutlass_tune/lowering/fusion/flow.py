@@ -10,7 +10,7 @@ import torch
 from torch._inductor import lowering
 from torch.fx import Graph, Node
 
-from ...layouts import Layout
+from ...core.layouts import Layout
 
 aten = torch.ops.aten
 

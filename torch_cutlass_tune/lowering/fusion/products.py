@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
-from ...calls import SCALES, Call
-from ...files import digest
+from ...core.calls import SCALES, Call
+from ...core.layouts import Layout
 from ...kernels import operands
-from ...layouts import Layout
-from ...library import allows_tf32
+from ...system.files import digest
+from ...system.switches import allows_tf32
 from .aten_ops import dtype_of
 from .flow import (
     Flow,
@@ -41,7 +41,7 @@ _RECIPE_DEPTH = 5
 
 
 @dataclass(frozen=True)
-class Gemm:
+class GemmNode:
     node: Node
     result: Node
     """``node``, or the slice that takes off the rows with which Inductor has padded it."""
@@ -52,7 +52,7 @@ class Gemm:
     call: Call
 
     @classmethod
-    def of(cls, node: Node) -> Gemm | None:
+    def of(cls, node: Node) -> GemmNode | None:
         if node.target not in GEMMS:
             return None
         target: Any = node.target
@@ -93,7 +93,7 @@ class Gemm:
 class Products:
     """One GEMM; a gated pair of GEMMs; or one whose weight is a gated pair's, ``stacked``."""
 
-    gemms: tuple[Gemm, ...]
+    gemms: tuple[GemmNode, ...]
     stacked: bool = False
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ...record import Op, Program
+from ...store.record import RecordedGraph, RecordedOp
 from .extract import Excerpt
 from .flow import is_fusible
 from .products import GEMMS
@@ -20,7 +20,7 @@ _TORCH_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 _TARGET = re.compile(r"(aten|prims)\.(\w+)\.(\w+)", re.ASCII)
 
 
-def program_of(excerpt: Excerpt, places: Mapping[Node, int]) -> Program:
+def program_of(excerpt: Excerpt, places: Mapping[Node, int]) -> RecordedGraph:
     """``ValueError`` if it has an argument that a record cannot hold."""
     *nodes, output = excerpt.graph.nodes
     values = {node: place for place, node in enumerate(nodes)}
@@ -41,18 +41,23 @@ def program_of(excerpt: Excerpt, places: Mapping[Node, int]) -> Program:
         raise ValueError(f"an argument of type {type(x).__name__} cannot be recorded")
 
     ops = [
-        Op(
+        RecordedOp(
             "getitem" if node.target is operator.getitem else str(node.target),
             plain(node.args),
             {name: plain(x) for name, x in node.kwargs.items()},
         )
         for node in nodes[len(excerpt.inputs) :]
     ]
-    return Program([places[x] for x in excerpt.inputs], ops, [values[x] for x in output.args[0]])
+    return RecordedGraph(
+        [places[x] for x in excerpt.inputs], ops, [values[x] for x in output.args[0]]
+    )
 
 
 def excerpt_of(
-    program: Program, tensors: Sequence[Node], device: torch.device, marks: Mapping[str, object]
+    program: RecordedGraph,
+    tensors: Sequence[Node],
+    device: torch.device,
+    marks: Mapping[str, object],
 ) -> Excerpt:
     """Under the fake mode of ``tensors``. Its GEMMs get ``marks`` in their metadata.
 

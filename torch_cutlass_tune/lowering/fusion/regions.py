@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 import networkx
 from torch.fx import Graph, Node
 
-from ...epilogue import MAX_SIDES, MAX_STEPS, MAX_STORES, Epilogue, Input, Output, Step
-from ...layouts import Layout
-from ...problem import Problem
+from ...core.epilogue import MAX_SIDES, MAX_STEPS, MAX_STORES, Epilogue, Input, Output, Step
+from ...core.layouts import Layout
+from ...core.problem import Problem
 from .aten_ops import UnknownError, dtype_of
 from .flow import Flow, is_static, is_stored, is_view, layout_of, value_of
-from .products import Gemm, Products
+from .products import GemmNode, Products
 from .rounding import Rounding
 from .translate import MAX_DEPTH, GraphFacts, Side, Translator
 
@@ -71,7 +71,9 @@ class Region:
 
 def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -> list[Region]:
     """In the graph's order. A gated form is only taken if we ``can_run`` it."""
-    keys = {gemm: gemm.sibling_key(flow) for gemm in map(Gemm.of, graph.nodes) if gemm is not None}
+    keys = {
+        gemm: gemm.sibling_key(flow) for gemm in map(GemmNode.of, graph.nodes) if gemm is not None
+    }
     siblings = defaultdict(list)
     for gemm, key in keys.items():
         siblings[key].append(gemm)

@@ -10,14 +10,14 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx import Graph
 
-from ... import runtime
-from ...decision import Decision
-from ...layouts import Layout
-from ...problem import Gpu
-from ...recall import is_offered
-from ...settings import Search
-from .. import describe
-from ..ledger import Ledger
+from ...core.decision import Decision
+from ...core.layouts import Layout
+from ...core.problem import Gpu
+from ...core.settings import Search
+from ...runtime import static
+from ...store.recall import is_offered
+from ..gemm import describe
+from ..graph_state import GraphState
 from .call import FusedCall
 from .flow import is_fusible, layout_of, value_of
 from .regions import Region
@@ -60,7 +60,7 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
     whole_sides = [index for index, side in sides if not side.is_broadcast]
 
     def cutlass_tune_fused(*boxes: Any) -> list[Any]:
-        Ledger.current().add_settled(decision)
+        GraphState.current().add_settled(decision)
         inputs = [_in_memory(box, layout) for box, layout in zip(boxes, traced, strict=True)]
         # Inductor may have padded or moved an input. Mostly the same kernel can still read it.
         found = list(map(_as_lowered, inputs, traced))
@@ -79,7 +79,7 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
             lowering.empty_strided(x.shape, None, dtype=x.dtype, device=x.device) for x in others
         ]
         layout = ir.FixedLayout(last.device, last.dtype, list(last.shape))
-        spec = runtime.spec_of(problem, candidate, decision.built_by)
+        spec = static.spec_of(problem, candidate, decision.built_by)
         kernel = FusedCall(layout, inputs, spec, whole_sides, results)
         return [*results, ir.TensorBox.create(kernel)]
 

@@ -15,8 +15,8 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from ...epilogue import ROUNDINGS
-from ...layouts import name_of
+from ...core.epilogue import ROUNDINGS
+from ...core.layouts import name_of
 from .aten_ops import constant_of, is_exact_in
 from .flow import Flow, aten, first_input, is_fusible, is_reshape, is_view, op_of
 

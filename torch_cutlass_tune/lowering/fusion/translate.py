@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from torch._inductor import config
 from torch.fx import Node
 
-from ...epilogue import DTYPE_BYTES, Input
-from ...layouts import Layout
+from ...core.epilogue import DTYPE_BYTES, Input
+from ...core.layouts import Layout
 from . import aten_ops
 from .aten_ops import Steps, UnknownError, constant_of, dtype_of
 from .flow import (
@@ -26,7 +26,7 @@ from .flow import (
     value_of,
     viewed_by,
 )
-from .products import Gemm, Products
+from .products import GemmNode, Products
 from .rounding import Rounding
 
 MAX_DEPTH = 64
@@ -114,7 +114,7 @@ class Translator:
             return self._in_own_frame(parts[half], None)
         return self._computed(node, frame, half)
 
-    def _result(self, gemm: Gemm, product: int, half: Half) -> int:
+    def _result(self, gemm: GemmNode, product: int, half: Half) -> int:
         steps, frame = self.steps, tuple(value_of(gemm.node).shape)
         place = steps.scaled(steps.source("product", product), gemm.call.alpha)
         for scale in gemm.scales:

@@ -1,0 +1,100 @@
+// One warpgroup's product of one tile: it multiplies the ring's stages into registers.
+//
+// `Storage` has the stages `a` and `b`, their layouts `Left` and `Right`, and their barriers.
+#pragma once
+
+#include "common/pipeline.cuh"
+
+namespace cutlass_tune {
+
+template <class Atom, class Sum, size_t... I>
+CUTLASS_DEVICE void mma(uint64_t a, uint64_t b, Sum* acc, bool add, cute::index_sequence<I...>) {
+  Atom::fma(a, b, acc[I]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+// Issues the MMAs of `Depth` elements of K as one batch. Without `add`, they overwrite `acc`.
+template <class Math, class Storage, int Depth, int Slabs, int Registers>
+CUTLASS_DEVICE void issue(const Storage& smem, int stage, int first_row, int first_k,
+                          typename Math::Sum (&acc)[Slabs][Registers], bool add) {
+  using Left = typename Storage::Left;
+  using Right = typename Storage::Right;
+  const uint64_t a = Left::descriptor(smem.a[stage]) + Left::offset(first_row, first_k);
+  const uint64_t b = Right::descriptor(smem.b[stage]) + Right::offset(0, first_k);
+  cute::warpgroup_arrive();
+  CUTLASS_PRAGMA_UNROLL
+  for (int k = 0; k < Depth; k += Math::kAtomK) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int slab = 0; slab < Slabs; ++slab) {
+      mma<typename Math::Atom>(a + Left::offset(slab * 64, k), b + Right::offset(0, k), acc[slab],
+                               add || k > 0, cute::make_index_sequence<Registers>{});
+    }
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Keeps the compiler from reading an accumulator before the wait for its MMAs.
+template <class Sum, int Slabs, int Registers>
+CUTLASS_DEVICE void fence(Sum (&acc)[Slabs][Registers]) {
+  CUTLASS_PRAGMA_UNROLL
+  for (auto& slab : acc) {
+    CUTLASS_PRAGMA_UNROLL
+    for (Sum& value : slab) cute::warpgroup_fence_operand(value);
+  }
+}
+
+// The tensor cores add fp8 products with some 14 bits, so each 128 of K are summed on their own
+// and then added in float32. Meanwhile another warpgroup has the tensor cores.
+template <class C, class Storage>
+CUTLASS_DEVICE void promote_stage(const Storage& smem, int stage, int first_row,
+                                  typename C::Accumulator& acc) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int k = 0; k < C::kTileK; k += 128) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int slab = 0; slab < C::kSlabs; ++slab) {
+      float part[1][C::kSlabRegisters];
+      issue<typename C::Math, Storage, 128>(smem, stage, first_row + slab * 64, k, part, false);
+      cute::warpgroup_wait<0>();
+      fence(part);
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < C::kSlabRegisters; ++i) acc[slab][i] += part[0][i];
+    }
+  }
+}
+
+// Takes `blocks` stages, at least one. `issued` is called once the last MMA is under way.
+template <class C, class Storage, class Callback>
+CUTLASS_DEVICE void multiply(Storage& smem, RingPosition<C::kStages>& ring, int blocks,
+                             int first_row, typename C::Accumulator& acc, Callback issued) {
+  if constexpr (C::Math::kPromotes) {
+    CUTLASS_PRAGMA_UNROLL
+    for (auto& slab : acc) {
+      CUTLASS_PRAGMA_UNROLL
+      for (float& value : slab) value = 0;
+    }
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < blocks; ++block, ring.next()) {
+      smem.full[ring.stage].wait(ring.phase);
+      promote_stage<C>(smem, ring.stage, first_row, acc);
+      smem.release(ring.stage);
+    }
+    issued();
+  } else {
+    int in_flight = 0;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < blocks; ++block, ring.next()) {
+      smem.full[ring.stage].wait(ring.phase);
+      issue<typename C::Math, Storage, C::kTileK>(smem, ring.stage, first_row, 0, acc, block > 0);
+      if (block > 0) {
+        cute::warpgroup_wait<1>();
+        smem.release(in_flight);
+      }
+      in_flight = ring.stage;
+    }
+    issued();
+    cute::warpgroup_wait<0>();
+    smem.release(in_flight);
+    fence(acc);
+  }
+}
+
+}  // namespace cutlass_tune

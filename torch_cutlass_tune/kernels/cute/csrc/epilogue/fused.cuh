@@ -1,0 +1,199 @@
+// The epilogue that runs a generated program on each element of one product, or of a gated pair.
+//
+// As in the plain one, each warp works alone on its 16 rows of a slab, a piece at a time. A piece
+// has a slot of shared memory. TMA brings its side matrices there while the main loop runs, and
+// its results leave from the same slot.
+#pragma once
+
+#include "epilogue/functions.cuh"
+#include "common/pipeline.cuh"
+#include "epilogue/sides.cuh"
+
+namespace cutlass_tune {
+
+// Packed by fused_launch.py: keep the two in step.
+template <int Maps, int Sides>
+struct FusedParams : Params {
+  cute::TmaDescriptor maps[Maps];  // the stores, the staged side inputs, then the second weight
+  SideParams sides[Sides + 1];
+  int second_b_batched;
+
+  CUTLASS_DEVICE const cute::TmaDescriptor& second_b() const { return maps[Maps - 1]; }
+};
+
+template <class Plain, int Products, int PieceCols, int Slots, int SlotBytes, int Maps, int Sides>
+struct FusedConfig : Plain {
+  using Arguments = FusedParams<Maps, Sides>;
+  static constexpr int kProducts = Products;
+  static constexpr int kOutN = Plain::kTileN / Products;
+  static constexpr int kPieceCols = PieceCols, kSlots = Slots, kSlotBytes = SlotBytes;
+
+  static_assert(kOutN % PieceCols == 0 && Slots >= 2 && Slots <= kMaxSlots);
+  static_assert(Slots * SlotBytes <= Plain::kStoreBuffers * kStoreBufferBytes);
+};
+
+// The `Index`-th result, which leaves from `Offset` bytes into a slot.
+template <class C, int Index, class Element, int Offset>
+class Store {
+  using Piece = Staged<Element, C::kPieceCols>;
+
+ public:
+  CUTLASS_DEVICE void set(int pair, const float* left, const float* right) {
+    Piece::set(held_, pair, {left[Index], right[Index]});
+  }
+  CUTLASS_DEVICE void write(char* slot) const { Piece::write(held_, slot + Offset); }
+  CUTLASS_DEVICE static void send(const typename C::Arguments& p, const Tile& at, char* slot) {
+    cute::SM90_TMA_STORE_3D::copy(&p.maps[Index], slot + Offset, at.col, at.row, at.batch);
+  }
+
+ private:
+  typename Piece::Registers held_;
+};
+
+template <class... Each>
+struct Stores : Each... {
+  static constexpr int kCount = sizeof...(Each);
+
+  CUTLASS_DEVICE void set(int pair, const float* left, const float* right) {
+    (Each::set(pair, left, right), ...);
+  }
+  CUTLASS_DEVICE void write(char* slot) const { (Each::write(slot), ...); }
+  template <class Arguments>
+  CUTLASS_DEVICE static void send(const Arguments& p, const Tile& at, char* slot) {
+    (Each::send(p, at, slot), ...);
+  }
+};
+
+// `Program` has the types `Inputs` (Sides) and `Outputs` (Stores), and the function `apply`.
+template <class C, class Program>
+class FusedEpilogue {
+  using Inputs = typename Program::Inputs;
+  using Outputs = typename Program::Outputs;
+  static constexpr bool kStages = Inputs::kStagedBytes > 0;
+  static constexpr int kPiecesAcross = C::kOutN / C::kPieceCols;
+  static constexpr int kPieces = C::kSlabs * kPiecesAcross;
+
+ public:
+  CUTLASS_DEVICE static void prefetch_maps(const typename C::Arguments& p) {
+    CUTLASS_PRAGMA_UNROLL
+    for (const auto& map : p.maps) cute::prefetch_tma_descriptor(&map);
+  }
+
+  CUTLASS_DEVICE FusedEpilogue(const typename C::Arguments& p, SharedStorage<C>& smem, int warp)
+      : p_(p), slots_(smem.store[warp][0]), landed_(smem.landed[warp]) {
+    if constexpr (kStages) {
+      if (lane_id() < C::kSlots) landed_[lane_id()].init(1);
+      cutlass::arch::fence_barrier_init();
+      cutlass::arch::fence_view_async_shared();
+      __syncwarp();
+    }
+  }
+
+  CUTLASS_DEVICE Inputs begin(const Tile& origin) {
+    if constexpr (kStages) {
+      if (lane_id() == 0) {
+        cute::tma_store_wait<0>();
+        CUTLASS_PRAGMA_UNROLL
+        for (int piece = 0; piece < kPieces; ++piece) {
+          if (piece < C::kSlots) {
+            request(origin, piece);
+          } else {
+            Inputs::prefetch(p_, corner(origin, piece));
+          }
+        }
+      }
+      __syncwarp();
+    }
+    return Inputs(p_, origin);
+  }
+
+  CUTLASS_DEVICE void store(const typename C::Accumulator& acc, Inputs& inputs,
+                            const Tile& origin) {
+    // Not a loop: the compiler gives up unrolling a long program, and would index the registers.
+    store_pieces(acc, inputs, origin, cute::make_index_sequence<kPieces>{});
+  }
+
+ private:
+  CUTLASS_DEVICE static Tile corner(const Tile& origin, int piece) {
+    return {origin.batch, origin.row + piece / kPiecesAcross * 64,
+            origin.col + piece % kPiecesAcross * C::kPieceCols};
+  }
+
+  CUTLASS_DEVICE void request(const Tile& origin, int piece) {
+    const int slot = piece % C::kSlots;
+    landed_[slot].arrive_and_expect_tx(Inputs::kStagedBytes);
+    Inputs::request(p_, corner(origin, piece), slots_ + slot * C::kSlotBytes,
+                    reinterpret_cast<uint64_t*>(&landed_[slot]));
+  }
+
+  template <size_t... Piece>
+  CUTLASS_DEVICE void store_pieces(const typename C::Accumulator& acc, Inputs& inputs,
+                                   const Tile& origin, cute::index_sequence<Piece...>) {
+    (store_piece(acc, inputs, origin, Piece), ...);
+  }
+
+  CUTLASS_DEVICE void store_piece(const typename C::Accumulator& acc, Inputs& inputs,
+                                  const Tile& origin, int piece) {
+    const int index = kStages ? piece % C::kSlots : next_;
+    char* slot = slots_ + index * C::kSlotBytes;
+    if constexpr (kStages) {
+      landed_[index].wait(phases_ >> index & 1);
+      phases_ ^= 1 << index;
+      inputs.fetch(slot);
+    }
+
+    Outputs outputs;
+    compute(acc[piece / kPiecesAcross], inputs, piece, outputs);
+
+    if constexpr (!kStages) {
+      if (lane_id() == 0) cute::tma_store_wait<C::kSlots - 1>();
+      next_ = next_ + 1 == C::kSlots ? 0 : next_ + 1;
+    }
+    __syncwarp();
+    outputs.write(slot);
+    cute::tma_store_fence();
+    __syncwarp();
+    if (lane_id() == 0) {
+      Outputs::send(p_, corner(origin, piece), slot);
+      cute::tma_store_arrive();
+      if (kStages && piece > 0 && piece - 1 + C::kSlots < kPieces) {
+        cute::tma_store_wait<1>();  // the piece before has left its slot
+        request(origin, piece - 1 + C::kSlots);
+      }
+    }
+  }
+
+  CUTLASS_DEVICE static void compute(const typename C::Sum (&slab)[C::kSlabRegisters],
+                                     const Inputs& inputs, int piece, Outputs& outputs) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int group = 0; group < C::kPieceCols / 8; ++group) {
+      const int col = piece % kPiecesAcross * C::kPieceCols + 8 * group;
+      float4 quads[Inputs::kCount + 1];
+      inputs.quads(piece / kPiecesAcross, col, group, quads);
+
+      float results[4][Outputs::kCount];
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        typename C::Sum products[C::kProducts];
+        float sides[Inputs::kCount + 1];
+        CUTLASS_PRAGMA_UNROLL
+        for (int j = 0; j < C::kProducts; ++j) products[j] = slab[(j * C::kOutN + col) / 2 + i];
+        CUTLASS_PRAGMA_UNROLL
+        for (int j = 0; j < Inputs::kCount; ++j) {
+          sides[j] = i == 0 ? quads[j].x : i == 1 ? quads[j].y : i == 2 ? quads[j].z : quads[j].w;
+        }
+        Program::apply(products, sides, results[i]);
+      }
+      outputs.set(2 * group, results[0], results[1]);
+      outputs.set(2 * group + 1, results[2], results[3]);
+    }
+  }
+
+  const typename C::Arguments& p_;
+  char* slots_;
+  cutlass::arch::ClusterTransactionBarrier* landed_;
+  int next_ = 0;         // without side matrices, the slots are a ring
+  uint32_t phases_ = 0;  // with them, one bit for each slot's barrier
+};
+
+}  // namespace cutlass_tune

@@ -1,0 +1,77 @@
+// A piece of the output in shared memory: a warp's 16 rows of `Cols` columns, as TMA lays them out.
+//
+// For each 8 columns a lane holds a pair in one row, then a pair 8 rows below. Registers are in
+// that order, which is the accumulator's.
+#pragma once
+
+#include "common/elements.cuh"
+
+namespace cutlass_tune {
+
+template <class Element, int Cols>
+struct Staged {
+  static constexpr int kLineBytes = Cols * sizeof(Element);
+  static constexpr int kBytes = 16 * kLineBytes;
+  static constexpr bool kWide = sizeof(Element) == 4;
+  static constexpr int kRegisters = kBytes / 128;
+  using Registers = uint32_t[kRegisters];
+  static_assert(kLineBytes <= 128);
+
+  CUTLASS_DEVICE static float2 get(const Registers& r, int pair) {
+    if constexpr (kWide) {
+      return {__uint_as_float(r[2 * pair]), __uint_as_float(r[2 * pair + 1])};
+    } else {
+      return Packed<Element>::widen(r[pair]);
+    }
+  }
+
+  CUTLASS_DEVICE static void set(Registers& r, int pair, float2 v) {
+    if constexpr (kWide) {
+      r[2 * pair] = __float_as_uint(v.x);
+      r[2 * pair + 1] = __float_as_uint(v.y);
+    } else {
+      r[pair] = Packed<Element>::from(v);
+    }
+  }
+
+  CUTLASS_DEVICE static void write(const Registers& r, char* buffer) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kRegisters; i += kWide ? 2 : 4) {
+      char* at = buffer + place(i);
+      if constexpr (kWide) {
+        *reinterpret_cast<uint2*>(at) = {r[i], r[i + 1]};
+      } else {
+        cute::SM90_U32x4_STSM_N::copy(r[i], r[i + 1], r[i + 2], r[i + 3],
+                                      *reinterpret_cast<cute::uint128_t*>(at));
+      }
+    }
+  }
+
+  CUTLASS_DEVICE static void read(Registers& r, const char* buffer) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kRegisters; i += kWide ? 2 : 4) {
+      const char* at = buffer + place(i);
+      if constexpr (kWide) {
+        const uint2 pair = *reinterpret_cast<const uint2*>(at);
+        r[i] = pair.x;
+        r[i + 1] = pair.y;
+      } else {
+        asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[i]), "=r"(r[i + 1]), "=r"(r[i + 2]), "=r"(r[i + 3])
+                     : "r"(cute::cast_smem_ptr_to_uint(at))
+                     : "memory");
+      }
+    }
+  }
+
+ private:
+  // The address that this lane gives for the access that starts at register `i`.
+  CUTLASS_DEVICE static int place(int i) {
+    const int row = kWide ? lane_id() / 4 + i / 2 % 2 * 8 : lane_id() % 16;
+    const int col = kWide ? i / 4 * 8 + lane_id() % 4 * 2 : i * 4 + lane_id() / 16 * 8;
+    const int at = (row * Cols + col) * int(sizeof(Element));
+    return at ^ (at >> 7 & (kLineBytes / 16 - 1)) << 4;  // TMA's swizzle for lines of this width
+  }
+};
+
+}  // namespace cutlass_tune

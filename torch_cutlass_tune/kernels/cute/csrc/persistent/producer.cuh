@@ -1,0 +1,68 @@
+// The producer: one thread that keeps the ring full through TMA.
+#pragma once
+
+#include "common/pipeline.cuh"
+#include "common/scheduler.cuh"
+
+namespace cutlass_tune {
+
+// Brings the start of the first tile's operands into L2. That is safe before the dependent-launch
+// wait: if the kernel before writes them, it writes through L2. Within one output matrix, the
+// clusters that need the same operand tile divide its blocks. Asking for more than two, or for the
+// same ones from all, was no faster when the kernel before is short.
+template <class C>
+CUTLASS_DEVICE void prefetch_first_blocks(const typename C::Arguments& p,
+                                          const Scheduler<C>& scheduler, const Tile& tile) {
+  const unsigned blocks = min(k_blocks<C>(p), 2);
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (unsigned block = scheduler.row_of(tile); block < blocks; block += scheduler.rows()) {
+    const int k = block * C::kTileK;
+    TileB<C>::prefetch(p.b, tile.col, k, tile.batch * p.b_batched, scheduler.rank());
+    if constexpr (C::kProducts == 2) {
+      TileB<C>::prefetch(p.second_b(), tile.col, k, tile.batch * p.second_b_batched,
+                         scheduler.rank());
+    }
+  }
+  CUTLASS_PRAGMA_NO_UNROLL
+  for (unsigned block = scheduler.column_of(tile); block < blocks; block += scheduler.columns()) {
+    TileA<C>::prefetch(p.a, tile.row, block * C::kTileK, tile.batch * p.a_batched,
+                       scheduler.rank());
+  }
+}
+
+// `tile` is this block's first. The grid is never so large that a block has none.
+template <class C>
+CUTLASS_DEVICE void produce(const typename C::Arguments& p, SharedStorage<C>& smem,
+                            const Scheduler<C>& scheduler, Tile tile) {
+  const int blocks = k_blocks<C>(p);
+  RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
+
+  for (unsigned item = scheduler.first();; tile = scheduler.tile(item)) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < blocks; ++block, ring.next()) {
+      smem.empty[ring.stage].wait(ring.phase);
+      smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
+      auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
+      const int k = block * C::kTileK;
+      TileA<C>::load(p.a, full, smem.a[ring.stage], tile.row, k, tile.batch * p.a_batched,
+                     scheduler.rank());
+      TileB<C>::load(p.b, full, smem.b[ring.stage], tile.col, k, tile.batch * p.b_batched,
+                     scheduler.rank());
+      if constexpr (C::kProducts == 2) {
+        TileB<C>::load(p.second_b(), full, smem.b[ring.stage], tile.col, k,
+                       tile.batch * p.second_b_batched, scheduler.rank(), 1);
+      }
+    }
+    item += scheduler.stride();
+    if (item >= scheduler.items()) break;
+  }
+  let_next_kernel_start();
+
+  // A block must outlive its peer's last arrivals on its barriers.
+  if constexpr (C::kClusterSize > 1) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; i < C::kStages; ++i, ring.next()) smem.empty[ring.stage].wait(ring.phase);
+  }
+}
+
+}  // namespace cutlass_tune

@@ -1,0 +1,80 @@
+// The swapped kernel's template arguments, launch arguments and shared memory.
+#pragma once
+
+#include "common/pipeline.cuh"
+#include "epilogue/side_params.cuh"
+
+namespace cutlass_tune {
+
+constexpr int kMaxSides = 6, kMaxStores = 4;  // as in epilogue.py
+
+struct StoreParams {
+  void* data;
+  int64_t pitch;
+};
+
+// Packed by swapped_launch.py: keep the two in step.
+struct SwappedParams {
+  cute::TmaDescriptor a, b[2];
+  SideParams sides[kMaxSides];
+  StoreParams stores[kMaxStores];
+  float alpha, beta;
+  int batch, m, n, k;
+  int a_batched, b_batched[2];  // 0 where every batch reads the same matrix
+  int stage_bytes;              // less than a stage holds where A is short
+};
+static_assert(sizeof(SwappedParams) == 768);
+
+// How many blocks share a tile, and which of them this is.
+CUTLASS_DEVICE unsigned split() { return cute::cluster_shape().x; }
+CUTLASS_DEVICE unsigned rank() { return cute::block_rank_in_cluster(); }
+
+// TileM and TileN are the problem's. Each consumer warpgroup takes 64 of B's columns, as the rows
+// of its MMAs. In a gated pair, each half of those columns comes from its own weight.
+template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
+          int Stages, int Products>
+struct SwappedConfig {
+  using Math = Math_;
+  using Sum = typename Math::Sum;
+  using Arguments = SwappedParams;
+
+  static constexpr gmma::Major kMajorA = MajorA, kMajorB = MajorB;
+  static constexpr int kTileM = TileM, kTileN = TileN, kTileK = TileK, kStages = Stages;
+  static constexpr int kProducts = Products, kOutN = TileN / Products;
+  static constexpr int kConsumers = TileN / 64 * 128;  // threads; the producer's warp comes after
+  static constexpr int kSlabs = 1, kSlabRegisters = TileM / 2;
+  using Accumulator = Sum[kSlabs][kSlabRegisters];
+
+  static_assert(TileN % 64 == 0 && Stages >= 2);
+};
+
+// Sized by swapped_kernel.py: keep the two in step.
+template <class C>
+struct SwappedStorage {
+  using Left = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, 1, C::kProducts>;
+  using Right = OperandTile<C::kMajorA, C::kTileM, C::kTileK, C::Math::kBytes, 1>;
+
+  char a[C::kStages][Left::kBytes];  // the MMAs' A, which is the problem's B
+  char b[C::kStages][Right::kBytes];
+  cutlass::arch::ClusterTransactionBarrier full[C::kStages];
+  cutlass::arch::ClusterBarrier empty[C::kStages];
+
+  // After the main loop, the stages hold this block's sums, as rows of the output.
+  static constexpr int kPitch = C::kTileN + 4;  // spreads a warp's writes over all banks
+  static_assert(C::kTileM * kPitch * 4 <= sizeof(a) + sizeof(b));
+  CUTLASS_DEVICE typename C::Sum* sums() { return reinterpret_cast<typename C::Sum*>(this); }
+
+  CUTLASS_DEVICE void init_barriers() {
+    for (int stage = 0; stage < C::kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(C::kConsumers / 32);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+
+  CUTLASS_DEVICE void release(int stage) {
+    if (lane_id() == 0) empty[stage].arrive();
+  }
+};
+
+}  // namespace cutlass_tune

@@ -1,0 +1,1 @@
+"""Turns an epilogue into C++."""

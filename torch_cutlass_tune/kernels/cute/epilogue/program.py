@@ -1,0 +1,103 @@
+"""The part of an epilogue that is compiled into a kernel."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import astuple, dataclass
+
+from ....core.epilogue import DTYPE_BYTES, STORE_BYTES, Input, Step
+from ....core.problem import ALIGNMENT_BYTES, Problem
+from ....system.files import digest
+from ... import operands
+from .expressions import statements
+
+SUFFIX = r"_(?:fused|gated)_[0-9a-f]{8}"
+"""Matches ``Program.suffix``."""
+
+_MAX_STAGED_BYTES = 8  # per element; further matrices are read element by element
+
+
+@dataclass(frozen=True)
+class Program:
+    """All of an epilogue that is compiled in. Sizes and strides arrive with each launch."""
+
+    steps: tuple[str, ...]
+    products: int
+    readers: tuple[tuple[str, str], ...]
+    """For each side input, its class in sides.cuh and its dtype."""
+    stores: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, problem: Problem) -> Program:
+        epilogue = problem.epilogue
+        assert epilogue is not None
+        readers, staged_bytes = [], 0
+        for side in epilogue.sides:
+            kind = _reader(side, problem)
+            staged_bytes += DTYPE_BYTES[side.dtype] * (kind == "Staged")
+            is_too_many = kind == "Staged" and staged_bytes > _MAX_STAGED_BYTES
+            readers.append(("Strided" if is_too_many else kind, side.dtype))
+        return _shared(cls(epilogue.steps, epilogue.products, (*readers,), (*epilogue.stores,)))
+
+    @functools.cached_property
+    def suffix(self) -> str:
+        return f"_{'gated' if self.products == 2 else 'fused'}_{digest(astuple(self))[:8]}"
+
+    @functools.cached_property
+    def statements(self) -> list[str]:
+        return statements([Step.parse(step) for step in self.steps], self.stores)
+
+    @property
+    def staged(self) -> list[int]:
+        """The side inputs that TMA brings."""
+        return [index for index, (kind, _) in enumerate(self.readers) if kind == "Staged"]
+
+    @property
+    def staged_sizes(self) -> list[int]:
+        return [DTYPE_BYTES[self.readers[index][1]] for index in self.staged]
+
+    @property
+    def store_sizes(self) -> list[int]:
+        return [STORE_BYTES[dtype] for dtype, _ in self.stores]
+
+    @property
+    def slot_bytes_per_element(self) -> int:
+        """Even in floats, so that every slot is aligned for TMA's swizzle of a float piece."""
+        widest = max(self.staged_sizes + self.store_sizes)
+        return -(-max(sum(self.staged_sizes), sum(self.store_sizes)) // widest) * widest
+
+    @property
+    def maps(self) -> int:
+        return len(self.stores) + len(self.staged) + self.products - 1
+
+    @property
+    def params_bytes(self) -> int:
+        """Of FusedParams in fused.cuh."""
+        return -(-(640 + 128 * self.maps + 40 * (len(self.readers) + 1) + 4) // 128) * 128
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(program: Program) -> Program:
+    """An equal one whose cached properties may be known, as sizes change at run time."""
+    return program
+
+
+def _reader(side: Input, problem: Problem) -> str:
+    """The cheapest class in sides.cuh that can address it."""
+    outer, row, col = side.strides
+    if col == 0:
+        return "Column"
+    if side.period != problem.m:
+        return "Strided"
+    if row == 0:
+        return "Row"
+    multiple = ALIGNMENT_BYTES // DTYPE_BYTES[side.dtype]
+    suits_tma = (
+        side.aligned
+        and side.offset % multiple == 0
+        and side.dtype != "bool"
+        and col == 1
+        and row >= problem.n
+        and all(operands.is_stride(stride, multiple) for stride in (row, outer or row))
+    )
+    return "Staged" if suits_tma else "Strided"

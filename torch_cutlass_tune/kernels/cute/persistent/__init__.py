@@ -1,0 +1,1 @@
+"""Kernels whose blocks each go through many output tiles, plain or with a fused epilogue."""

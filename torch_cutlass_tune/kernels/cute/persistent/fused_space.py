@@ -1,0 +1,98 @@
+"""Which fused kernels are worth trying on a problem, and about how long each takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ....core.decision import Raster
+from ....core.epilogue import ROUNDINGS, SOURCES, Step
+from ....core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, Gpu, Operand, Problem
+from ... import cost, operands
+from ..epilogue.program import Program
+from . import space
+from .fused_kernel import FusedKernel
+
+MAX_ROWS = 2**32
+"""Of all batches, for a kernel that reads side inputs."""
+
+_MAX_ACCUMULATORS, _MAX_WITH_STRIDED_READS = 192, 128  # beyond these, an epilogue spills badly
+_MIN_STAGES = 3
+
+# Instructions per element, roughly; 1 for any other op. A special-function unit is 4 times slower.
+_SPECIAL = dict.fromkeys(("exp", "exp2", "sqrt", "rsqrt", "reciprocal", "div"), 5)
+_INSTRUCTIONS = {
+    **_SPECIAL,
+    **dict.fromkeys(("tanh", "sigmoid", "erf"), 10),
+    **dict.fromkeys(("log", "log2", "log1p", "expm1", "erfc"), 25),
+    **dict.fromkeys((*SOURCES, *ROUNDINGS, "neg", "mul"), 0.5),
+}
+_INSTRUCTION_NS = 0.003  # per element, with both consumer warpgroups at work
+
+
+def second_product(problem: Problem) -> Problem:
+    """The plain GEMM of a gated pair's second weight."""
+    assert problem.epilogue is not None
+    second = problem.epilogue.second_b
+    assert second is not None
+    start = second.offset * ELEMENT_BYTES[second.dtype]
+    is_aligned = second.aligned and start % ALIGNMENT_BYTES == 0
+    return replace(problem, b=Operand(second.strides, is_aligned), epilogue=None)
+
+
+def refusal(problem: Problem) -> str | None:
+    """For a problem whose first product alone could be run."""
+    assert problem.epilogue is not None
+    if problem.batch * problem.m >= MAX_ROWS:
+        return "it has too many rows for an epilogue"
+    if problem.epilogue.second_b is None:
+        return None
+    second = second_product(problem)
+    if reason := operands.stride_refusal(second):
+        return f"the second weight cannot be read: {reason}"
+    if operands.views(second)[1].k_major != operands.views(problem)[1].k_major:
+        return "one weight is row-major and the other column-major"
+    return None
+
+
+def kernels(problem: Problem) -> Iterator[FusedKernel]:
+    program = Program.of(problem)
+    is_strided = any(kind == "Strided" for kind, _ in program.readers)
+    seen = set()
+    for plain in space.kernels(problem):
+        kernel = FusedKernel(plain, program)
+        if plain.accumulators > (_MAX_WITH_STRIDED_READS if is_strided else _MAX_ACCUMULATORS):
+            continue
+        # Narrow stores are slow, and pay only where the tile's width must fit the SM count.
+        if kernel.out_n % 32 and (plain.tile_m > 64 or problem.m > 128):
+            continue
+        while not _has_slots_enough(kernel) and kernel.plain.stages > _MIN_STAGES:
+            kernel = FusedKernel(replace(kernel.plain, stages=kernel.plain.stages - 1), program)
+        if kernel.piece_cols and kernel not in seen:
+            seen.add(kernel)
+            yield kernel
+
+
+def estimates(
+    kernel: FusedKernel, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
+) -> Iterator[tuple[int, Raster, float]]:
+    program, plain = kernel.program, kernel.plain
+    work = sum(_INSTRUCTIONS.get(Step.parse(step).op, 1) for step in program.steps)
+    traffic = (sum(program.store_sizes) + sum(program.staged_sizes)) / 2
+    per_output = traffic * cost.RATES.stored_element + work * _INSTRUCTION_NS
+    rates = replace(cost.RATES, stored_element=per_output / program.products)
+    wide = problem.widened
+    for swizzle, raster in space.tile_orders(plain, wide, gpu, swizzles):
+        yield (
+            swizzle,
+            raster,
+            cost.estimate_us(plain, plain.stages, swizzle, raster, wide, gpu, rates),
+        )
+
+
+def _has_slots_enough(kernel: FusedKernel) -> bool:
+    """Side matrices should mostly arrive during the main loop, which is worth a stage of many."""
+    if kernel.piece_cols < min(32, kernel.out_n % 32 or 32):
+        return False
+    is_deep = kernel.plain.stages > 4 and kernel.plain.store_buffers < 4
+    return not (kernel.program.staged and is_deep and kernel.slots < kernel.pieces)

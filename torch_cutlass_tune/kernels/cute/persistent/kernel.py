@@ -1,0 +1,90 @@
+"""One persistent kernel: its template arguments, the name that spells them out, and its source."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from ....build.source import Source
+from ....core.problem import Problem
+from ...elements import ELEMENTS
+from ...tiling import LABEL, Tiling
+from .. import source
+from ..epilogue.expressions import TYPES
+from ..source import BARRIER_BYTES, SHARED_LIMIT
+
+THREADS = 384
+
+_STORE_BUFFER_BYTES = 8 * 2048  # one buffer for each consumer warp
+_MAX_STORE_BUFFERS = 4
+
+_SCHEDULES = {"cooperative": "Cooperative", "pingpong": "PingPong"}
+
+_NAME = re.compile(
+    rf"cutlass_tune_cute_sm90_{LABEL}"
+    r"_(cooperative|pingpong)_s(\d{1,2})_bias_(none|row|matrix|strided)",
+    re.ASCII,
+)
+
+
+@dataclass(frozen=True)
+class PersistentKernel(Tiling):
+    stages: int
+    bias: str
+
+    @property
+    def name(self) -> str:
+        return f"cutlass_tune_cute_sm90_{self.label}_s{self.stages}_bias_{self.bias}"
+
+    @classmethod
+    def parse(cls, name: str) -> PersistentKernel:
+        match = _NAME.fullmatch(name)
+        if match is None:
+            raise ValueError(f"{name!r} is not the name of a cute kernel")
+        element, layout, *sizes, schedule, stages, bias = match.groups()
+        m, n, k, cluster_m, cluster_n = map(int, sizes)
+        return cls(element, layout, m, n, k, cluster_m, cluster_n, schedule, int(stages), bias)
+
+    @property
+    def store_buffers(self) -> int:
+        """The shared memory that the stages leave over goes to the epilogue."""
+        spare = SHARED_LIMIT - BARRIER_BYTES - self.stages * self.stage_bytes
+        return min(spare // _STORE_BUFFER_BYTES, _MAX_STORE_BUFFERS)
+
+    @property
+    def shared_bytes(self) -> int:
+        stores = self.store_buffers * _STORE_BUFFER_BYTES
+        return self.stages * self.stage_bytes + stores + BARRIER_BYTES
+
+    def rows_loaded(self, problem: Problem) -> int:
+        """The rows of A's tile that TMA fills.
+
+        It is slow to fill rows beyond the matrix with zeros, so a short A gets a short box. The
+        rest of the tile then holds anything, and reaches only output rows that are never stored.
+        """
+        is_one_box = self.a_k_major and self.cluster_n == 1
+        return min(self.tile_m, problem.m) if is_one_box else self.tile_m
+
+    @property
+    def config(self) -> str:
+        """Its type in config.cuh."""
+        arguments = [
+            *source.leading_arguments(self),
+            *(self.cluster_m, self.cluster_n),
+            f"Schedule::{_SCHEDULES[self.schedule]}",
+            *(self.stages, self.store_buffers),
+            f"BiasKind::{self.bias.capitalize()}",
+        ]
+        return f"Config<{', '.join(map(str, arguments))}>"
+
+    def source(self) -> Source:
+        element = TYPES[ELEMENTS[self.element].a]
+        declarations = f"using C = {self.config};\nusing Finish = Epilogue<C, {element}>;"
+        return self.source_with(self.name, "epilogue/epilogue.cuh", declarations)
+
+    def source_with(self, name: str, epilogue: str, declarations: str) -> Source:
+        """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
+        fits = f"sizeof(SharedStorage<C>) <= {self.shared_bytes} && kThreads == {THREADS}"
+        declarations += f"\nstatic_assert({fits});"
+        headers = [epilogue, "persistent/gemm.cuh"]
+        return source.source(self, name, headers, declarations, "gemm<C, Finish>", "kThreads, 1")

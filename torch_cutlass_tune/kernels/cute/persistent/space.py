@@ -1,0 +1,109 @@
+"""The search space: which kernels and tile orders are worth trying on a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ....core.decision import RASTERS, Raster
+from ....core.problem import Gpu, Problem
+from ... import elements, operands
+from ...elements import ELEMENTS
+from .kernel import PersistentKernel
+
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+
+# Beyond these, the epilogue for that kind of bias spills registers.
+_MAX_ACCUMULATORS = {"none": 208, "row": 192, "matrix": 128, "strided": 128}
+
+# schedule, tile M, tile N, tile K in 16-bit elements, stages
+_TILES = (
+    ("pingpong", 64, 16, 128, 8),
+    ("pingpong", 64, 32, 128, 8),
+    ("pingpong", 64, 48, 128, 7),
+    ("pingpong", 64, 64, 128, 6),
+    ("pingpong", 64, 96, 128, 5),
+    ("pingpong", 64, 128, 64, 8),
+    ("pingpong", 64, 160, 64, 7),
+    ("pingpong", 64, 192, 64, 6),
+    ("pingpong", 64, 224, 64, 5),
+    ("pingpong", 64, 256, 64, 5),
+    ("pingpong", 128, 80, 64, 7),
+    ("pingpong", 128, 96, 64, 6),
+    ("pingpong", 128, 112, 64, 6),
+    ("pingpong", 128, 128, 64, 6),
+    ("pingpong", 128, 144, 64, 5),
+    ("pingpong", 128, 160, 64, 5),
+    ("pingpong", 128, 176, 64, 5),
+    ("pingpong", 128, 192, 64, 4),
+    ("pingpong", 128, 192, 64, 5),
+    ("pingpong", 128, 208, 64, 4),
+    ("pingpong", 192, 128, 64, 5),
+    ("cooperative", 128, 64, 64, 8),
+    ("cooperative", 128, 96, 64, 7),
+    ("cooperative", 128, 128, 64, 6),
+    ("cooperative", 128, 192, 64, 5),
+    ("cooperative", 128, 256, 64, 4),
+    ("cooperative", 256, 128, 64, 4),
+)
+# Promoting needs registers for one more slab, and both warpgroups at the tensor cores at once.
+_PROMOTING_TILES = (
+    ("cooperative", 128, 64, 64, 8),
+    ("cooperative", 128, 96, 64, 7),
+    ("cooperative", 128, 128, 64, 6),
+    ("cooperative", 128, 160, 64, 5),
+    ("cooperative", 128, 192, 64, 5),
+    ("cooperative", 256, 96, 64, 4),
+    ("cooperative", 256, 128, 64, 4),
+)
+
+
+def bias_kind(problem: Problem) -> str:
+    """The cheapest reader in bias.cuh that can address the problem's bias."""
+    if problem.bias is None or not problem.reads_bias:
+        return "none"
+    batch, row, col = operands.bias_strides(problem)
+    if not problem.bias.aligned or col != 1 or batch % 2 or row % 2:
+        return "strided"
+    return "matrix" if row else "row"
+
+
+def kernels(problem: Problem) -> Iterator[PersistentKernel]:
+    """In a gated pair, each product gets half of a tile's width."""
+    wide, products = problem.widened, problem.products
+    a, b = operands.views(problem)
+    element = elements.label(problem)
+    layout = operands.layout(a, b)
+    bias = bias_kind(problem)
+    for schedule, m, n, k, stages in _PROMOTING_TILES if ELEMENTS[element].promotes else _TILES:
+        k = k * 2 // ELEMENTS[element].size
+        single = PersistentKernel(element, layout, m, n, k, 1, 1, schedule, stages, bias)
+        # An N-major B is loaded in panels of at least 32 columns.
+        if n // products % (16 if b.k_major else 32):
+            continue
+        if single.accumulators > _MAX_ACCUMULATORS[bias]:
+            continue
+        for cluster_m, cluster_n in _CLUSTERS:
+            # Multicasting a short A would give up its short box, which gains far more.
+            if cluster_n > 1 and single.rows_loaded(problem) < m:
+                continue
+            kernel = replace(single, cluster_m=cluster_m, cluster_n=cluster_n)
+            if kernel.cluster_is_busy(wide):
+                yield kernel
+
+
+def tile_orders(
+    kernel: PersistentKernel, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
+) -> Iterator[tuple[int, Raster]]:
+    """The pairs of swizzle and raster order that differ in which tiles run together."""
+    along_m, along_n = kernel.grid(problem)
+    order_matters = kernel.order_matters(problem, gpu.sms)
+    seen = set()
+    for swizzle in sorted(swizzles):
+        for raster in RASTERS:
+            # A band cannot be wider than the grid.
+            width = min(swizzle, along_n if raster == "along_m" else along_m)
+            order = (width, raster) if order_matters else None
+            if order not in seen:
+                seen.add(order)
+                yield swizzle, raster

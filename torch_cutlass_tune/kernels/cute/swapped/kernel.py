@@ -1,0 +1,135 @@
+"""The kernel of swapped.cuh: its template arguments, its name, and its source."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+
+from ....build.source import Source
+from ....core.problem import Problem
+from ... import operands
+from ...elements import ELEMENTS
+from ...tiling import LABEL, Tiling
+from .. import source
+from ..epilogue.expressions import TYPES
+from ..epilogue.program import SUFFIX, Program
+
+SCHEDULE = "swapped"
+
+_SM_SHARED_BYTES = 228 * 1024
+_DRIVER_SHARED_BYTES = 1024  # for each block
+
+_NAME = re.compile(
+    rf"cutlass_tune_cute_sm90_{LABEL}_{SCHEDULE}_s(\d{{1,2}})(_bias_(?:none|row|strided)|{SUFFIX})",
+    re.ASCII,
+)
+
+_DECLARATIONS = """\
+using C = SwappedConfig<{arguments}>;
+
+struct Program {{
+  using Inputs = Types<{inputs}>;
+  using Outputs = Types<{outputs}>;
+
+  CUTLASS_DEVICE static void apply(const SwappedParams& p, const C::Sum* products,
+                                   const float* sides, float* results) {{
+    {statements}
+  }}
+}};
+static_assert(sizeof(SwappedStorage<C>) <= {shared_bytes} && C::kConsumers + 32 == {threads});"""
+
+_BIAS_READERS = {"_bias_none": [], "_bias_row": ["Row"], "_bias_strided": ["Strided"]}
+_PLAIN = (
+    "results[0] = p.alpha * products[0];",
+    "results[0] = fmaf(p.beta, sides[0], p.alpha * products[0]);",
+)
+_SPREADS = {"Row": "Row", "Column": "Column", "Staged": "Any", "Strided": "Any"}
+
+
+def reachable(slots: int, split: int) -> int:
+    """A cluster lies within one group of 16 or 18 SMs, so a large one leaves some of them idle."""
+    return slots if split <= 2 else int(slots * 0.88)
+
+
+@dataclass(frozen=True)
+class SwappedKernel(Tiling):
+    stages: int
+    suffix: str
+    """Names the epilogue."""
+    program: Program | None = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"cutlass_tune_cute_sm90_{self.label}_s{self.stages}{self.suffix}"
+
+    @classmethod
+    def parse(cls, name: str) -> SwappedKernel | None:
+        """Without its program."""
+        if (match := _NAME.fullmatch(name)) is None:
+            return None
+        element, layout, *sizes, stages, suffix = match.groups()
+        m, n, k, cluster_m, cluster_n = map(int, sizes)
+        return cls(element, layout, m, n, k, cluster_m, cluster_n, SCHEDULE, int(stages), suffix)
+
+    def with_epilogue_of(self, problem: Problem) -> SwappedKernel:
+        if problem.epilogue is None:
+            kind = "strided" if operands.bias_strides(problem)[1] else "row"
+            return replace(self, suffix=f"_bias_{kind if problem.reads_bias else 'none'}")
+        program = Program.of(problem)
+        return replace(self, suffix=program.suffix, program=program)
+
+    @property
+    def threads(self) -> int:
+        return self.tile_n // 64 * 128 + 32
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + source.BARRIER_BYTES
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """With two, the next kernel can start and fetch its weights while this one runs."""
+        return min(2, _SM_SHARED_BYTES // (self.shared_bytes + _DRIVER_SHARED_BYTES))
+
+    def blocks_per_sm_in(self, blocks: int, split: int, sms: int) -> int:
+        """A grid of about one block for each SM is kept to that.
+
+        Otherwise a chain of launches can drop, at a random point, into a state that is 9% slower
+        and stays so. Such a kernel may win a runoff by 1% and then lose by far more.
+        """
+        return 1 if sms / 2 < blocks <= reachable(sms, split) else self.blocks_per_sm
+
+    def launch_bytes(self, blocks: int, split: int, sms: int) -> int:
+        """Of shared memory: with more than half of an SM's, no second block fits."""
+        is_alone = self.blocks_per_sm_in(blocks, split, sms) == 1
+        return max(self.shared_bytes, _SM_SHARED_BYTES // 2 * is_alone)
+
+    def rows_loaded(self, problem: Problem) -> int:
+        """As in the persistent kernel."""
+        return min(self.tile_m, problem.m) if self.a_k_major else self.tile_m
+
+    def source(self) -> Source:
+        if program := self.program:
+            inputs = list(program.readers)
+            outputs = [dtype for dtype, _ in program.stores]
+            statements, products = program.statements, program.products
+        elif self.suffix in _BIAS_READERS:
+            outputs = [ELEMENTS[self.element].a]
+            inputs = [(kind, outputs[0]) for kind in _BIAS_READERS[self.suffix]]
+            statements, products = [_PLAIN[len(inputs)]], 1
+        else:
+            raise ValueError(f"{self.name!r} cannot be built without its problem")
+        arguments = [*source.leading_arguments(self, swapped=True), self.stages, products]
+        declarations = _DECLARATIONS.format(
+            arguments=", ".join(map(str, arguments)),
+            inputs=", ".join(f"Side<{TYPES[t]}, Spread::{_SPREADS[kind]}>" for kind, t in inputs),
+            outputs=", ".join(TYPES[dtype] for dtype in outputs),
+            statements="\n    ".join(statements),
+            shared_bytes=self.shared_bytes,
+            threads=self.threads,
+        )
+        bounds = f"{self.threads}, {self.blocks_per_sm}"
+        function = "swapped_gemm<C, Program>"
+        return source.source(
+            self, self.name, ["swapped/swapped.cuh"], declarations, function, bounds
+        )

@@ -1,0 +1,69 @@
+"""Which swapped kernels and splits of K are worth trying on a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ....core.problem import ELEMENT_BYTES, Gpu, Problem
+from ... import elements, operands
+from ...elements import ELEMENTS
+from ..persistent.fused_space import MAX_ROWS
+from .kernel import SCHEDULE, SwappedKernel
+
+MAX_SPLIT = 8
+"""The largest cluster that every Hopper card can schedule."""
+
+# Tile M, tile N, bytes of K, and stages. Up to 64 rows, some leave room for a second block.
+_TILES = (
+    (16, 64, 256, 3),
+    (16, 64, 256, 5),
+    (16, 64, 512, 5),
+    (16, 128, 256, 3),
+    (32, 64, 256, 4),
+    (32, 64, 512, 4),
+    (64, 64, 128, 7),
+    (64, 64, 256, 3),
+    (64, 64, 256, 7),
+    (64, 64, 512, 3),
+    (64, 128, 128, 9),
+    (128, 64, 128, 9),
+    (128, 64, 256, 4),
+    (128, 128, 128, 7),
+    (192, 128, 128, 5),
+    (192, 192, 128, 4),
+    (256, 64, 128, 5),
+    (256, 128, 128, 4),
+)
+_DECODE_ROWS = 128
+_MAX_PROMOTED_ROWS = 128  # beyond these, a second accumulator spills
+_MIN_BYTES_OF_K = 512  # that a block takes of each row, if K is split
+
+
+def kernels(problem: Problem) -> Iterator[SwappedKernel]:
+    """For this dtype, layout and epilogue, whatever the sizes."""
+    a, b = operands.views(problem)
+    element, layout = elements.label(problem), operands.layout(a, b)
+    blank = SwappedKernel(element, layout, 0, 0, 0, 1, 1, SCHEDULE, 0, "").with_epilogue_of(problem)
+    for m, n, k_bytes, stages in _TILES:
+        if m > _MAX_PROMOTED_ROWS and ELEMENTS[element].promotes:
+            continue
+        if a.k_major or m % 32 == 0:  # an M-major A is loaded in panels of at least 32 rows
+            k = k_bytes // ELEMENTS[element].size
+            yield replace(blank, tile_m=m, tile_n=n, tile_k=k, stages=stages)
+
+
+def splits(kernel: SwappedKernel, problem: Problem, gpu: Gpu) -> list[int]:
+    """Those that keep most SMs busy. Few rows get the lowest tile, and many must need a split."""
+    if problem.batch * problem.m >= MAX_ROWS:
+        return []
+    tiles, room = kernel.items(problem.widened), gpu.sms * kernel.blocks_per_sm
+    k_bytes = problem.k * ELEMENT_BYTES[problem.dtype]
+    most = max(1, min(MAX_SPLIT, gpu.sms, k_bytes // max(kernel.k_bytes, _MIN_BYTES_OF_K)))
+    fitting = [split for split in range(1, most + 1) if tiles * split <= room]
+    useful = [split for split in fitting if tiles * split > gpu.sms / 2] or fitting[-1:]
+    if problem.m > _DECODE_ROWS:
+        return [split for split in useful if split > 1 and kernel.tile_m >= _DECODE_ROWS]
+    if kernel.tile_m != min(m for m, *_ in _TILES if m >= problem.m):
+        return []
+    return useful or [1, 2][:most]  # several waves, the last of which a split can fill better

@@ -1,0 +1,1 @@
+"""Enters our kernels among Inductor's choices for one GEMM."""

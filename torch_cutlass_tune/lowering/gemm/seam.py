@@ -1,0 +1,129 @@
+"""How a GEMM reaches us, in two steps.
+
+``get_template_configs`` sees a GEMM's inputs but only part of its rivals, so there we add an
+``Placeholder`` to the choices. A preprocessing function then sees them all, and puts the outcome of
+our contest in their place. Inductor's own timer never ranks them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch._inductor import config, ir
+from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
+from torch._inductor.virtualized import V
+
+from ...core.decision import Decision
+from ...core.problem import Gpu
+from ...kernels import operands
+from ...profiler.workload import Workload
+from ...runtime import library
+from ...search.plan import SearchPlan
+from ...system import devices
+from .. import backends, recording
+from ..caches import compile_settings
+from ..graph_state import GraphState
+from ..pins import MARK, Pin
+from . import describe, dynamic, rivals
+from .deferred import DeferredChoice, can_defer
+from .site import Site
+
+
+class Placeholder(ir.ChoiceCaller):
+    """Our place in a list of choices, until ``_resolve`` takes it out."""
+
+    def __init__(self, kernel_inputs: Any, gemm: describe.LoweredGemm) -> None:
+        layout = kernel_inputs.output_layout(flexible=False)
+        super().__init__("cutlass_tune", list(kernel_inputs.nodes()), layout, "tuned CUTLASS GEMM")
+        self.gemm = gemm
+        self.settings = replace(compile_settings(), uses_graphs=GraphState.current().uses_graphs)
+        self.pin: Pin = getattr(V.graph.current_node, "meta", {}).get(MARK, Pin())
+        self.gpu = devices.gpu_of(layout.device)
+        self.refusal = self._refusal()
+        """Why this GEMM is left to stock Inductor, if it is."""
+        if self.refusal is None:
+            gemm.freeze_layouts()  # may pad the strides, so look again
+            self.refusal = self._refusal()
+
+    def _refusal(self) -> str | None:
+        if isinstance(self.gpu, str):
+            return self.gpu
+        if reason := self.gemm.refusal():
+            return reason
+        if not self.gemm.is_static:  # each bucket has a plan, or a reason, of its own
+            return operands.refusal(self.gemm.problem())
+        plan = GraphState.current().plan(self.gemm.problem(), self.gpu, self.settings)
+        return plan if isinstance(plan, str) else None
+
+    def hash_key(self) -> str:
+        return self.name
+
+
+def enter(kernel_inputs: Any, op: str, overrides: Mapping[str, Any] | None) -> list[Placeholder]:
+    """The choices that we add to stock Inductor's."""
+    # "mm-ah" is AutoHeuristic's second look at an mm that we have already entered.
+    if not describe.is_autotuning() or op == "mm-ah":
+        return []
+    entry = Placeholder(kernel_inputs, describe.LoweredGemm.of(kernel_inputs, op, overrides))
+    if config.distributed_max_autotune_gemm:  # its choices bypass preprocessing
+        GraphState.current().add_settled(Decision.skipped(entry.gemm.problem(), str(entry.refusal)))
+        return []
+
+    # Last, so that the user's own filters see every choice; again, in case they were cleared.
+    functions = get_algorithm_selector_cache().preprocessing_fns
+    if functions[-1:] != [_resolve]:
+        functions[:] = [*(f for f in functions if f is not _resolve), _resolve]
+    return [entry]
+
+
+def _resolve(choices: list[Any]) -> list[Any]:
+    entries = [choice for choice in choices if isinstance(choice, Placeholder)]
+    if not entries:
+        return choices
+    entry = entries[-1]  # from torch 2.13 an addmm enters up to three times
+    gemm, gpu, settings = entry.gemm, entry.gpu, entry.settings
+    stock = [choice for choice in choices if not isinstance(choice, Placeholder)]
+    stock = rivals.permitted(stock, gemm.problem(), settings.search)
+    listed = backends.listed(stock)
+    contenders = listed if settings.stock_fallback else []
+    aten = [choice for choice in contenders if isinstance(choice, ExternKernelCaller)]
+
+    untuned = listed or stock
+    if settings.record_file and library.can_run(gemm.problem()):  # a recording run times nothing
+        untuned = [c for c in stock if isinstance(c, ExternKernelCaller)][:1] or untuned
+
+    reason = entry.refusal or rivals.refusal(contenders)
+    if not reason and contenders and not aten and not gemm.is_static:
+        reason = "with dynamic shapes our one rival is ATen, which is not among the backends"
+    if reason or isinstance(gpu, str):
+        GraphState.current().add_settled(Decision.skipped(gemm.problem(), str(reason)))
+        return untuned
+    if gemm.is_static:
+        return _contest(entry, gpu, contenders, stock) or untuned
+    return dynamic.choices(gemm, entry.layout, gpu, settings, aten) or untuned
+
+
+def _contest(
+    entry: Placeholder, gpu: Gpu, contenders: list[Any], stock: list[Any]
+) -> list[Any] | None:
+    """The one choice to lower, or ``None`` if nothing was tuned."""
+    state, problem = GraphState.current(), entry.gemm.problem()
+    plan = state.plan(problem, gpu, entry.settings)
+    assert isinstance(plan, SearchPlan)
+    state.record(lambda: recording.item_of_gemm(entry.gemm))
+    if not library.can_run(problem):
+        contenders = [choice for choice in contenders if not isinstance(choice, ExternKernelCaller)]
+    named = rivals.by_name(contenders)
+    runners = {rival: rivals.runner(choice) for rival, choice in named.items()}
+    workload = Workload(problem, gpu, entry.layout.device, entry.gemm.views(), runners)
+    tuning, wait_for_rivals = state.tuning(workload, plan, entry.settings, contenders)
+    site = Site(entry, workload, named, tuning, wait_for_rivals)
+    state.add(site)
+    is_declined = tuning.decision is not None and tuning.decision.winner is None
+    is_open = not is_declined and entry.pin.backend is None and not entry.settings.deterministic
+    if can_defer(contenders) and is_open:
+        return [DeferredChoice(site, stock)]
+    winner = site.winner()
+    return None if winner is None else [winner]

@@ -1,0 +1,130 @@
+"""One graph's decisions: shared among its equal GEMMs, and written into its generated code."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor.virtualized import V
+
+from ..core.decision import Decision
+from ..core.problem import Gpu, Problem
+from ..core.settings import Settings
+from ..profiler.workload import Workload
+from ..search.plan import SearchPlan
+from ..store.record import Item
+from ..system import journal
+from ..system.deadline import spending
+from ..tuning import tuner
+from ..tuning.planning import plan_for
+from ..tuning.tuner import Tuning
+from . import recording
+from .caches import compile_settings
+from .gemm.site import Site
+from .gemm.templates import TemplateQueue
+from .nodes import RUNTIME, write_at_top
+
+PROVISIONAL = "# cutlass_tune: a later compile should tune what this one could not"
+NOT_FOR_RANKS = "# cutlass_tune: not for the ranks of a job, as others might not choose the same"
+
+_ATTRIBUTE = "_cutlass_tune_state"
+
+
+class GraphState:
+    @classmethod
+    def current(cls) -> GraphState:
+        graph: Any = V.graph
+        if not hasattr(graph, _ATTRIBUTE):
+            setattr(graph, _ATTRIBUTE, cls(graph))
+        state: GraphState = getattr(graph, _ATTRIBUTE)
+        return state
+
+    def __init__(self, graph: Any) -> None:
+        self._plans: dict[object, SearchPlan | str] = {}
+        self._tunings: dict[object, Tuning] = {}
+        self._templates = TemplateQueue()
+        self._gemms: list[Site | Decision] = []
+        self.is_lent = False
+        self.is_for_ranks = True
+        """Not if a dynamic GEMM has a bucket for the size that happened to come first."""
+        settings = compile_settings()
+        self.uses_graphs = settings.uses_graphs
+        """Of the user's graph, also while it is lent to one that is compiled without."""
+        self._record_file = settings.record_file
+        self._recorded: list[Item] = []
+        schedule = graph._update_scheduler
+
+        # Only after scheduling is every winner known, and is there a module to write into.
+        def schedule_then_close() -> None:
+            try:
+                schedule()
+            finally:
+                if self._tunings:
+                    tuner.release()
+            self._close(graph)
+
+        graph._update_scheduler = schedule_then_close
+
+    def plan(self, problem: Problem, gpu: Gpu, settings: Settings) -> SearchPlan | str:
+        """As ``plan_for``, which a model's many equal layers need only once."""
+        key = (problem, gpu, settings)
+        if key not in self._plans:
+            with spending():
+                self._plans[key] = plan_for(problem, gpu, settings)
+        return self._plans[key]
+
+    def tuning(
+        self, workload: Workload, plan: SearchPlan, settings: Settings, choices: list[Any]
+    ) -> tuple[Tuning, Callable[[], object]]:
+        """The problem's tuning, and the function that compiles its rivals."""
+        key = (workload.problem, workload.gpu, settings, frozenset(workload.rivals))
+        if key not in self._tunings:
+            self._tunings[key] = Tuning(workload, plan, settings)
+            if self._tunings[key].decision is None:
+                self._templates.add(choices)
+        return self._tunings[key], functools.partial(self._templates.compile, settings)
+
+    def record(self, item: Callable[[], Item]) -> None:
+        if self._record_file:
+            self._recorded.append(item())
+
+    def add(self, site: Site) -> None:
+        self._gemms.append(site)
+
+    def add_settled(self, decision: Decision) -> None:
+        self._gemms.append(decision)
+
+    def lend_to(self, graph: Any) -> GraphState:
+        """For a graph that is only timed. It shares our tunings, and records nothing."""
+        state = copy.copy(self)
+        state._gemms, state.is_lent = [], True
+        setattr(graph, _ATTRIBUTE, state)
+        return state
+
+    def decisions(self) -> list[Decision]:
+        """Those that are known, each once."""
+        outcomes = (gemm.outcome if isinstance(gemm, Site) else gemm for gemm in self._gemms)
+        texts = {json.dumps(d.to_dict()): d for d in outcomes if d is not None}
+        return list(texts.values())
+
+    def _close(self, graph: Any) -> None:
+        is_python = not (graph.cpp_wrapper or graph.fx_wrapper)
+        for decision in self.decisions():
+            journal.record(decision)
+            if is_python:
+                text = json.dumps(decision.to_dict())
+                write_at_top(graph.wrapper_code, f"{RUNTIME}.restore({text!r})")
+        caches = [tuning.cache for tuning in self._tunings.values()]
+        for dependency in filter(None, (cache.dependency for cache in caches)):
+            write_at_top(graph.wrapper_code, dependency.comment)
+        if not self.is_for_ranks or any(
+            isinstance(g, Site) and g.was_overruled for g in self._gemms
+        ):
+            write_at_top(graph.wrapper_code, NOT_FOR_RANKS)
+        if self._record_file and self._recorded:
+            recording.write(self._record_file, self._recorded)
+        if self._recorded or any(cache.provisional for cache in caches):
+            write_at_top(graph.wrapper_code, PROVISIONAL)

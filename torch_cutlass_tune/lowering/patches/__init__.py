@@ -1,0 +1,1 @@
+"""Every function of torch that we wrap. ``table.py`` lists them."""

@@ -1,0 +1,108 @@
+"""One problem on one device: where its operands lie, who else can run it, and how it is timed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..build.source import Binary
+from ..core.decision import Candidate
+from ..core.problem import ELEMENT_BYTES, Gpu, Problem
+from ..kernels import FAMILIES
+from ..kernels.family import Launcher, LaunchError
+from ..search.runoff import Rival
+from ..system import devices
+from .operands import OperandSet, View, make_sets, sets_to_rotate
+from .timer import guess_us, launches_per_sample
+
+SCREEN_SAMPLE_US, SCREEN_ROUNDS = 1000, 3
+
+FACTORS = ("a", "b", "second_b")
+"""The roles of the operands that are multiplied."""
+
+Bind = Callable[[OperandSet], Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class RivalRunner:
+    """How to run one of stock Inductor's choices."""
+
+    views: tuple[View, ...]
+    bind: Bind
+    ordinary_launches: Callable[[], int] = lambda: 1
+    """How many kernels of one call are not dependent launches. Known once it can be bound."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    problem: Problem
+    gpu: Gpu
+    device: torch.device
+    operands: Mapping[str, View]
+    """``a``, ``b`` and any ``bias``. With an epilogue, the inputs in ``Launcher.bind``'s order."""
+    rivals: Mapping[Rival, RivalRunner] = field(default_factory=dict)
+    sequel: RivalRunner | None = None
+    """Runs after each of our candidates: what the rivals do, beyond the problem itself."""
+
+    @property
+    def rotation(self) -> int:
+        """How many sets of operands a sample should go through."""
+        return sets_to_rotate(self._work[1], self.gpu.l2_bytes)
+
+    @property
+    def guess_us(self) -> float:
+        return guess_us(*self._work)
+
+    def launches(self, sample_us: float, sets: int) -> int:
+        return launches_per_sample(sample_us, *self._work, sets)
+
+    def make_sets(self, count: int) -> list[OperandSet]:
+        runners = [*self.rivals.values(), *filter(None, [self.sequel])]
+        theirs = (view for runner in runners for view in runner.views)
+        return make_sets(self.problem, (*self.operands.values(), *theirs), self.device, count)
+
+    def load(self, candidate: Candidate, binary: Binary) -> Bind:
+        launcher = FAMILIES[candidate.family].load(
+            candidate, self.problem, binary, self.device.index, self.gpu.sms
+        )
+        return functools.partial(self._bind, launcher)
+
+    @contextlib.contextmanager
+    def real_tensors(self) -> Iterator[None]:
+        """Step outside whatever tracing, autograd and autocast the compile runs under."""
+        with (
+            _disable_current_modes(),
+            torch.no_grad(),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            yield
+
+    @property
+    def _work(self) -> tuple[int, int]:
+        """As many 16-bit operations as take the same time, and bytes moved."""
+        problem = self.problem
+        tensors = [(math.prod(shape), dtype) for shape, dtype in problem.outputs()]
+        tensors += [
+            (v.distinct_elements, v.dtype or problem.dtype) for v in {*self.operands.values()}
+        ]
+        operations = 2 * problem.products * problem.batch * problem.m * problem.n * problem.k
+        operations = operations * ELEMENT_BYTES[problem.dtype] // 2
+        return operations, sum(count * getattr(torch, dtype).itemsize for count, dtype in tensors)
+
+    def _bind(self, launcher: Launcher, operands: OperandSet) -> Callable[[], object]:
+        at = {role: operands.tensor(view).data_ptr() for role, view in self.operands.items()}
+        inputs = at.values() if self.problem.epilogue else (at["a"], at["b"], at.get("bias", 0))
+        launch = launcher.bind(*inputs, *(out.data_ptr() for out in operands.outputs))
+        if launch is None:
+            raise LaunchError("the operands are not aligned")
+        call = functools.partial(launch, devices.current_stream(operands.out.get_device()))
+        if self.sequel is None:
+            return call
+        sequel = self.sequel.bind(operands)
+        return lambda: (call(), sequel())

@@ -1,0 +1,1 @@
+"""Files, locks, time limits, the device and the log."""

@@ -1,0 +1,1 @@
+"""Takes one problem from a request to a decision."""
