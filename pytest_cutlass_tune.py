@@ -64,9 +64,16 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         session.config.hook.pytest_collectreport(report=report)
         session.items.clear()
     if any(_FIXTURE in getattr(item, "fixturenames", ()) for item in session.items):
-        from torch_cutlass_tune.lowering.patches import launches
+        _watch_launches()  # already, for code that an earlier test or a wider fixture warms up
 
-        launches.watch()  # already, for code that an earlier test or a wider fixture warms up
+
+def _watch_launches() -> None:
+    from torch_cutlass_tune import lowering
+
+    if lowering.install() is None:
+        from torch_cutlass_tune.lowering.patches import table
+
+        table.watch_launches()
 
 
 def _preset_of(item: pytest.Item) -> Preset | None:
@@ -133,7 +140,7 @@ def assert_cutlass_ran() -> Iterator[Callable[[], contextlib.AbstractContextMana
     import torch_cutlass_tune
     from torch_cutlass_tune.lowering.patches import launches
 
-    launches.watch()
+    _watch_launches()
     unentered = 0
 
     @contextlib.contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.helpers import assert_matches
-from torch_cutlass_tune.core.calls import Call
+from torch_cutlass_tune.core.calls import Call, in_launch_order
 from torch_cutlass_tune.core.layouts import Layout, name_of
 from torch_cutlass_tune.runtime import library
 
@@ -55,7 +55,7 @@ class Op:
             )
         if self.bias:
             found["bias"] = (8 * torch.randn(n, device=device)).to(self.out)
-        return {role: found[role] for role in self.call.order(found, name_of(self.a))}
+        return {role: found[role] for role in in_launch_order(found)}
 
     def __call__(self, a, b, *rest):
         """As a model writes it."""
@@ -77,7 +77,7 @@ class Op:
 
     def on_library(self, tensors):
         out = tensors["a"].new_empty(len(tensors["a"]), tensors["b"].shape[1], dtype=self.out)
-        library.op_for(self.call, list(tensors), name_of(self.a))(*tensors.values(), out=out)
+        library.op_for(self.call, name_of(self.a))(*tensors.values(), out=out)
         return out
 
     def assert_right(self, actual, tensors):

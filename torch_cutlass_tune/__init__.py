@@ -2,6 +2,7 @@
 
 from . import config
 from .config.presets import preset
+from .lowering import install as _install
 from .runtime import artifacts as _artifacts  # noqa: F401 (torch must know their type to load them)
 from .system.journal import decisions, stats
 
@@ -22,12 +23,4 @@ def disable() -> None:
     config._disable()
 
 
-def _hook_into_inductor() -> None:
-    from .lowering.patches.hooks import (
-        install,  # takes seconds to import, so only when first needed
-    )
-
-    install()
-
-
-config._call_when_enabled(_hook_into_inductor)
+config._call_when_enabled(_install)

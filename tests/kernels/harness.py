@@ -21,7 +21,8 @@ from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.config.snapshot import current_settings
 from torch_cutlass_tune.core.decision import Candidate
 from torch_cutlass_tune.kernels import FAMILIES
-from torch_cutlass_tune.runtime import static
+from torch_cutlass_tune.runtime.gemm import Gemm
+from torch_cutlass_tune.runtime.table import Table
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 LAYOUTS = ("tn", "tt", "nn", "nt")
@@ -71,7 +72,7 @@ def gemm_for(kernel, problem, swizzle=2, raster="along_m", split=1):
     family = kernel.name.split("_")[2]
     assert FAMILIES[family].refusal(problem, H100) is None
     candidate = Candidate(family, kernel.name, swizzle, raster, split=split)
-    return static.PlainGemm(static.spec_of(problem, candidate))
+    return Gemm(Table.static(problem, candidate).text)
 
 
 def check(kernel, a, b, bias=None, alpha=1.0, beta=1.0, **order):
@@ -79,7 +80,7 @@ def check(kernel, a, b, bias=None, alpha=1.0, beta=1.0, **order):
     shape = (*a.shape[:-1], b.shape[-1])
     guarded = torch.full((math.prod(shape) + 2 * GUARD,), math.nan, dtype=a.dtype, device="cuda")
     out = guarded[GUARD:-GUARD].view(shape)
-    inputs = (a, b) if bias is None else (bias, a, b)
+    inputs = (a, b) if bias is None else (a, b, bias)
     gemm(*inputs, out=out)
 
     expected = alpha * (a.double() @ b.double())
@@ -177,11 +178,11 @@ def check_offsets_beyond_32_bits(kernel, batch):
     bias[..., -200:, :].normal_()
     out = torch.full_like(bias, math.nan)
     gemm = gemm_for(kernel, problem_of(a, b, bias))
-    gemm(bias, a, b, out=out)
+    gemm(a, b, bias, out=out)
     for rows in (slice(0, 64), slice(-64, None)):
         expected = a[..., rows, :].double() @ b.double() + bias[..., rows, :].double()
         assert_matches(out[..., rows, :], expected)
-    assert our_kernels_in(lambda: gemm(bias, a, b, out=out)) == {kernel.name}
+    assert our_kernels_in(lambda: gemm(a, b, bias, out=out)) == {kernel.name}
 
 
 def check_on_new_threads(kernel):

@@ -92,7 +92,7 @@ def test_fewer_rows_than_a_tile_after_nan_was_left_in_shared_memory(kernel):
     bias = bias if kernel.bias == "row" else None
     a, b = inputs_for(kernel, 140 * kernel.tile_m, 520, 1100)
     out = torch.empty(a.shape[0], 520, dtype=a.dtype, device="cuda")
-    inputs = (a.fill_(math.nan), b) if bias is None else (bias, a.fill_(math.nan), b)
+    inputs = (a.fill_(math.nan), b) if bias is None else (a.fill_(math.nan), b, bias)
     for rows in (1, 13, kernel.tile_m - 1):
         gemm_for(kernel, problem_of(a, b, bias))(*inputs, out=out)
         check(kernel, *inputs_for(kernel, rows, 520, 300, batch=(2,)), bias)

@@ -12,7 +12,8 @@ from torch_cutlass_tune.core.decision import Candidate
 from torch_cutlass_tune.kernels.cute.persistent import fused_space
 from torch_cutlass_tune.kernels.cute.swapped import space as swapped_space
 from torch_cutlass_tune.profiler.guards import GuardedOutputs
-from torch_cutlass_tune.runtime import static
+from torch_cutlass_tune.runtime.gemm import Gemm
+from torch_cutlass_tune.runtime.table import Table
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +25,7 @@ SPACES = pytest.mark.parametrize(
 def run(op, tensors, kernel, split=1):
     problem = op.problem(tensors)
     candidate = Candidate("cute", kernel.name, 2, "along_m", split=split)
-    gemm = static.FusedGemm(static.spec_of(problem, candidate))
+    gemm = Gemm(Table.static(problem, candidate).text)
     guarded = GuardedOutputs(problem, torch.device("cuda", 0), 1)
     ((out,),) = guarded.tensors
     guarded.poison()

@@ -12,9 +12,10 @@ from tests.lowering.fusion.traced import Traced
 from torch_cutlass_tune.core.decision import Candidate
 from torch_cutlass_tune.kernels.cute.persistent import fused_space
 from torch_cutlass_tune.kernels.cute.swapped import space as swapped_space
-from torch_cutlass_tune.profiler import check_fused
+from torch_cutlass_tune.profiler import check
 from torch_cutlass_tune.profiler.guards import GuardedOutputs
-from torch_cutlass_tune.runtime import static
+from torch_cutlass_tune.runtime.gemm import Gemm
+from torch_cutlass_tune.runtime.table import Table
 
 from .harness import build_all
 
@@ -121,7 +122,7 @@ class Fused:
 
     def gemm(self, kernel=None, raster="along_m", split=1):
         candidate = Candidate("cute", (kernel or self.kernels[0]).name, 2, raster, split=split)
-        return static.FusedGemm(static.spec_of(self.problem, candidate))
+        return Gemm(Table.static(self.problem, candidate).text)
 
     def run(self, kernel=None, raster="along_m", split=1):
         gemm, guarded = self.gemm(kernel, raster, split), GuardedOutputs(self.problem, CUDA, 1)
@@ -143,7 +144,7 @@ def test_tiles_and_clusters_of_each_kind_of_epilogue(index, shared_cache):
     build_all(kernels, shared_cache)
     for turn, kernel in enumerate(kernels):
         outputs = fused.run(kernel, ("along_m", "along_n")[turn % 2])
-        assert check_fused.mismatch(fused.problem, fused.inputs, outputs) is None, kernel.name
+        assert check.mismatch(fused.problem, fused.inputs, outputs) is None, kernel.name
 
 
 @pytest.mark.parametrize("index", range(len(PROGRAMS)), ids=list(PROGRAMS))
@@ -154,7 +155,7 @@ def test_swapped_tiles_and_splits_of_each_kind_of_epilogue(index, shared_cache):
     for kernel in kernels:
         for split in (1, 3):
             outputs = fused.run(kernel, split=split)
-            assert check_fused.mismatch(fused.problem, fused.inputs, outputs) is None, kernel.name
+            assert check.mismatch(fused.problem, fused.inputs, outputs) is None, kernel.name
 
 
 def passed_through(function, dtype):

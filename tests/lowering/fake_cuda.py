@@ -98,4 +98,4 @@ def lower(stand_in, monkeypatch):
     return lower
 
 
-CALLS = {"cutlass": ".PlainGemm(", "aten": "extern_kernels.mm(", "triton": "def triton_tem_"}
+CALLS = {"cutlass": '"epilogue":null', "aten": "extern_kernels.mm(", "triton": "def triton_tem_"}

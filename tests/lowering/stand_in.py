@@ -19,7 +19,7 @@ from torch_cutlass_tune.build.toolchain import Toolchain
 from torch_cutlass_tune.kernels import FAMILIES
 from torch_cutlass_tune.profiler import stage, worker, workload
 from torch_cutlass_tune.profiler.operands import View
-from torch_cutlass_tune.runtime import evaluate, static
+from torch_cutlass_tune.runtime import binaries, evaluate
 from torch_cutlass_tune.system import devices
 from torch_cutlass_tune.tuning import tuner
 
@@ -47,7 +47,7 @@ class StandIn:
         self.worker = InProcessWorker()
         monkeypatch.setattr(worker, "shared", self.worker)
         monkeypatch.setattr(pool, "build", lambda *_: built)
-        monkeypatch.setattr(static, "build", lambda source, settings: built)
+        monkeypatch.setattr(binaries, "build", lambda source, settings: built)
         for family in FAMILIES.values():
             monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: self.load(c, p))
         for module, timer in ((stage, "GraphTimer"), (tuner, "QueueTimer")):
@@ -55,7 +55,7 @@ class StandIn:
         monkeypatch.setattr(workload, "sets_to_rotate", lambda *_: 2)
 
     def load(self, candidate, problem):
-        return (FusedLauncher if problem.epilogue else Launcher)(self, candidate, problem)
+        return Launcher(self, candidate, problem)
 
     def launches_of(self, call):
         self.launched.clear()
@@ -93,8 +93,8 @@ class InProcessWorker:
     shut_down = stop
 
 
-def tensor_at(address, dtype, view):
-    dtype = getattr(torch, dtype)
+def tensor_at(address, view):
+    dtype = getattr(torch, view.dtype)
     memory = (ctypes.c_uint8 * (view.end * dtype.itemsize)).from_address(address)
     return torch.frombuffer(memory, dtype=dtype).as_strided(view.shape, view.strides)
 
@@ -105,45 +105,20 @@ class Launcher:
     def __init__(self, stand_in, candidate, problem):
         self.stand_in, self.candidate, self.problem = stand_in, candidate, problem
 
-    def tensor(self, role, address):
-        shape, strides = self.problem.views()[role]
-        dtype = (role == "b" and self.problem.b_dtype) or self.problem.dtype
-        return tensor_at(address, dtype, View("", shape, strides))
-
-    def bind(self, a, b, bias, out):
-        def launch(stream):
-            result = self.tensor("a", a).float() @ self.tensor("b", b).float() * self.problem.alpha
-            if self.problem.reads_bias:
-                result += self.tensor("bias", bias).float() * self.problem.beta
-            self.stand_in.corrupt(self.candidate, self.tensor("out", out).copy_(result))
-            self.stand_in.launched.append(self.candidate)
-
-        return None if (a | b | out) % 16 and "tensorop" not in self.candidate.kernel else launch
-
-
-class FusedLauncher(Launcher):
-    def bind(self, a, b, *rest):
-        problem, epilogue = self.problem, self.problem.epilogue
-        rows = [problem.batch * problem.k] * (epilogue.products - 1)
-        rows += [problem.batch * problem.m] * len(epilogue.sides)
-        others = [*filter(None, [epilogue.second_b]), *epilogue.sides]
+    def bind(self, *addresses):
+        problem = self.problem
+        views = [View("", x.shape, x.strides, x.offset, x.dtype) for x in problem.inputs()]
+        inputs = len(views)
+        views += [View("", (math.prod(shape),), (1,), 0, t) for shape, t in problem.outputs()]
 
         def launch(stream):
-            inputs = [self.tensor("a", a), self.tensor("b", b)]
-            for address, x, count in zip(rest, others, rows, strict=False):
-                view = View("", (count // x.period, x.period, problem.n), x.strides, x.offset)
-                inputs.append(tensor_at(address, x.dtype, view))
-            outputs = [
-                tensor_at(address, dtype, View("", (math.prod(shape),), (1,)))
-                for address, (shape, dtype) in zip(
-                    rest[len(others) :], problem.outputs(), strict=True
-                )
-            ]
-            evaluate.run(problem, inputs, outputs)
-            self.stand_in.corrupt(self.candidate, outputs[-1])
+            tensors = [tensor_at(*pair) for pair in zip(addresses, views, strict=True)]
+            evaluate.run(problem, tensors[:inputs], tensors[inputs:])
+            self.stand_in.corrupt(self.candidate, tensors[-1].view(problem.outputs()[-1][0]))
             self.stand_in.launched.append(self.candidate)
 
-        return None if (a | b) % 16 else launch
+        is_aligned = (addresses[0] | addresses[1] | addresses[-1]) % 16 == 0
+        return launch if is_aligned or "tensorop" in self.candidate.kernel else None
 
 
 class Timer:

@@ -19,7 +19,8 @@ from tests.helpers import (
 )
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.toolchain import Toolchain
-from torch_cutlass_tune.runtime import dispatch, library
+from torch_cutlass_tune.runtime import library
+from torch_cutlass_tune.runtime.gemm import Gemm
 
 from .test_compile import MODE, new
 
@@ -229,7 +230,7 @@ def test_the_library_is_called_directly_if_it_wins_every_bucket(stand_in):
         torch.compile(linear, mode=MODE, dynamic=True), new(40, 64), new(72, 64)
     )
     assert "extern_kernels.mm(" in code
-    assert "DynamicGemm" not in code
+    assert ".Gemm(" not in code
 
 
 def test_no_guard_is_added(stand_in):
@@ -261,11 +262,9 @@ def test_a_cached_graph_dispatches_and_lists_its_buckets(stand_in):
 
 
 def test_what_is_kept_for_each_size_is_bounded(stand_in, monkeypatch):
-    monkeypatch.setattr(dispatch, "_MAX_BOUND", 4)
-    made, init = [], dispatch.DynamicGemm.__init__
-    monkeypatch.setattr(
-        dispatch.DynamicGemm, "__init__", lambda self, spec: made.append(self) or init(self, spec)
-    )
+    monkeypatch.setattr("torch_cutlass_tune.runtime.gemm._MAX_BOUND", 4)
+    made, init = [], Gemm.__init__
+    monkeypatch.setattr(Gemm, "__init__", lambda self, spec: made.append(self) or init(self, spec))
     compiled = compiled_for(new(41, 64), w := new(72, 64))
     for m in range(2, 20):
         check(compiled, linear, new(m, 64), w)
@@ -320,12 +319,14 @@ def test_a_decision_among_other_rivals_gives_the_first_size_no_bucket(stand_in, 
 
 
 @pytest.mark.parametrize("level", [0, 2])
-def test_another_toolchains_decision_gives_the_first_size_no_bucket(stand_in, monkeypatch, level):
+def test_another_toolchains_decision_gives_the_first_size_a_bucket_only_at_level_0(
+    stand_in, monkeypatch, level
+):
     with monkeypatch.context() as earlier:
         earlier.setattr(pool, "find_toolchain", lambda: Toolchain((13, 0), (), "another"))
         buckets_for(48)
     buckets_for(256)
     strict = {"cutlass_tune_on_miss": "error", "cutlass_tune_level": level}
-    assert buckets_for(48, **strict) == BUCKETS
+    assert buckets_for(48, **strict) == (BUCKETS if level else [16, 48, 256])
     buckets_for(48)
     assert buckets_for(48, **strict) == [16, 48, 256]

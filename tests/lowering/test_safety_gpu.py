@@ -29,7 +29,7 @@ from .test_compile_gpu import NO_GRAPHS, _only_ours, check, check_ours, new  # n
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("enabled")]
 
 M, N, K = 512, 512, 256
-_GEMM = "gemm<C, Finish>(params);"
+_GEMM = "gemm<C, TileScheduler<C>, PipelinedLoop<C>, Finish>(params);"
 _ONE_THREAD = "if (blockIdx.x == 0 && threadIdx.x == 0)"
 _OUT = "(*reinterpret_cast<short* const*>(&params.out))"  # a tensor map starts with its address
 _SPIN = "for (int i = 0; i < 30000; ++i) __nanosleep(1000000);"  # about 30 s, and at most 60

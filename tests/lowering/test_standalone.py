@@ -83,7 +83,7 @@ def test_a_tuned_artifact_is_not_displaced_by_an_earlier_fallback(
 @pytest.mark.parametrize("bundled", [False, True])
 def test_fallbacks_do_not_pile_up_in_inductors_caches(stand_in, tmp_path, monkeypatch, bundled):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "graphs"))
-    monkeypatch.setattr("torch_cutlass_tune.lowering.caches._watch.usual_dir", None)
+    monkeypatch.setattr("torch_cutlass_tune.lowering.caches.fresh_cache_watch.usual_dir", None)
     with torch._functorch.config.patch(bundled_autograd_cache=bundled):
         for _ in range(3):
             assert compile_again(stand_in, cutlass_tune_on_miss="fallback") == (False, 0, False)

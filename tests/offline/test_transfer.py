@@ -20,7 +20,7 @@ from torch_cutlass_tune.build import cache, pool
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.build.toolchain import find_toolchain
 from torch_cutlass_tune.kernels import source_of
-from torch_cutlass_tune.runtime import artifacts, static
+from torch_cutlass_tune.runtime import artifacts, binaries
 from torch_cutlass_tune.store.bundle import Bundle
 from torch_cutlass_tune.system import devices, journal
 from torch_cutlass_tune.tuning import job_store
@@ -34,7 +34,7 @@ SAMPLE = ROOT / "tests" / "data" / "export_format_1.json"
 
 @pytest.fixture(autouse=True)
 def building(stand_in, monkeypatch):
-    for owner in (pool, static):
+    for owner in (pool, binaries):
         monkeypatch.setattr(owner, "build", build)
     monkeypatch.setattr(pool, "find_toolchain", find_toolchain)
     monkeypatch.setattr(devices, "count", lambda: 1)

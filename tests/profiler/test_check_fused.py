@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.lowering.fusion.traced import Traced
-from torch_cutlass_tune.profiler import check_fused
+from torch_cutlass_tune.profiler import check
 from torch_cutlass_tune.runtime import evaluate
 
 
@@ -13,8 +13,7 @@ def case(function):
     torch.manual_seed(0)
     x, w = (torch.randn(2, 304, 64) * 64**-0.25).bfloat16()
     problem = Traced(lambda x, w: function(F.linear(x, w)), x, w).region.traced_problem()
-    for operand in (x, w):
-        check_fused.make_exact(problem, operand)
+    check.prepare(problem, [x, w])
     outputs = [torch.empty(s, dtype=getattr(torch, dtype)) for s, dtype in problem.outputs()]
     evaluate.run(problem, [x, w.T], outputs)
     return problem, [x, w.T], outputs
@@ -29,13 +28,13 @@ def test_exact_operands_give_one_product_in_any_order():
 @pytest.mark.parametrize("function", [F.gelu, torch.log, lambda y: (y, 1 / y.float())])
 @pytest.mark.parametrize("fault", [lambda v: v * 1.05, lambda v: math.nan, lambda v: math.inf])
 def test_one_wrong_element_of_any_output_is_found(function, fault, monkeypatch):
-    monkeypatch.setattr(check_fused, "_BLOCK_SIDE", 128)
+    monkeypatch.setattr(check, "_BLOCK_SIDE", 128)
     problem, inputs, outputs = case(function)
-    assert check_fused.mismatch(problem, inputs, outputs) is None
+    assert check.mismatch(problem, inputs, outputs) is None
     row = outputs[-1][-1]
     column = ((row > 0.3) & row.isfinite()).nonzero()[-1]
     row[column] = fault(row[column])
-    assert check_fused.mismatch(problem, inputs, outputs).startswith("1 of ")
+    assert check.mismatch(problem, inputs, outputs).startswith("1 of ")
 
 
 def test_a_jump_that_the_least_error_decides_may_go_either_way():
@@ -43,5 +42,5 @@ def test_a_jump_that_the_least_error_decides_may_go_either_way():
     product = (inputs[0].float() @ inputs[1].float()).bfloat16().float()
     other_way = torch.floor(product * 64 * (1 - 2**-22))
     assert (other_way != out).any()
-    assert check_fused.mismatch(problem, inputs, [other_way]) is None
-    assert check_fused.mismatch(problem, inputs, [out + 3]) is not None
+    assert check.mismatch(problem, inputs, [other_way]) is None
+    assert check.mismatch(problem, inputs, [out + 3]) is not None

@@ -27,7 +27,7 @@ PROBLEM = Problem.linear(40, 72, 64)
 
 def tuned(cache_dir, **changes):
     settings = Settings(replace(Search(4), **changes), cache_dir, 1)
-    operands = {role: View(role, *PROBLEM.views()[role]) for role in "ab"}
+    operands = [View(x.role, x.shape, x.strides) for x in PROBLEM.inputs()]
     workload = Workload(PROBLEM, H100, torch.device("cpu"), operands)
     return Tuning(workload, SearchPlan.make(PROBLEM, H100, settings.search), settings).finish()
 

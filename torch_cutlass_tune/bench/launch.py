@@ -14,7 +14,8 @@ from ..config.snapshot import current_settings
 from ..core.calls import Call
 from ..core.problem import Problem
 from ..profiler.graph_timer import GraphTimer
-from ..runtime import dispatch, static
+from ..runtime.gemm import Gemm
+from ..runtime.table import Bucket, Table
 from ..search import generator
 from .sweep import the_gpu
 
@@ -32,18 +33,14 @@ def main() -> None:
             for shape in ((m, k), (n, k), (m, n))
         )
 
-        def dynamic(winner: dispatch.Bucket) -> dispatch.DynamicGemm:
-            call = Call("mm", "bfloat16")
-            return dispatch.DynamicGemm(
-                dispatch.spec_of(call, "ab", "m", [winner], has_library=True)
-            )
-
-        gemms: dict[str, Callable[..., object]] = {
-            "torch.mm": torch.mm,
-            "static": static.PlainGemm(static.spec_of(problem, candidate)),
-            "dynamic": dynamic(dispatch.Bucket(m, problem, candidate)),
-            "dynamic, to ATen": dynamic(dispatch.Bucket(m, problem, None)),
+        call = Call("mm", "bfloat16")
+        tables = {
+            "static": Table.static(problem, candidate),
+            "dynamic": Table((Bucket(problem, candidate, limit=m),), call, has_library=True),
+            "dynamic, to ATen": Table((Bucket(problem, None, limit=m),), call, has_library=True),
         }
+        gemms: dict[str, Callable[..., object]] = {"torch.mm": torch.mm}
+        gemms |= {name: Gemm(table.text) for name, table in tables.items()}
         timer = GraphTimer([(x, w.T, out)], 1, device)
         times = timer.host({name: functools.partial(_bind, gemm) for name, gemm in gemms.items()})
         print(f"{problem}:", "; ".join(f"{name} {time:.1f}" for name, time in times.items()))

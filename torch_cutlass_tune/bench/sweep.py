@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, astuple
 from pathlib import Path
 
+import msgspec
 import torch
 
 from ..build import pool
@@ -67,7 +68,7 @@ def time_all(problem: Problem, gpu: Gpu) -> dict[Candidate, float]:
     settings = current_settings()
     ranked = generator.rank(problem, gpu, settings.search)
     binaries = {c.kernel: pool.build(source_of(c, problem), settings) for c in ranked}
-    operands = {role: View(role, *problem.views()[role]) for role in "ab"}
+    operands = [View(x.role, x.shape, x.strides) for x in problem.inputs()]
     workload = Workload(problem, gpu, torch.device("cuda", 0), operands)
     bench = GpuBench(
         workload, lambda candidate: pool.wait_for(binaries[candidate.kernel]), GraphTimer
@@ -105,7 +106,7 @@ def load(path: Path) -> tuple[Gpu, Sweeps]:
     if fields["format"] != _FORMAT:
         raise ValueError(f"{path} has format {fields['format']}; this release reads {_FORMAT}")
     return Gpu(**fields["gpu"]), {
-        Problem.from_dict(sweep["problem"]): {
+        msgspec.convert(sweep["problem"], Problem): {
             Candidate(family, kernel, swizzle, raster, split=split): time_us
             for family, kernel, swizzle, raster, split, time_us in sweep["times"]
         }

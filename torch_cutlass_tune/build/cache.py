@@ -15,7 +15,7 @@ from ..system import unreadable
 from ..system.files import digest, write_to_cache
 from . import listing, nvcc, nvrtc
 from .nvcc_toolchain import Nvcc, fits_driver
-from .source import Binary, Compiler, Source
+from .source import Binary, Compiler, Source, without_comments
 from .toolchain import Toolchain
 
 NAME = re.compile(
@@ -121,6 +121,6 @@ def _headers_digest(directory: Path, names: tuple[str, ...]) -> str:
     waiting = list(names)
     while waiting:
         if (name := waiting.pop()) not in texts:
-            texts[name] = (directory / name).read_text("utf-8")
+            texts[name] = without_comments((directory / name).read_text("utf-8"))
             waiting += _includes(texts[name])
     return digest(texts)

@@ -46,6 +46,12 @@ class Binary:
         )
 
 
+def without_comments(code: str) -> str:
+    """C++ less its line comments and blank lines, which leaves what the compiler reads."""
+    bare = re.sub(r'("(?:\\.|[^"\\\n])*")|//.*', r"\1", code)
+    return "\n".join(filter(None, map(str.rstrip, bare.splitlines())))
+
+
 class BuildError(RuntimeError):
     """A kernel did not compile, or nothing is installed that could compile it."""
 

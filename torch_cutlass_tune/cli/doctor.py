@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 import typer
 
-from .. import store
+from .. import lowering, store
 from ..build import cache, machine, nvcc, pool
 from ..build.nvcc_toolchain import driver_release, find_nvcc
 from ..build.packages import cutlass_headers
@@ -76,6 +76,8 @@ def _driver() -> Finding:
 def _torch() -> Finding:
     if torch.version.cuda is None:
         return False, f"{torch.__version__} has no CUDA: install a CUDA build of torch"
+    if fault := lowering.install():
+        return False, fault
     return True, f"{torch.__version__}, for CUDA {torch.version.cuda}"
 
 

@@ -14,7 +14,7 @@ from .. import store
 from ..build import cache, pool
 from ..build.nvcc_toolchain import fits_driver
 from ..build.source import BuildError
-from ..core.calls import OPS
+from ..core.calls import is_tuned
 from ..core.problem import Gpu
 from ..core.settings import Settings
 from ..offline import inventory, readiness
@@ -96,7 +96,7 @@ def _exportable(cache_dir: Path) -> tuple[list[store.Entry], list[LeftOut]]:
     found, entries = inventory.of_decisions(cache_dir), []
     for stored in found.stored:
         problem = stored.entry.key.problem
-        if problem.dtype in OPS.get(problem.op, ()):
+        if is_tuned(problem):
             entries.append(stored.entry)
         else:
             cause = f"{problem.op!r} in {problem.dtype!r} is not a GEMM that is tuned"

@@ -67,7 +67,7 @@ def _disable() -> None:
         entries.unassign(ENABLED)
 
 
-def _call_when_enabled(callback: Callable[[], None]) -> None:
+def _call_when_enabled(callback: Callable[[], object]) -> None:
     entries.when_enabled.append(callback)
     if entries.inductor.cutlass_tune_enabled:
         callback()

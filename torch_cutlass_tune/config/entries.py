@@ -17,7 +17,7 @@ FINGERPRINT = "_cutlass_tune_fingerprint"
 """Holds the hash of our code, so that it enters Inductor's cache keys."""
 
 inductor: Any = _module
-when_enabled: list[Callable[[], None]] = []
+when_enabled: list[Callable[[], object]] = []
 """Called whenever ``cutlass_tune_enabled`` is about to be set, by any route."""
 
 _Stock: Any = type(inductor)

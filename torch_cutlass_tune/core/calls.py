@@ -6,24 +6,47 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from .epilogue import DTYPE_BYTES, ROUNDINGS, STORE_BYTES, Epilogue, Output, Step
+from .epilogue import DTYPE_BYTES, ROUNDINGS, STORE_BYTES, Epilogue
 from .layouts import Layout
 from .problem import FLOAT8, Problem
 
 SCALES = ("scale_a", "scale_b")
 
+
+@dataclass(frozen=True)
+class TorchOp:
+    name: str
+    """In ``torch`` and in ``torch.ops.aten``."""
+    dtypes: tuple[str, ...]
+    """Of A and B."""
+    arguments: tuple[str, ...] = ("a", "b")
+    """The roles of its tensors, in the order in which it takes them."""
+
+
 _FLOATS = (*ROUNDINGS, "float32")
 OPS = {
-    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _FLOATS),
-    "int_mm": ("int8",),
-    "scaled_mm": FLOAT8,
+    "mm": TorchOp("mm", _FLOATS),
+    "bmm": TorchOp("bmm", _FLOATS),
+    "addmm": TorchOp("addmm", _FLOATS, ("bias", "a", "b")),
+    "baddbmm": TorchOp("baddbmm", _FLOATS, ("bias", "a", "b")),
+    "int_mm": TorchOp("_int_mm", ("int8",)),
+    "scaled_mm": TorchOp("_scaled_mm", FLOAT8, ("a", "b", *SCALES, "bias")),
 }
-"""The ops that are tuned, as Inductor names them, and the dtypes of their A and B."""
+"""The ops that are tuned, by Inductor's names for them."""
+
+
+def is_tuned(problem: Problem) -> bool:
+    """Whether this release knows its op and dtype. A file may name any."""
+    return problem.op in OPS and problem.dtype in OPS[problem.op].dtypes
+
+
+def in_launch_order(roles: Collection[str]) -> list[str]:
+    return [role for role in ("a", "b", *SCALES, "bias") if role in roles]
 
 
 @dataclass(frozen=True)
 class Call:
-    """All of it but the tensors. Those have roles: ``a``, ``b``, the ``SCALES`` and ``bias``."""
+    """An op and its scalar arguments. Its tensors are given by role, as in ``TorchOp``."""
 
     op: str
     out_dtype: str
@@ -32,19 +55,15 @@ class Call:
     fast_accum: bool = False
     allows_tf32: bool = False
 
-    def order(self, roles: Collection[str], dtype: str) -> list[str]:
-        """The roles, in the order in which the runtime takes the tensors."""
-        order = ("bias", "a", "b") if self._is_plain(dtype) else ("a", "b", *SCALES, "bias")
-        return [role for role in order if role in roles]
-
     def refusal(self, layouts: Mapping[str, Layout]) -> str | None:
         """Why no ``Problem`` says all that it does, if none does."""
         a, b = layouts["a"], layouts["b"]
         if self.op not in OPS:
             return f"{self.op} is not covered (only {', '.join(OPS)} are)"
+        covered = OPS[self.op].dtypes
         for dtype in (a.dtype, b.dtype):
-            if dtype not in OPS[self.op]:
-                return f"{self.op} is covered in {', '.join(OPS[self.op])}, but not in {dtype}"
+            if dtype not in covered:
+                return f"{self.op} is covered in {', '.join(covered)}, but not in {dtype}"
         if self.out_dtype not in STORE_BYTES or (self.out_dtype == "int32") != (a.dtype == "int8"):
             return f"an output in {self.out_dtype} is not covered"
         if "scale_result" in layouts:
@@ -69,35 +88,15 @@ class Call:
         problem = self.product(layouts["a"], layouts["b"])
         is_odd = self.alpha == 0 or not math.isfinite(self.alpha + self.beta)
         is_empty = 0 in (problem.batch, problem.m, problem.n, problem.k)
-        if self._is_plain(problem.dtype) or is_odd or is_empty or self.refusal(layouts):
-            bias = layouts["bias"].as_operand() if "bias" in layouts else None
-            return replace(problem, bias=bias, alpha=float(self.alpha), beta=float(self.beta))
-        return replace(problem, epilogue=self._epilogue(problem, layouts))
-
-    def _is_plain(self, dtype: str) -> bool:
-        return dtype in ROUNDINGS and dtype == self.out_dtype
-
-    def _epilogue(self, problem: Problem, layouts: Mapping[str, Layout]) -> Epilogue:
-        steps = [Step("product")]
-
-        def add(op: str, *args: int, number: float = 0) -> int:
-            steps.append(Step(op, args, number))
-            return len(steps) - 1
-
-        def scaled(place: int, factor: float) -> int:
-            return (
-                place if factor == 1 else add("mul", place, add("constant", number=float(factor)))
-            )
-
-        roles = self.order(layouts, problem.dtype)[2:]
-        result = scaled(0, self.alpha)
-        for index, role in enumerate(roles):
-            if role in SCALES:
-                result = add("mul", result, add("side", number=index))
-            elif self.beta != 0:
-                result = add("add", result, scaled(add("side", number=index), self.beta))
-        sides = tuple(layouts[role].as_addend(problem.m) for role in roles)
-        return Epilogue(tuple(map(str, steps)), sides, (Output(self.out_dtype, (result,)),))
+        is_16_bit = problem.dtype in ROUNDINGS and problem.dtype == self.out_dtype
+        bias = layouts.get("bias")
+        if is_16_bit or is_odd or is_empty or self.refusal(layouts):
+            operand = bias.as_operand() if bias else None
+            return replace(problem, bias=operand, alpha=float(self.alpha), beta=float(self.beta))
+        scales = [layouts[role].as_addend(problem.m) for role in SCALES if role in layouts]
+        addend = bias.as_addend(problem.m) if bias else None
+        epilogue = Epilogue.of_op(scales, addend, self.alpha, self.beta, self.out_dtype)
+        return replace(problem, epilogue=epilogue)
 
 
 def _scale_refusal(layouts: Mapping[str, Layout]) -> str | None:

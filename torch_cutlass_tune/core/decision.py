@@ -122,22 +122,3 @@ class Decision:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Decision:
-        return cls(
-            Problem.from_dict(fields["problem"]),
-            fields["winner"],
-            fields["source"],
-            fields["reason"],
-            fields["candidate"] and Candidate(**fields["candidate"]),
-            fields["choice"],
-            tuple(Measurement(**entry) for entry in fields["measured"]),
-            tuple(Finalist(**entry) for entry in fields["finalists"]),
-            tuple(Failure(**entry) for entry in fields["failures"]),
-            tuple(fields.get("fused", ())),
-            tuple(Finalist(**entry) for entry in fields.get("alternatives", ())),
-            fields.get("tuning_seconds", 0.0),
-            fields.get("built_by", ""),
-            fields.get("unfinished", False),
-        )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1}
 """What an epilogue can read."""
@@ -100,17 +101,26 @@ class Epilogue:
             raise ValueError(f"an epilogue cannot read {self.sides}")
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Epilogue:
-        def read(entry: dict[str, Any]) -> Input:
-            return Input(**{**entry, "strides": tuple(entry["strides"])})
+    def of_op(
+        cls, scales: Sequence[Input], bias: Input | None, alpha: float, beta: float, out_dtype: str
+    ) -> Epilogue:
+        """What torch's own ops do after the product: ``alpha * product * scales + beta * bias``."""
+        steps = [Step("product")]
 
-        return cls(
-            tuple(map(str, fields["steps"])),
-            tuple(map(read, fields["sides"])),
-            tuple(Output(entry["dtype"], tuple(entry["steps"])) for entry in fields["outputs"]),
-            fields["second_b"] and read(fields["second_b"]),
-            fields["followed_by"],
-        )
+        def add(op: str, *args: int, number: float = 0) -> int:
+            steps.append(Step(op, args, number))
+            return len(steps) - 1
+
+        def scaled(place: int, by: float) -> int:
+            return place if by == 1 else add("mul", place, add("constant", number=float(by)))
+
+        result = scaled(0, alpha)
+        for index in range(len(scales)):
+            result = add("mul", result, add("side", number=index))
+        if bias and beta != 0:  # with 0, torch ignores the bias, NaN included
+            result = add("add", result, scaled(add("side", number=len(scales)), beta))
+        sides = (*scales, bias) if bias else tuple(scales)
+        return cls(tuple(map(str, steps)), sides, (Output(out_dtype, (result,)),))
 
     @property
     def parsed(self) -> list[Step]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
-from .epilogue import Epilogue
+from .epilogue import Epilogue, Input
 
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
@@ -34,14 +34,23 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Tensor:
+    """One input of a launch, as batches of matrices. Strides and offset are in elements."""
+
+    role: Literal["a", "weight", "side"]
+    dtype: str
+    shape: tuple[int, int, int]
+    strides: tuple[int, int, int]
+    offset: int = 0
+
+
+@dataclass(frozen=True)
 class Problem:
-    """``out = alpha * (a @ b) + beta * bias``, into a contiguous ``out``.
+    """A product of ``a`` (batch x m x k) and ``b`` (batch x k x n), and the work that follows it.
 
-    ``a`` is batch x m x k, ``b`` is batch x k x n, and ``bias`` is expanded to batch x m x n.
-
-    With an ``epilogue``, that takes the product and gives the outputs. The op's bias, alpha and
-    beta are then part of the epilogue. So is all that follows the product in a GEMM that is not
-    16-bit throughout: its scales, and its output's dtype.
+    The fields are the stored form. In it, a 16-bit GEMM alone has no ``epilogue``: it computes
+    ``alpha * (a @ b) + beta * bias``. Any other has all that in its ``epilogue``, with its scales
+    and its output's dtype. ``full_epilogue``, ``inputs`` and ``outputs`` describe both alike.
     """
 
     op: str
@@ -89,16 +98,6 @@ class Problem:
             Problem("mm", self.dtype, 1, n, k, m, Operand((0, 1, n)), by_rows),
         )
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Problem:
-        operands: dict[str, Any] = {
-            role: Operand(tuple(fields[role]["strides"]), fields[role]["aligned"])
-            for role in ("a", "b", "bias")
-            if fields[role] is not None
-        }
-        epilogue = fields.get("epilogue") and Epilogue.from_dict(fields["epilogue"])
-        return cls(**{**fields, **operands, "epilogue": epilogue})
-
     @property
     def batched(self) -> bool:
         """Whether torch's tensors for this op have three dimensions."""
@@ -119,27 +118,40 @@ class Problem:
         """With ``beta=0`` torch ignores the bias, NaN included."""
         return self.bias is not None and self.beta != 0
 
-    def views(self) -> dict[str, tuple[tuple[int, ...], tuple[int, ...]]]:
-        """The shape and strides of each tensor as torch holds it, by role."""
-        batch, m, n, k = self.batch, self.m, self.n, self.k
-        views = {
-            "a": ((batch, m, k), self.a.strides),
-            "b": ((batch, k, n), self.b.strides),
-            "out": ((batch, m, n), (m * n, n, 1)),
-        }
-        if self.bias is not None:
-            views["bias"] = ((batch, m, n), self.bias.strides)
-        first = 0 if self.batched else 1
-        return {role: (shape[first:], strides[first:]) for role, (shape, strides) in views.items()}
+    @property
+    def bias_strides(self) -> tuple[int, int, int]:
+        """With 0 for every dimension that is never stepped along."""
+        batch, row, col = self.bias.strides if self.bias else (0, 0, 0)
+        return batch if self.batch > 1 else 0, row if self.m > 1 else 0, col
+
+    @property
+    def full_epilogue(self) -> Epilogue:
+        """All that follows the product, a bias, alpha and beta included."""
+        if self.epilogue:
+            return self.epilogue
+        bias = None
+        if self.bias:
+            bias = Input(self.dtype, self.bias_strides, self.m, aligned=self.bias.aligned)
+        return Epilogue.of_op((), bias, self.alpha, self.beta, self.dtype)
+
+    def inputs(self) -> list[Tensor]:
+        """A, each weight, and the epilogue's side inputs. A launch takes them in this order."""
+        batch, m, n, k, epilogue = self.batch, self.m, self.n, self.k, self.full_epilogue
+        tensors = [
+            Tensor("a", self.dtype, (batch, m, k), self.a.strides),
+            Tensor("weight", self.b_dtype or self.dtype, (batch, k, n), self.b.strides),
+        ]
+        if x := epilogue.second_b:
+            tensors.append(Tensor("weight", x.dtype, (batch, k, n), x.strides, x.offset))
+        return tensors + [
+            Tensor("side", x.dtype, (batch * m // x.period, x.period, n), x.strides, x.offset)
+            for x in epilogue.sides
+        ]
 
     def outputs(self) -> list[tuple[tuple[int, ...], str]]:
-        """The shape and dtype of each contiguous tensor that is written."""
-        shape, _ = self.views()["out"]
-        if self.epilogue is None:
-            return [(shape, self.dtype)]
-        return [
-            ((*shape[:-1], self.n * len(out.steps)), out.dtype) for out in self.epilogue.outputs
-        ]
+        """The shape and dtype of each contiguous result. A launch takes them after its inputs."""
+        rows = (self.batch, self.m) if self.batched else (self.m,)
+        return [((*rows, self.n * len(x.steps)), x.dtype) for x in self.full_epilogue.outputs]
 
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batched else ""

@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from .family import Launch, LaunchError
+from .plan import Geometry, TensorMap
 
-TENSOR_MAP_BYTES = 128
-"""Its size, and an alignment that suits every driver."""
+_MAP_ALIGNMENT = 128  # suits every driver
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _SWIZZLES = {
@@ -72,16 +71,8 @@ def load_cubin(cubin: bytes, symbol: str, device: int) -> int:
 
 def new_params(size: int) -> ctypes.Array[ctypes.c_char]:
     """Zeroed memory for a kernel's argument, aligned for the tensor maps in it."""
-    memory = ctypes.create_string_buffer(size + TENSOR_MAP_BYTES)
-    return (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % TENSOR_MAP_BYTES)
-
-
-@dataclass(frozen=True)
-class Geometry:
-    grid: tuple[int, int, int]
-    cluster: tuple[int, int, int]
-    threads: int
-    shared_bytes: int
+    memory = ctypes.create_string_buffer(size + _MAP_ALIGNMENT)
+    return (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
 
 
 ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1), threads=1, shared_bytes=0)
@@ -153,38 +144,23 @@ def _encoder() -> Any:
     return encode
 
 
-class TensorMapShape:
-    """All of a TMA descriptor but its address. Dimensions are innermost first.
+def map_encoder(tensor_map: TensorMap) -> Callable[[int, int], None]:
+    """It writes the descriptor to a destination, given the tensor's address and a context."""
+    size, rank = tensor_map.element_bytes, len(tensor_map.sizes)
+    kind = int(_TF32 if tensor_map.tf32 else _ELEMENTS[size])
+    shape = (
+        (ctypes.c_uint64 * rank)(*tensor_map.sizes),
+        (ctypes.c_uint64 * (rank - 1))(*(size * stride for stride in tensor_map.strides)),
+        (ctypes.c_uint32 * rank)(*tensor_map.box),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(_SWIZZLES[size * tensor_map.box[0]]),
+        int(_PROMOTION),
+        int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
 
-    ``strides`` are those of the outer dimensions, in elements. The box's inner size sets the
-    shared-memory swizzle. Reads outside ``sizes`` give zeros, and writes there are dropped.
-    With ``tf32``, loads round to it, where the tensor cores would cut the bits off.
-    """
-
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        strides: Sequence[int],
-        box: Sequence[int],
-        element_bytes: int = 2,
-        *,
-        tf32: bool = False,
-    ) -> None:
-        rank = len(sizes)
-        self._kind = (int(_TF32 if tf32 else _ELEMENTS[element_bytes]), rank)
-        self._geometry = (
-            (ctypes.c_uint64 * rank)(*sizes),
-            (ctypes.c_uint64 * (rank - 1))(*(element_bytes * stride for stride in strides)),
-            (ctypes.c_uint32 * rank)(*box),
-            (ctypes.c_uint32 * rank)(*[1] * rank),
-            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(_SWIZZLES[element_bytes * box[0]]),
-            int(_PROMOTION),
-            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        )
-
-    def encode(self, destination: int, address: int) -> None:
-        """Write the descriptor of the tensor at ``address``. Needs a current context."""
-        status = _encoder()(destination, *self._kind, address, *self._geometry)
-        if status != 0:
+    def encode(destination: int, address: int) -> None:
+        if status := _encoder()(destination, kind, rank, address, *shape):
             raise LaunchError(f"cuTensorMapEncodeTiled failed with {cu.CUresult(status).name}")
+
+    return encode

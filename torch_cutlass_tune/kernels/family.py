@@ -24,8 +24,7 @@ class Launcher(Protocol):
     def bind(self, *addresses: int) -> Launch | None:
         """Fix the operands' addresses. ``None`` if they are less aligned than the kernel needs.
 
-        They are A, B, the bias or 0, and the output. With an epilogue they are A, each weight, the
-        side inputs and the outputs.
+        They are those of the problem's ``inputs()``, and then of its ``outputs()``.
         """
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, FLOAT8, Problem
+from ..core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, FLOAT8, Operand, Problem
 
 TMA_MULTIPLE = 8
 """TMA wants strides in multiples of 16 bytes, which is so many 16-bit elements."""
@@ -29,6 +29,15 @@ def views(problem: Problem, multiple: int | None = None) -> tuple[OperandView, O
     if isinstance(a, str) or isinstance(b, str):
         raise ValueError(f"cannot run {problem}: {stride_refusal(problem, multiple)}")
     return a, b
+
+
+def second_product(problem: Problem) -> Problem:
+    """The plain GEMM of a gated pair's second weight."""
+    second = problem.full_epilogue.second_b
+    assert second is not None
+    start = second.offset * ELEMENT_BYTES[second.dtype]
+    is_aligned = second.aligned and start % ALIGNMENT_BYTES == 0
+    return replace(problem, b=Operand(second.strides, is_aligned), epilogue=None)
 
 
 def layout(a: OperandView, b: OperandView) -> str:
@@ -118,9 +127,3 @@ def stride_refusal(problem: Problem, multiple: int | None = None) -> str | None:
         if not fault.k_major and ELEMENT_BYTES[problem.dtype] != 2:
             return f"{role} is not contiguous along K, which {problem.dtype} tensor cores need"
     return None
-
-
-def bias_strides(problem: Problem) -> tuple[int, int, int]:
-    """With 0 for every dimension that is never stepped along."""
-    batch, row, col = problem.bias.strides if problem.bias else (0, 0, 0)
-    return batch if problem.batch > 1 else 0, row if problem.m > 1 else 0, col

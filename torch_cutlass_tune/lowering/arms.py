@@ -11,7 +11,7 @@ from torch._inductor.utils import fresh_cache
 
 from ..config.snapshot import current_settings
 from ..tuning.misses import MissError
-from .patches.hooks import install
+from . import install
 
 
 def max_autotune_options() -> dict[str, Any]:

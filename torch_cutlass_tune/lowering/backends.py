@@ -7,6 +7,8 @@ from typing import Any
 from torch._inductor import config
 from torch._inductor.select_algorithm import ExternKernelCaller
 
+from ..core.decision import Backend
+
 
 def is_listed(backend: str) -> bool:
     return backend in (
@@ -14,8 +16,21 @@ def is_listed(backend: str) -> bool:
     )
 
 
+def is_max_autotune() -> bool:
+    return bool(config.max_autotune or config.max_autotune_gemm)
+
+
+def wants_aten() -> bool:
+    """Outside max-autotune Inductor ignores the list, unless the list names us."""
+    return is_listed("ATEN") or not (is_max_autotune() or is_listed("CUTLASS"))
+
+
+def backend_of(stock_choice: Any) -> Backend:
+    return "aten" if isinstance(stock_choice, ExternKernelCaller) else "triton"
+
+
 def listed(stock_choices: list[Any]) -> list[Any]:
     """The stock choices that were asked for: ATen's may be there only in reserve."""
     if is_listed("ATEN") or not is_listed("CUTLASS"):
         return stock_choices
-    return [choice for choice in stock_choices if not isinstance(choice, ExternKernelCaller)]
+    return [choice for choice in stock_choices if backend_of(choice) != "aten"]

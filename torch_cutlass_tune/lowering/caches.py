@@ -8,7 +8,6 @@ from dataclasses import replace
 import torch
 from torch._inductor import config
 from torch._inductor.runtime.cache_dir_utils import cache_dir
-from torch._inductor.utils import clear_on_fresh_cache
 
 from ..config.snapshot import current_settings
 from ..core.problem import ELEMENT_BYTES
@@ -33,21 +32,17 @@ class _FreshCacheWatch:
         return self.usual_dir not in (None, cache_dir())
 
 
-_watch = _FreshCacheWatch()
-
-
-def watch_for_fresh_cache() -> None:
-    clear_on_fresh_cache(_watch)
+fresh_cache_watch = _FreshCacheWatch()
 
 
 def set_usual_dir(directory: str) -> None:
     """For a block that was entered before we watched."""
-    _watch.usual_dir = directory
+    fresh_cache_watch.usual_dir = directory
 
 
 def compile_settings() -> Settings:
     settings = current_settings()
-    if _watch.is_fresh():
+    if fresh_cache_watch.is_fresh():
         settings = replace(settings, use_store=False)
     is_invariant = getattr(config, "batch_invariant", False)  # from torch 2.14
     if not (is_invariant or config.deterministic or torch.are_deterministic_algorithms_enabled()):

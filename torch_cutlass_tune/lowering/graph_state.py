@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch._inductor.virtualized import V
 
@@ -23,9 +22,11 @@ from ..tuning.planning import plan_for
 from ..tuning.tuner import Tuning
 from . import recording
 from .caches import compile_settings
-from .gemm.site import Site
 from .gemm.templates import TemplateQueue
 from .nodes import RUNTIME, write_at_top
+
+if TYPE_CHECKING:
+    from .gemm.site import Site
 
 PROVISIONAL = "# cutlass_tune: a later compile should tune what this one could not"
 NOT_FOR_RANKS = "# cutlass_tune: not for the ranks of a job, as others might not choose the same"
@@ -45,11 +46,11 @@ class GraphState:
     def __init__(self, graph: Any) -> None:
         self._plans: dict[object, SearchPlan | str] = {}
         self._tunings: dict[object, Tuning] = {}
-        self._templates = TemplateQueue()
+        self.templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
         self.is_lent = False
         self.is_for_ranks = True
-        """Not if a dynamic GEMM has a bucket for the size that happened to come first."""
+        """Not if it rests on the size that happened to come first, or on Inductor's own timer."""
         settings = compile_settings()
         self.uses_graphs = settings.uses_graphs
         """Of the user's graph, also while it is lent to one that is compiled without."""
@@ -77,15 +78,14 @@ class GraphState:
         return self._plans[key]
 
     def tuning(
-        self, workload: Workload, plan: SearchPlan, settings: Settings, choices: list[Any]
-    ) -> tuple[Tuning, Callable[[], object]]:
-        """The problem's tuning, and the function that compiles its rivals."""
+        self, workload: Workload, plan: SearchPlan, settings: Settings, choices: Sequence[Any]
+    ) -> Tuning:
         key = (workload.problem, workload.gpu, settings, frozenset(workload.rivals))
         if key not in self._tunings:
             self._tunings[key] = Tuning(workload, plan, settings)
             if self._tunings[key].decision is None:
-                self._templates.add(choices)
-        return self._tunings[key], functools.partial(self._templates.compile, settings)
+                self.templates.add(choices)
+        return self._tunings[key]
 
     def record(self, item: Callable[[], Item]) -> None:
         if self._record_file:
@@ -106,7 +106,7 @@ class GraphState:
 
     def decisions(self) -> list[Decision]:
         """Those that are known, each once."""
-        outcomes = (gemm.outcome if isinstance(gemm, Site) else gemm for gemm in self._gemms)
+        outcomes = (gemm if isinstance(gemm, Decision) else gemm.outcome for gemm in self._gemms)
         texts = {json.dumps(d.to_dict()): d for d in outcomes if d is not None}
         return list(texts.values())
 
@@ -120,9 +120,7 @@ class GraphState:
         caches = [tuning.cache for tuning in self._tunings.values()]
         for dependency in filter(None, (cache.dependency for cache in caches)):
             write_at_top(graph.wrapper_code, dependency.comment)
-        if not self.is_for_ranks or any(
-            isinstance(g, Site) and g.was_overruled for g in self._gemms
-        ):
+        if not self.is_for_ranks:
             write_at_top(graph.wrapper_code, NOT_FOR_RANKS)
         if self._record_file and self._recorded:
             recording.write(self._record_file, self._recorded)

@@ -7,37 +7,30 @@ from typing import Any
 from torch._inductor import ir
 from torch._inductor.select_algorithm import ExternKernelCaller
 
-from ..runtime import static
+from ..runtime import gemm
+from ..runtime.table import Table
 from ..system.files import digest
 
-
-def alias_of(module: str) -> str:
-    """The name under which generated code imports one of our modules."""
-    return module.replace(".", "_").removeprefix("torch_")
+RUNTIME = "cutlass_tune_runtime"
+"""The name under which generated code imports ``runtime.gemm``."""
 
 
-RUNTIME = alias_of(static.__name__)
-
-
-def write_at_top(wrapper: Any, line: str, module: str = static.__name__) -> None:
-    """Put a statement at the top of the generated module, once, with ``module`` imported."""
+def write_at_top(wrapper: Any, line: str) -> None:
+    """Put a statement at the top of the generated module, once, with the runtime imported."""
     while getattr(wrapper, "parent_wrapper", None) is not None:  # a partition or a subgraph
         wrapper = wrapper.parent_wrapper
-    wrapper.add_import_once(f"import {module} as {alias_of(module)}")
+    wrapper.add_import_once(f"import {gemm.__name__} as {RUNTIME}")
     wrapper.add_import_once(line)
 
 
 class CutlassGemm(ir.ExternKernelOut):
-    """``runner`` is the class that generated code makes from ``spec``, and calls."""
-
-    def __init__(self, layout: Any, inputs: list[Any], runner: type, spec: str) -> None:
-        name = f"cutlass_tune_{digest(spec)[:10]}"
+    def __init__(self, layout: Any, inputs: list[Any], table: Table) -> None:
+        name = f"cutlass_tune_{digest(table.text)[:10]}"
         super().__init__(layout, inputs, python_kernel_name=name)
-        self._module = runner.__module__
-        self._definition = f"{name} = {alias_of(self._module)}.{runner.__name__}({spec!r})"
+        self._definition = f"{name} = {RUNTIME}.Gemm({table.text!r})"
 
     def define(self, wrapper: Any) -> None:
-        write_at_top(wrapper, self._definition, self._module)
+        write_at_top(wrapper, self._definition)
 
     def codegen(self, wrapper: Any) -> None:
         self.define(wrapper)
@@ -47,26 +40,24 @@ class CutlassGemm(ir.ExternKernelOut):
 class CutlassChoice(ExternKernelCaller):
     """An ``ExternKernelCaller``, because Inductor hands only those the operands' own views."""
 
-    def __init__(
-        self, name: str, runner: type, spec: str, input_nodes: list[Any], layout: Any
-    ) -> None:
+    def __init__(self, name: str, table: Table, input_nodes: list[Any], layout: Any) -> None:
         # The parent's constructor wants a function in Inductor's own table of library kernels.
         ir.ChoiceCaller.__init__(self, name, input_nodes, layout, name)
         self.has_out_variant = True
-        self._runner, self._spec = runner, spec
+        self._table = table
 
     def __str__(self) -> str:
         return f"CutlassChoice({self.description})"
 
     def hash_key(self) -> str:
-        return self._spec
+        return self._table.text
 
     def to_callable(self) -> Any:
-        return self._runner(self._spec)
+        return gemm.Gemm(self._table.text)
 
     def info_dict(self) -> dict[str, Any]:
         return {"backend": "cutlass_tune", "kernel_call_name": self.name}
 
     def output_node(self) -> Any:
-        call = CutlassGemm(self.layout, self.input_nodes, self._runner, self._spec)
+        call = CutlassGemm(self.layout, self.input_nodes, self._table)
         return ir.TensorBox.create(call)

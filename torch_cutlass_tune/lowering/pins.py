@@ -25,8 +25,7 @@ class Pin:
         decision = self._narrowed(alone, usable)
         if (contest := self.contest) is None:
             return decision
-        assert contest.problem.epilogue is not None
-        ops = ", ".join(contest.problem.epilogue.ops)
+        ops = ", ".join(contest.problem.full_epilogue.ops)
         if contest.winner is None:
             reason = f"{alone.reason}; not fused with {ops}: {contest.reason}"
         else:

@@ -14,15 +14,16 @@ from ..store import record
 from ..system import devices
 from ..system.documents import FileError
 from ..system.journal import warn_once
+from .backends import is_max_autotune
 from .caches import compile_settings
 from .gemm import describe
 
 
 def item_of(problem: Problem, **contest: Any) -> record.Item:
     """With the settings that decide its key and its rivals."""
-    backends, is_max_autotune = config.max_autotune_gemm_backends, describe.is_max_autotune()
+    backends = config.max_autotune_gemm_backends
     contest["unsplit_dtypes"] = compile_settings().search.unsplit_dtypes
-    return record.Item(problem, backends, is_max_autotune, devices.reserved_sms(), **contest)
+    return record.Item(problem, backends, is_max_autotune(), devices.reserved_sms(), **contest)
 
 
 def item_of_gemm(gemm: describe.LoweredGemm, bucket: describe.Values | None = None) -> record.Item:

@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from ..core.calls import SCALES, Call
+from ..core.calls import OPS, Call
 from ..core.decision import Decision
 from ..core.layouts import Layout
 from ..core.problem import Gpu
@@ -24,10 +24,10 @@ from ..profiler.operands import View
 from ..store.record import Fusion, Item
 from ..system import devices, switches
 from ..tuning import tuner
-from . import backends
 from .caches import compile_settings
-from .fusion.contest import Brief, Contest
+from .contest import Contest, Request
 from .fusion.programs import excerpt_of
+from .fusion.request import FusionRequest, outcome_of
 from .gemm import dynamic
 from .graph_state import GraphState
 
@@ -53,8 +53,8 @@ def hold(item: Item, device: torch.device) -> list[Decision]:
         try:
             with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
                 if item.fusion is not None:
-                    brief = _brief(item, item.fusion, device)
-                    return [Contest(brief, gpu, compile_settings()).outcome()]
+                    fusion = _fusion(item, item.fusion, device)
+                    return [outcome_of(Contest(fusion.request(gpu, compile_settings())))]
                 if item.call is not None and item.is_bucket:
                     return [_bucket(item, item.call, gpu, device)]
                 lowering.run(*examples)
@@ -109,27 +109,19 @@ def _placeholders(graph: Graph, layouts: Sequence[Layout], device: torch.device)
 def _call(graph: Graph, item: Item, tensors: list[Node]) -> Node:
     call, by_role = item.call, dict(zip(item.operands, tensors, strict=True))
     assert call is not None
-    args: list[Any] = [by_role["a"], by_role["b"]]
-    out_dtype, kwargs = getattr(torch, call.out_dtype), {}
+    op, out_dtype = OPS[call.op], getattr(torch, call.out_dtype)
+    target = getattr(aten, op.name).default
+    args: list[Any] = list(map(by_role.get, op.arguments))
+    kwargs = {name: x for name in ("alpha", "beta") if (x := getattr(call, name)) != 1}
     if call.op == "scaled_mm":
-        target = aten._scaled_mm.default
-        args += [*(by_role[role] for role in SCALES), by_role.get("bias")]
         args += [None, out_dtype, call.fast_accum]
-    elif call.op == "int_mm":
-        target = aten._int_mm.default
-    elif bias := by_role.get("bias"):
-        value = bias.meta["val"]
-        if value.dim() == 2 and item.bias_is_vector:
-            with V.fake_mode:
-                bias.meta["val"] = value[0]
-        target, args = getattr(aten, call.op).default, [bias, *args]
-        kwargs = {name: x for name in ("alpha", "beta") if (x := getattr(call, name)) != 1}
-    elif call.out_dtype == item.problem.dtype:
-        target = getattr(aten, call.op).default
-    else:
-        target, args = getattr(aten, call.op).dtype, [*args, out_dtype]
+    elif (bias := by_role.get("bias")) and item.bias_is_vector and bias.meta["val"].dim() == 2:
+        with V.fake_mode:
+            bias.meta["val"] = bias.meta["val"][0]
+    elif call.op in ("mm", "bmm") and call.out_dtype != item.problem.dtype:
+        target, args = getattr(aten, op.name).dtype, [*args, out_dtype]
     node = graph.call_function(target, tuple(args), kwargs)
-    shape, _ = item.problem.views()["out"]
+    ((shape, _),) = item.problem.outputs()
     with V.fake_mode:
         node.meta["val"] = torch.empty(shape, dtype=out_dtype, device=tensors[0].meta["val"].device)
     return node
@@ -137,19 +129,19 @@ def _call(graph: Graph, item: Item, tensors: list[Node]) -> Node:
 
 def _bucket(item: Item, call: Call, gpu: Gpu, device: torch.device) -> Decision:
     settings = compile_settings()
-    views = {role: _view(role, layout) for role, layout in item.operands.items()}
-    has_library = settings.stock_fallback and (backends.is_listed("ATEN") or not item.max_autotune)
-    return dynamic.contest(call, item.problem, views, gpu, device, settings, has_library)()
+    views = [_view(role, layout) for role, layout in item.operands.items()]
+    workload = dynamic.workload_of(call, item.problem, views, gpu, device, settings)
+    return Contest(Request(workload, settings)).decision()
 
 
-def _brief(item: Item, fusion: Fusion, device: torch.device) -> Brief:
+def _fusion(item: Item, fusion: Fusion, device: torch.device) -> FusionRequest:
     tensors = _placeholders(Graph(), fusion.tensors, device)
 
     def excerpt(program: Any, marks: Any) -> Any:
         with V.fake_mode:
             return excerpt_of(program, tensors, device, marks)
 
-    return Brief(
+    return FusionRequest(
         item.problem,
         [tensors[place] for place in fusion.operands],
         [tensors[place] for place in fusion.written],

@@ -12,7 +12,8 @@ from ..core.decision import Candidate, Failure
 from ..core.levels import Level
 from ..kernels import tiling_of
 from ..kernels.family import LaunchError
-from ..runtime import static
+from ..runtime.gemm import Gemm
+from ..runtime.table import Table
 from ..search.runoff import RIVALS_PER_BACKEND, Contestant, Rival, Samples
 from ..system import devices
 from .failures import failure_of
@@ -91,11 +92,11 @@ class GpuBench:
         workload = self._workload
         if isinstance(contestant, Rival):
             return workload.rivals[contestant].bind
-        gemm = static.runner_of(workload.problem)(static.spec_of(workload.problem, contestant))
+        gemm = Gemm(Table.static(workload.problem, contestant).text)
 
         def bind(operands: OperandSet) -> Callable[[], object]:
             *others, last = operands.outputs
-            inputs = map(operands.tensor, workload.operands.values())
+            inputs = map(operands.tensor, workload.operands)
             return functools.partial(gemm, *inputs, *others, out=last)
 
         return bind

@@ -1,53 +1,111 @@
-"""Compares a kernel's output with a float32 reference, element by element."""
+"""Compares a kernel's outputs with torch's own ops, element by element.
+
+A generated epilogue can magnify any difference: think of a comparison, or of a division by almost
+zero. So its operands are made such that every order of summation gives the same product, and an
+element that still differs is judged by how far slight errors in the steps move the reference.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..core.problem import Problem
+from ..core.epilogue import ROUNDINGS, SOURCES, Epilogue, Step
+from ..core.problem import FLOAT8, Problem
+from ..runtime import evaluate
+from .operands import spread
 
-_BLOCK_ELEMENTS = 2**25  # bounds the memory that the reference takes
+_BLOCK_SIDE, _BLOCK_ELEMENTS = 2048, 2**25  # these bound the memory that the reference takes
+_STEP_ERROR = 2.0**-17  # far above that of the kernel's functions, and far below a 16-bit rounding
+_TRIALS = 3
+
+_EXACT = {*SOURCES, *ROUNDINGS, "floor", "ceil", "trunc", "round", "sign", "where", "relu", "abs"}
+_EXACT |= {"eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum", "neg"}
+
+
+def prepare(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
+    """Makes products exact where they must be: float32 sums small multiples of 2^n without error.
+
+    A GEMM alone keeps its random bits, which draw the power that real data does.
+    """
+    if problem.epilogue is None:
+        return
+    unit = 2.0 ** math.floor(math.log2(spread(problem) / 4))
+    for operand in inputs[: 1 + problem.products]:
+        if problem.dtype in FLOAT8:  # whose tensor cores keep only some 14 bits of a sum
+            operand.copy_(operand.bfloat16().div_(4 * unit).round_().clamp_(-1, 1).mul_(4 * unit))
+        elif operand.is_floating_point():
+            operand.div_(unit).round_().mul_(unit)
 
 
 def mismatch(
-    problem: Problem,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
+    problem: Problem, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> str | None:
-    """What is wrong with ``out``, for inputs whose product has a variance of about 1."""
-    shape = (problem.batch, problem.m, problem.n)
-    a, b, out = (t if problem.batched else t[None] for t in (a, b, out))
-    # One rounding of the result, plus accumulation in another order, which grows with K.
-    rtol = 2 * torch.finfo(out.dtype).eps
-    atol = abs(problem.alpha) * (1e-3 + problem.k * 2**-26) + 1e-6
-
-    wrong = torch.zeros((), dtype=torch.int64, device=out.device)
-    for batch, rows, cols in blocks(problem):
-        expected = torch.bmm(a[batch, rows].float(), b[batch, :, cols].float()) * problem.alpha
-        if bias is not None and problem.reads_bias:
-            expected += bias.expand(shape)[batch, rows, cols].float() * problem.beta
-        actual = out[batch, rows, cols]
-        close = torch.isclose(actual.float(), expected, rtol=rtol, atol=atol)
-        wrong += (~close & (actual != expected.to(out.dtype))).sum()  # both may overflow
-    count = int(wrong)
-    return f"{count} of {out.numel()} elements differ from the reference" if count else None
+    """What is wrong with ``outputs``, for prepared inputs whose product has a variance of 1."""
+    # Unless the product is exact, another order of summation moves it, the more the longer K is.
+    slack = 0 if problem.epilogue else abs(problem.alpha) * (1e-3 + problem.k * 2**-26)
+    stores = list(evaluate.stores_of(problem, outputs))
+    count = 0
+    for block in _blocks(problem):
+        sources = evaluate.inputs_of_block(problem, inputs, block)
+        count += _count_wrong(problem.full_epilogue, sources, [s[block] for s in stores], slack)
+    total = sum(store.numel() for store in stores)
+    return f"{count} of {total} elements differ from the reference" if count else None
 
 
-def blocks(problem: Problem, longest_side: int = 4096) -> itertools.product[tuple[slice, ...]]:
-    """Batches, rows and columns, in parts that are small enough to be computed in float32."""
-    side = max(1, min(longest_side, _BLOCK_ELEMENTS // problem.k))
+def _blocks(problem: Problem) -> Iterator[evaluate.Block]:
+    side = max(1, min(_BLOCK_SIDE, _BLOCK_ELEMENTS // problem.k))
     rows, cols = min(side, problem.m), min(side, problem.n)
     batches = min(
-        2 * longest_side**2 // (rows * cols), _BLOCK_ELEMENTS // (problem.k * max(rows, cols))
+        2 * _BLOCK_SIDE**2 // (rows * cols), _BLOCK_ELEMENTS // (problem.k * max(rows, cols))
     )
-    batches = max(1, batches)
+
+    def parts(size: int, step: int) -> list[slice]:
+        return [slice(start, start + step) for start in range(0, size, step)]
+
     return itertools.product(
-        *(
-            [slice(start, start + step) for start in range(0, size, step)]
-            for size, step in ((problem.batch, batches), (problem.m, rows), (problem.n, cols))
-        )
+        parts(problem.batch, max(1, batches)), parts(problem.m, rows), parts(problem.n, cols)
     )
+
+
+def _count_wrong(
+    epilogue: Epilogue,
+    sources: tuple[list[torch.Tensor], list[torch.Tensor]],
+    actual: list[torch.Tensor],
+    slack: float,
+) -> int:
+    expected = evaluate.results(epilogue, *sources)
+    wrong = [~_is_near(*pair, slack) for pair in zip(actual, expected, strict=True)]
+    draw = random.Random(0).uniform
+    for _ in range(_TRIALS):
+        errors = [draw(-1, 1) * _STEP_ERROR for _ in epilogue.steps]
+        for sign in (1, -1):
+            if not any(mask.any() for mask in wrong):
+                return 0
+            moved = evaluate.results(epilogue, *sources, functools.partial(_disturb, errors, sign))
+            for mask, found, wanted, other in zip(wrong, actual, expected, moved, strict=True):
+                leeway = 2 * (other - wanted).float().abs().nan_to_num(0, 0)
+                mask &= ~(_is_near(found, wanted, leeway) | _is_near(found, other, 0))
+    return sum(int(mask.sum()) for mask in wrong)
+
+
+def _disturb(
+    errors: list[float], sign: int, place: int, step: Step, value: torch.Tensor
+) -> torch.Tensor:
+    return value if step.op in _EXACT else value * (1 + sign * errors[place])
+
+
+def _is_near(
+    actual: torch.Tensor, expected: torch.Tensor, leeway: torch.Tensor | float
+) -> torch.Tensor:
+    if not actual.is_floating_point():
+        return actual == expected
+    rtol = max(2 * torch.finfo(actual.dtype).eps, 1e-4)
+    is_close = (actual.float() - expected).abs() <= rtol * expected.abs() + (leeway + 1e-5)
+    is_same = (actual == expected.to(actual.dtype)) | (actual.isnan() & expected.isnan())
+    return (is_close & expected.isfinite()) | is_same

@@ -15,13 +15,12 @@ import torch
 from ..build.source import Binary
 from ..core.decision import Candidate, Failure
 from ..system import devices
-from . import check_fused
-from .check import mismatch
+from . import check
 from .failures import failure_of
 from .graph_timer import GraphTimer
 from .guards import GuardedOutputs
 from .operands import OperandSet, make_inputs
-from .workload import FACTORS, SCREEN_ROUNDS, SCREEN_SAMPLE_US, Workload
+from .workload import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Workload
 
 _current: list[_Stage] = []
 
@@ -59,13 +58,11 @@ class _Stage:
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         inputs = make_inputs(
-            workload.problem, workload.operands.values(), workload.device, workload.rotation
+            workload.problem, workload.operands, workload.device, workload.rotation
         )
         self._outputs = GuardedOutputs(workload.problem, workload.device, len(inputs))
         self._sets = list(map(OperandSet, inputs, self._outputs.tensors))
-        if workload.problem.epilogue:
-            for role in FACTORS[: 1 + workload.problem.products]:
-                check_fused.make_exact(workload.problem, inputs[0][workload.operands[role].buffer])
+        check.prepare(workload.problem, [inputs[0][view.buffer] for view in workload.operands])
         launches = workload.launches(SCREEN_SAMPLE_US, len(self._sets))
         self._timer = GraphTimer(self._sets, launches, workload.device)
         self._samples: dict[Candidate, Any] = {}
@@ -107,14 +104,8 @@ class _Stage:
 
     def _mismatch(self) -> str | None:
         operands = self._sets[0]
-        tensors = {role: operands.tensor(view) for role, view in self._workload.operands.items()}
-        if self._workload.problem.epilogue:
-            return check_fused.mismatch(
-                self._workload.problem, [*tensors.values()], operands.outputs
-            )
-        return mismatch(
-            self._workload.problem, tensors["a"], tensors["b"], tensors.get("bias"), operands.out
-        )
+        inputs = list(map(operands.tensor, self._workload.operands))
+        return check.mismatch(self._workload.problem, inputs, operands.outputs)
 
     def _sum_inputs(self) -> list[int]:
         return [int(buffer.view(torch.int64).sum()) for buffer in self._sets[0].buffers.values()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -22,9 +22,6 @@ from .operands import OperandSet, View, make_sets, sets_to_rotate
 from .timer import guess_us, launches_per_sample
 
 SCREEN_SAMPLE_US, SCREEN_ROUNDS = 1000, 3
-
-FACTORS = ("a", "b", "second_b")
-"""The roles of the operands that are multiplied."""
 
 Bind = Callable[[OperandSet], Callable[[], object]]
 
@@ -44,8 +41,8 @@ class Workload:
     problem: Problem
     gpu: Gpu
     device: torch.device
-    operands: Mapping[str, View]
-    """``a``, ``b`` and any ``bias``. With an epilogue, the inputs in ``Launcher.bind``'s order."""
+    operands: Sequence[View]
+    """One for each of ``problem.inputs()``."""
     rivals: Mapping[Rival, RivalRunner] = field(default_factory=dict)
     sequel: RivalRunner | None = None
     """Runs after each of our candidates: what the rivals do, beyond the problem itself."""
@@ -65,7 +62,7 @@ class Workload:
     def make_sets(self, count: int) -> list[OperandSet]:
         runners = [*self.rivals.values(), *filter(None, [self.sequel])]
         theirs = (view for runner in runners for view in runner.views)
-        return make_sets(self.problem, (*self.operands.values(), *theirs), self.device, count)
+        return make_sets(self.problem, (*self.operands, *theirs), self.device, count)
 
     def load(self, candidate: Candidate, binary: Binary) -> Bind:
         launcher = FAMILIES[candidate.family].load(
@@ -88,17 +85,14 @@ class Workload:
         """As many 16-bit operations as take the same time, and bytes moved."""
         problem = self.problem
         tensors = [(math.prod(shape), dtype) for shape, dtype in problem.outputs()]
-        tensors += [
-            (v.distinct_elements, v.dtype or problem.dtype) for v in {*self.operands.values()}
-        ]
+        tensors += [(v.distinct_elements, v.dtype or problem.dtype) for v in {*self.operands}]
         operations = 2 * problem.products * problem.batch * problem.m * problem.n * problem.k
         operations = operations * ELEMENT_BYTES[problem.dtype] // 2
         return operations, sum(count * getattr(torch, dtype).itemsize for count, dtype in tensors)
 
     def _bind(self, launcher: Launcher, operands: OperandSet) -> Callable[[], object]:
-        at = {role: operands.tensor(view).data_ptr() for role, view in self.operands.items()}
-        inputs = at.values() if self.problem.epilogue else (at["a"], at["b"], at.get("bias", 0))
-        launch = launcher.bind(*inputs, *(out.data_ptr() for out in operands.outputs))
+        tensors = (*map(operands.tensor, self.operands), *operands.outputs)
+        launch = launcher.bind(*(tensor.data_ptr() for tensor in tensors))
         if launch is None:
             raise LaunchError("the operands are not aligned")
         call = functools.partial(launch, devices.current_stream(operands.out.get_device()))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-from torch.compiler._cache import CacheArtifact, CacheArtifactFactory, CacheArtifactManager
+from torch.compiler._cache import CacheArtifact, CacheArtifactFactory
 
 from ..build.source import Source
 from ..config.snapshot import current_settings
@@ -48,15 +47,9 @@ def _bundles(settings: Settings) -> list[Bundle]:
     return [*(Bundle([], [one]) for one in packed), *(Bundle([entry]) for entry in _entries)]
 
 
-def hook_saving() -> None:
-    manager: Any = CacheArtifactManager
-    stock = manager.serialize.__func__
-
-    @functools.wraps(stock)
-    def serialize(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if _entries or _kernels:
-            for content in map(Bundle.dumps, _bundles(current_settings())):
-                cls.record_artifact(_Artifact.type(), digest(content.decode()), content)
-        return stock(cls, *args, **kwargs)
-
-    manager.serialize = classmethod(serialize)
+def add_ours(stock: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the function that serialises torch's artifacts."""
+    if _entries or _kernels:
+        for content in map(Bundle.dumps, _bundles(current_settings())):
+            cls.record_artifact(_Artifact.type(), digest(content.decode()), content)
+    return stock(cls, *args, **kwargs)

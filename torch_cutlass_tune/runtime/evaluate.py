@@ -1,4 +1,4 @@
-"""A fused problem in torch's own ops: the reference for its kernels, and their fallback."""
+"""A problem in torch's own ops: the reference for its kernels, and their fallback."""
 
 from __future__ import annotations
 
@@ -6,41 +6,27 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ..core.epilogue import ROUNDINGS, SOURCES, Epilogue, Input, Step
+from ..core.epilogue import ROUNDINGS, SOURCES, Epilogue, Step
 from ..core.problem import Problem
 
 Block = tuple[slice, slice, slice]
 """Of batches, rows and columns."""
 
 
-def operands_of(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A and each weight as batches of matrices, from the tensors that a kernel is handed."""
-    assert problem.epilogue is not None
-    batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
-    views = [
-        tensors[0].as_strided((batch, m, k), problem.a.strides),
-        tensors[1].as_strided((batch, k, n), problem.b.strides),
-    ]
-    if second := problem.epilogue.second_b:
-        views.append(_view(tensors[2], second, batch * k, n))
-    return views
-
-
 def inputs_of_block(
     problem: Problem, tensors: Sequence[torch.Tensor], block: Block
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The products, in float32 or int32, and the side inputs."""
-    assert problem.epilogue is not None
     batches, rows, cols = block
-    a, *weights = operands_of(problem, tensors)
+    a, *others = (
+        tensor.as_strided(x.shape, x.strides, tensor.storage_offset() + x.offset)
+        for tensor, x in zip(tensors, problem.inputs(), strict=True)
+    )
+    weights, sides = others[: problem.products], others[problem.products :]
     products = [_multiply(a[batches, rows], b[batches, :, cols]) for b in weights]
-    total = problem.batch * problem.m
-    numbers = torch.arange(total, device=a.device).view(problem.batch, problem.m)[batches, rows]
-    sides = [
-        _view(tensor, side, total, problem.n)[numbers // side.period, numbers % side.period, cols]
-        for tensor, side in zip(tensors[1 + len(weights) :], problem.epilogue.sides, strict=True)
-    ]
-    return products, sides
+    numbers = torch.arange(problem.batch * problem.m, device=a.device)
+    numbers = numbers.view(problem.batch, problem.m)[batches, rows]
+    return products, [x[numbers // x.shape[1], numbers % x.shape[1], cols] for x in sides]
 
 
 def stores_of(problem: Problem, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -80,12 +66,11 @@ def results(
 
 
 def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-    """Does what the fused kernel does, slowly."""
-    assert problem.epilogue is not None
+    """Does what a kernel does, slowly."""
     whole = (slice(None),) * 3
     with torch.autocast(tensors[0].device.type, enabled=False):
         inputs = inputs_of_block(problem, tensors, whole)
-    values = results(problem.epilogue, *inputs)
+    values = results(problem.full_epilogue, *inputs)
     for store, value in zip(stores_of(problem, outputs), values, strict=True):
         store.copy_(value)
 
@@ -98,11 +83,6 @@ def _multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if a.element_size() == 1:
         a, b = a.bfloat16(), b.bfloat16()  # which holds every fp8 value
     return torch.bmm(a, b, out_dtype=torch.float32)
-
-
-def _view(tensor: torch.Tensor, layout: Input, rows: int, cols: int) -> torch.Tensor:
-    shape = (rows // layout.period, layout.period, cols)
-    return tensor.as_strided(shape, layout.strides, tensor.storage_offset() + layout.offset)
 
 
 def _apply(op: str, *args: torch.Tensor) -> torch.Tensor:

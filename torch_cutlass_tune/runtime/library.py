@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
-from ..core.calls import Call
+from ..core.calls import OPS, Call
 from ..core.problem import Problem
 from ..system import devices
+from . import evaluate
 
 _LEAST_INT_ROWS = 17  # on a GPU, torch._int_mm refuses fewer
 
@@ -35,26 +35,31 @@ def can_run(problem: Problem) -> bool:
     return problem.op != "int_mm" or problem.m >= _LEAST_INT_ROWS
 
 
-def op_for(call: Call, roles: Sequence[str], dtype: str) -> Callable[..., object]:
-    """It takes the tensors in the order of ``roles``, and ``out``. ``dtype`` is A's."""
-    out_dtype = getattr(torch, call.out_dtype)
-    if call.op == "scaled_mm":
-        options = {"out_dtype": out_dtype, "use_fast_accum": call.fast_accum}
-        return functools.partial(torch._scaled_mm, **options)
+def op_for(call: Call, dtype: str) -> Callable[..., object]:
+    """It takes the tensors in launch order, and ``out``. ``dtype`` is A's."""
     if call.op == "int_mm":
         return _int_mm
-    op: Callable[..., object] = getattr(torch, call.op)
-    if "bias" not in roles:
+    op: Callable[..., object] = getattr(torch, OPS[call.op].name)
+    out_dtype = getattr(torch, call.out_dtype)
+    if call.op == "scaled_mm":
+        return functools.partial(op, out_dtype=out_dtype, use_fast_accum=call.fast_accum)
+    if "bias" not in OPS[call.op].arguments:
         return op if call.out_dtype == dtype else functools.partial(op, out_dtype=out_dtype)
-    in_order = operator.itemgetter(*map(roles.index, ("bias", "a", "b")))
 
-    def with_bias(*tensors: torch.Tensor, out: torch.Tensor) -> None:
-        bias, a, b = in_order(tensors)
+    def with_bias(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor, out: torch.Tensor) -> None:
         if bias.dim() == 2 == out.dim() and len(bias) and bias.stride(0) == 0:
             bias = bias[0]  # only so does cuBLASLt add it in its own epilogue
         op(bias, a, b, alpha=call.alpha, beta=call.beta, out=out)
 
     return with_bias
+
+
+def fallback_for(problem: Problem) -> Callable[..., object]:
+    """As ``op_for``. Work that is no single op of torch is done step by step, slowly."""
+    if problem.epilogue is None:
+        return op_for(Call(problem.op, problem.dtype, problem.alpha, problem.beta), problem.dtype)
+    inputs = len(problem.inputs())
+    return lambda *tensors, out: evaluate.run(problem, tensors[:inputs], [*tensors[inputs:], out])
 
 
 def _int_mm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> None:

@@ -14,7 +14,7 @@ import msgspec
 from .. import store
 from ..build import cache, pool
 from ..build.source import Binary, Source
-from ..core.calls import OPS
+from ..core.calls import is_tuned
 from ..core.settings import Settings
 from ..kernels import FAMILIES, source_of
 from ..system.documents import FileError, Kind, read_bytes
@@ -121,7 +121,7 @@ def pack(kernels: Iterable[tuple[Source, str]], settings: Settings) -> list[Pack
 
 def _vetted(entry: Entry) -> Entry:
     problem = entry.key.problem
-    if problem.dtype not in OPS.get(problem.op, ()):
+    if not is_tuned(problem):
         raise ValueError(f"{problem.op!r} in {problem.dtype!r} is not a GEMM that is tuned")
     if is_current(entry):
         list(sources(entry))  # raises for a name that spells no kernel

@@ -45,7 +45,7 @@ class Conditions:
     kernels: str
     """The hash of the kernels' sources."""
     tuner: str
-    """The hash of the rest of the package."""
+    """The hash of the code that searches, times and decides."""
     toolchain: str
     torch: str
     search: Search

@@ -1,12 +1,17 @@
-"""Names this package's code and toolchain, so that nothing cached outlives a change to them."""
+"""Hashes of our code and toolchain, so that nothing cached outlives a change that matters to it.
+
+Comments, docstrings and layout do not matter.
+"""
 
 from __future__ import annotations
 
+import ast
 import functools
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ..build import pool
+from ..build.source import without_comments
 from ..core.problem import Gpu
 from ..core.settings import Settings
 from ..search import generator
@@ -17,18 +22,19 @@ _ROOT = Path(__file__).parent.parent
 
 @functools.cache
 def kernels() -> str:
-    """The hash of the kernels, and of the code that builds and launches them."""
-    return _digest_of(path for path in _files() if _shapes_kernels(path))
+    """Of the kernels, and of the code that builds and launches them."""
+    return _digest_of("kernels", "build")
 
 
 @functools.cache
 def tuner() -> str:
-    """The hash of all the rest."""
-    return _digest_of(path for path in _files() if not _shapes_kernels(path))
+    """Of the code that searches, times and decides."""
+    return _digest_of("core", "search", "profiler", "tuning")
 
 
-def sources() -> str:
-    return digest([kernels(), tuner()])
+def graphs() -> str:
+    """Of all that shapes a compiled graph."""
+    return digest([kernels(), tuner(), _digest_of("store", "config", "runtime", "lowering")])
 
 
 def toolchain(gpu: Gpu, settings: Settings) -> str:
@@ -37,13 +43,29 @@ def toolchain(gpu: Gpu, settings: Settings) -> str:
     return "; ".join(pool.version(family.compiler, gpu.arch, settings) for family in families)
 
 
-def _files() -> list[Path]:
-    return [path for pattern in ("*.py", "*.cuh") for path in _ROOT.rglob(pattern)]
+def _digest_of(*folders: str) -> str:
+    readers = {".py": lambda text: _syntax(ast.parse(text)), ".cuh": without_comments}
+    return digest(
+        {
+            path.relative_to(_ROOT).as_posix(): readers[path.suffix](path.read_text("utf-8"))
+            for folder in folders
+            for path in (_ROOT / folder).rglob("*")
+            if path.suffix in readers
+        }
+    )
 
 
-def _shapes_kernels(path: Path) -> bool:
-    return path.relative_to(_ROOT).parts[0] in ("kernels", "build")
+def _syntax(node: Any) -> object:
+    """Like ``ast.dump``, less docstrings and the empty parts that differ between Pythons."""
+    if isinstance(node, list):
+        return [_syntax(x) for x in node if not _is_docstring(x)]
+    if isinstance(node, ast.JoinedStr):
+        return [_syntax(x) for x in node.values if getattr(x, "value", None) != ""]
+    if isinstance(node, ast.AST):
+        parts = {name: _syntax(x) for name, x in vars(node).items() if name in node._fields and x}
+        return [type(node).__name__, repr(node.value) if isinstance(node, ast.Constant) else parts]
+    return repr(node)
 
 
-def _digest_of(paths: Iterable[Path]) -> str:
-    return digest({path.relative_to(_ROOT).as_posix(): path.read_text("utf-8") for path in paths})
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

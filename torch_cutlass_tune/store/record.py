@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from ..core.calls import OPS, Call
+from ..core.calls import Call, in_launch_order, is_tuned
 from ..core.layouts import Layout
 from ..core.problem import Problem
 from ..system import locks
@@ -79,7 +79,7 @@ class Item:
     """Those for which the program forbids a split of K. Format 1 has none."""
 
     def __post_init__(self) -> None:
-        if self.problem.dtype not in OPS.get(self.problem.op, ()):
+        if not is_tuned(self.problem):
             raise ValueError(f"{self.problem.op!r} in {self.problem.dtype!r} is not tuned")
         if not re.fullmatch(r"[\w, ]*", self.backends, re.ASCII):
             raise ValueError(f"{self.backends!r} is not a list of backends")
@@ -88,11 +88,11 @@ class Item:
         if self.call and not self._is_its_problem(self.call):
             raise ValueError(f"the call is not {self.problem}")
         if self.call:  # a tool may have sorted the file's keys
-            roles = self.call.order(self.operands, self.problem.dtype)
+            roles = in_launch_order(self.operands)
             object.__setattr__(self, "operands", {role: self.operands[role] for role in roles})
 
     def _is_its_problem(self, call: Call) -> bool:
-        roles = call.order(self.operands, self.problem.dtype)
+        roles = in_launch_order(self.operands)
         return (
             {*roles} == {*self.operands}
             and all(len(self.operands[role].shape) in (2, 3) for role in "ab" if role in roles)

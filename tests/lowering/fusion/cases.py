@@ -275,7 +275,7 @@ class Compiles:
         compiled = torch.compile(model, mode=MODE)
         with torch.no_grad():
             actual, eager = compiled(x), model(x)
-            self.assert_fused_kernels_run(lambda: compiled(x), count=2 if name == "bert" else 1)
+            self.assert_fused_kernels_run(lambda: compiled(x))
             assert_as_exact_as_eager(actual, eager, model.double()(x.double()))
         epilogue = fused()[0].problem.epilogue
         assert (epilogue.products, len(epilogue.stores)) == (1 + (name in models.GATED), 1)

@@ -67,11 +67,13 @@ class Graph:
     def random(cls, seed, *, differentiable=False):
         draw = random.Random(seed)
         names = [*GEMMS, *OTHERS, *(() if differentiable else MUTATIONS)]
-        steps = [("mm", 0, 1), ("gate", 2, 1)]  # so that there is something to fuse
+        steps = [("mm", 0, 1), ("gate", 2, 1)]
         for count in range(4, draw.randint(8, 12)):
             steps.append((draw.choice(names), count - draw.randint(1, 2), draw.randrange(count)))
         last = len(steps) + 1
-        return cls(tuple(steps), tuple(sorted({3, last - 1, last, draw.randint(2, last)})))
+        steps += [("linear", last, 0), ("silu", last + 1, 0)]  # so that there is something to fuse
+        outputs = {3, last - 1, last, last + 2, draw.randint(2, last)}
+        return cls(tuple(steps), tuple(sorted(outputs)))
 
     def inputs(self, device):
         values = torch.randn(4, SIZE, SIZE, generator=torch.Generator().manual_seed(0))

@@ -13,7 +13,7 @@ from torch_cutlass_tune import store
 from torch_cutlass_tune.lowering.fusion.alternatives import Alternative
 from torch_cutlass_tune.profiler.screen import WorkerScreen
 
-from ..stand_in import FusedLauncher
+from ..stand_in import Launcher
 from .cases import MODE, Compiles, fused
 from .chains import assert_agrees
 
@@ -207,7 +207,7 @@ def test_the_collective_family_alone_says_why_it_does_not_fuse(run):
 
 def test_operands_that_arrive_misaligned_run_on_aten(run, monkeypatch, caplog):
     run()
-    monkeypatch.setattr(FusedLauncher, "bind", lambda *_: None)
+    monkeypatch.setattr(Launcher, "bind", lambda *_: None)
     torch._inductor.codecache.PyCodeCache.cache_clear()
     assert run() == []
     assert "+ add, relu runs on ATen" in caplog.text

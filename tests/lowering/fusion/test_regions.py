@@ -1,5 +1,7 @@
 """What is found in a graph, checked by evaluating it. Nothing is lowered here."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -255,7 +257,10 @@ def test_a_residual_is_read_and_not_summed_anew_and_every_layer_has_one_problem(
 
 
 def test_a_chain_with_too_many_side_inputs_is_fused_in_part():
-    traced = checked(lambda x, w, *sides: sum(sides, F.linear(x, w)), X, W, *new(9, 48).float())
+    def function(x, w, *sides):
+        return functools.reduce(torch.maximum, sides, F.linear(x, w))
+
+    traced = checked(function, X, W, *new(9, 48))
     assert len(traced.epilogue.sides) == MAX_SIDES
 
 

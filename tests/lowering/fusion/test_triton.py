@@ -29,7 +29,7 @@ def test_what_was_timed_is_what_is_lowered(
     code = lower(lambda a, b: (a @ b).relu(), cutlass=8, aten=10, triton=9, fused=1, wholes=wholes)
 
     def form(code):
-        calls = {**CALLS, "fused": ".FusedGemm("}
+        calls = {**CALLS, "fused": '"epilogue":{'}
         return [name for name, call in calls.items() if call in code], "def triton_poi_" in code
 
     timed = [form(call.args[0]) for call in cache.write.call_args_list]

@@ -76,7 +76,7 @@ def bias_kind(problem: Problem) -> str:
         return "any"
     if problem.bias is None or not problem.reads_bias:
         return "none"
-    batch, row, col = operands.bias_strides(problem)
+    batch, row, col = problem.bias_strides
     if (row, col) in ((0, 1), (1, 0)):
         return "row" if col else "column"
     steps = operands.is_stride(row) and (batch == 0 or operands.is_stride(batch))
@@ -100,7 +100,7 @@ def _has_faulty_tensor_map(problem: Problem) -> bool:
     batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
     tensors = [((batch, m, k), problem.a.strides), ((batch, k, n), problem.b.strides)]
     if bias_kind(problem) == "matrix":  # a vector is read without TMA, and the output is dense
-        tensors.append(((batch, m, n), operands.bias_strides(problem)))
+        tensors.append(((batch, m, n), problem.bias_strides))
     limit = _SMALL_TENSOR_BYTES // ELEMENT_BYTES[problem.dtype]
     return any(_span(*tensor) < limit and not _is_dense(*tensor) for tensor in tensors)
 

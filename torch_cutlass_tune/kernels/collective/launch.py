@@ -1,24 +1,20 @@
-"""Turns a candidate and a problem into calls of the kernel's library."""
+"""Launches through a kernel's library, since only CUTLASS's host code can make its argument."""
 
 from __future__ import annotations
-
-import functools
-
-import torch
 
 from ...build.source import Binary
 from ...core.decision import Candidate
 from ...core.problem import ELEMENT_BYTES, Problem
 from .. import driver, operands
+from ..binder import with_workspace
 from ..family import Launch, LaunchError
+from ..plan import Geometry
 from . import library
 from .builder import BuilderKernel
 from .library import LibraryCall
 from .tensor_op import TensorOpKernel
 
 Strides = tuple[int, int, int]
-
-_WORKSPACES_KEPT = 8  # torch's allocator hands the same few blocks out again
 
 
 class CollectiveLauncher:
@@ -39,7 +35,8 @@ class CollectiveLauncher:
         self._planned: tuple[library.LibraryPlan, driver.LoadedKernel] | None = None
 
     def bind(self, *addresses: int) -> Launch | None:
-        a, b, bias, out = addresses
+        a, b, *sides, out = addresses
+        bias = sides[0] if sides else 0
         if any(x % size for x, size in zip((a, b, bias, out), self._alignments, strict=True)):
             return None
         call = LibraryCall.from_buffer_copy(self._call)
@@ -50,37 +47,27 @@ class CollectiveLauncher:
             plan, kernel = self._planned = self._planned or self._plan(call)
             if plan.workspace_bytes == 0:
                 return kernel.bind(self._library.params(call, plan))
-        return self._with_workspace(call, plan, kernel)
+
+        def launch_at(workspace: int) -> Launch:
+            own = LibraryCall.from_buffer_copy(call)
+            own.workspace = workspace
+            with driver.on_device(self._device):
+                start = kernel.bind(self._library.params(own, plan))
+
+            def launch(stream: int) -> None:
+                with driver.on_device(self._device):
+                    self._library.clear_workspace(own, stream)
+                    start(stream)
+
+            return launch
+
+        return with_workspace(plan.workspace_bytes, self._device, launch_at)
 
     def _plan(self, call: LibraryCall) -> tuple[library.LibraryPlan, driver.LoadedKernel]:
         plan = self._library.plan(call)
-        geometry = driver.Geometry(
-            tuple(plan.grid), tuple(plan.cluster), plan.threads, plan.shared_bytes
-        )
+        geometry = Geometry(tuple(plan.grid), tuple(plan.cluster), plan.threads, plan.shared_bytes)
         function, dependent = self._library.function(), self._kernel.dependent_launch
         return plan, driver.LoadedKernel(function, self._device, geometry, dependent=dependent)
-
-    def _with_workspace(
-        self, bound: LibraryCall, plan: library.LibraryPlan, kernel: driver.LoadedKernel
-    ) -> Launch:
-        """Each launch has its own workspace, and clears it in the stream or graph that it joins."""
-        exports, index = self._library, self._device
-        device = torch.device("cuda", index)
-
-        @functools.lru_cache(_WORKSPACES_KEPT)
-        def at(workspace: int) -> tuple[LibraryCall, Launch]:
-            call = LibraryCall.from_buffer_copy(bound)
-            call.workspace = workspace
-            return call, kernel.bind(exports.params(call, plan))
-
-        def launch(stream: int) -> None:
-            workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device=device)
-            with driver.on_device(index):
-                call, start = at(workspace.data_ptr())
-                exports.clear_workspace(call, stream)
-                start(stream)
-
-        return launch
 
 
 def call_for(
@@ -92,7 +79,7 @@ def call_for(
         # CUTLASS would only print that it has no tensor map, and the kernel would then crash.
         raise LaunchError(f"{kernel.name} does not read the layout of {problem}")
     a, b = _strides(view_a), _transposed(_strides(view_b))
-    bias, out = operands.bias_strides(problem), (problem.m * problem.n, problem.n, 1)
+    bias, out = problem.bias_strides, (problem.m * problem.n, problem.n, 1)
     if kernel.swapped:
         a, b, bias, out = map(_transposed, (b, a, bias, out))
     computed = kernel.as_computed(problem)

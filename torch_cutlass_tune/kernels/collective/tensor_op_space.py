@@ -62,7 +62,7 @@ def _epilogue(problem: Problem) -> tuple[str, int]:
     """The kind of bias, and the width of the accesses to it and to the output."""
     if problem.bias is None or not problem.reads_bias:
         return "none", math.gcd(8, problem.n)
-    batch, row, col = operands.bias_strides(problem)
+    batch, row, col = problem.bias_strides
     if col != 1:
         return "any", 1
     return "matrix", math.gcd(8, problem.n, batch, row) if problem.bias.aligned else 1

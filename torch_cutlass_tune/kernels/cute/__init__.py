@@ -9,12 +9,14 @@ from ...core.decision import Candidate
 from ...core.problem import Gpu, Problem
 from .. import cost, elements, operands
 from ..family import Launcher
+from ..plan import LaunchPlan
 from ..tiling import Tiling
-from .persistent import fused_space, space
+from .persistent import fused_space, launch, space
 from .persistent.fused_kernel import FusedKernel
 from .persistent.kernel import PersistentKernel
 from .source import ARCH
 from .swapped import cost as swapped_cost
+from .swapped import launch as swapped_launch
 from .swapped import space as swapped_space
 from .swapped.kernel import SwappedKernel
 
@@ -83,20 +85,18 @@ class CuteFamily:
     def load(
         self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
     ) -> Launcher:
-        from .persistent.fused_launch import (
-            FusedLauncher,  # these need cuda-bindings, which ranking does not
-        )
-        from .persistent.launch import CuteLauncher
-        from .swapped.launch import SwappedLauncher
+        from ..binder import Binder  # these need cuda-bindings, which ranking does not
+        from ..driver import sm_count
 
-        arguments = (candidate, problem, binary, device, sms)
-        match _parse(candidate.kernel, problem):
-            case SwappedKernel() as swapped:
-                return SwappedLauncher(swapped, *arguments)
-            case FusedKernel() as fused:
-                return FusedLauncher(fused, *arguments)
-            case plain:
-                return CuteLauncher(plain, *arguments)
+        plan = self.plan(candidate, problem, sm_count(device, sms), sm_count(device))
+        return Binder(plan, binary, device)
+
+    def plan(self, candidate: Candidate, problem: Problem, sms: int, all_sms: int) -> LaunchPlan:
+        """For ``sms`` of a card's ``all_sms``."""
+        kernel = _parse(candidate.kernel, problem)
+        if isinstance(kernel, SwappedKernel):
+            return swapped_launch.plan(kernel, candidate, problem, sms, all_sms)
+        return launch.plan(kernel, candidate, problem, sms)
 
 
 def _parse(name: str, problem: Problem | None) -> PersistentKernel | FusedKernel | SwappedKernel:

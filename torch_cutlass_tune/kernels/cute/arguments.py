@@ -1,64 +1,81 @@
-"""The parts of a launch's arguments that several cute kernels have.
-
-A place is that of a tensor among the addresses of ``Launcher.bind``, and offsets are in bytes.
-"""
+"""The parts of a launch's argument that several cute kernels have."""
 
 from __future__ import annotations
 
-import ctypes
-import struct
 from typing import NamedTuple
 
-from ...core.epilogue import DTYPE_BYTES, STORE_BYTES, Input
-from ...core.problem import ELEMENT_BYTES, Problem
-from .. import driver, operands
+from ...core.epilogue import DTYPE_BYTES, STORE_BYTES
+from ...core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, Problem
+from .. import operands
 from ..elements import ELEMENTS
+from ..plan import Pointer, TensorMap
+from ..structs import FLOAT, INT, INT64, POINTER, Struct
 from ..tiling import Tiling
-from .persistent.fused_space import second_product
 
-SIDE = struct.Struct("<Q4q")
-"""struct SideParams in side_params.cuh."""
+SIZES = {"alpha": FLOAT, "beta": FLOAT, "batch": INT, "m": INT, "n": INT, "k": INT}
+"""Members that are named as the problem's fields."""
+
+SIDE = Struct(
+    "SideParams", data=POINTER, outer_stride=INT64, row_stride=INT64, col_stride=INT64, period=INT64
+)
+"""An ``Input`` of an epilogue."""
 
 
 class Store(NamedTuple):
     """One M x N matrix that is written."""
 
-    place: int
-    offset: int
+    start: Pointer
     pitch: int
     dtype: str
 
 
+def sizes(problem: Problem) -> dict[str, object]:
+    return {name: getattr(problem, name) for name in SIZES}
+
+
 def operand_map(
-    kernel: Tiling, view: operands.OperandView, extent: int, sharers: int = 1
-) -> driver.TensorMapShape:
+    kernel: Tiling, start: Pointer, view: operands.OperandView, extent: int, sharers: int = 1
+) -> TensorMap:
     """The box is one block's slice of one panel of OperandTile in operand.cuh."""
     size = ELEMENTS[kernel.element].size
     span = 128 // size if view.k_major or extent % 64 == 0 else 32
     box = (span, (extent if view.k_major else kernel.tile_k) // sharers, 1)
-    return driver.TensorMapShape(view.sizes, view.strides, box, size, tf32=size == 4)
+    return TensorMap(start, view.sizes, view.strides, box, size, tf32=size == 4)
 
 
-def weights(problem: Problem) -> list[tuple[operands.OperandView, int, int]]:
-    """The view, place and offset of each."""
-    found = [(operands.views(problem)[1], 1, 0)]
-    if problem.epilogue and (second := problem.epilogue.second_b):
-        view = operands.views(second_product(problem))[1]
-        found.append((view, 2, second.offset * ELEMENT_BYTES[second.dtype]))
-    return found
+def is_batched(operand: TensorMap) -> bool:
+    """Not if every batch reads the same matrix."""
+    return operand.sizes[2] > 1
 
 
-def stores(problem: Problem) -> list[Store]:
-    if (epilogue := problem.epilogue) is None:
-        return [Store(3, 0, problem.n, problem.dtype)]
-    first = 1 + epilogue.products + len(epilogue.sides)
+def weight_maps(kernel: Tiling, problem: Problem, sharers: int = 1) -> list[TensorMap]:
+    extent = kernel.tile_n // problem.products
+    maps = [operand_map(kernel, Pointer(1), operands.views(problem)[1], extent, sharers)]
+    if second := problem.full_epilogue.second_b:
+        start = Pointer(2, second.offset * ELEMENT_BYTES[second.dtype])
+        view = operands.views(operands.second_product(problem))[1]
+        maps.append(operand_map(kernel, start, view, extent, sharers))
+    return maps
+
+
+def side_start(problem: Problem, index: int, alignment: int = ALIGNMENT_BYTES) -> Pointer:
+    side = problem.full_epilogue.sides[index]
+    return Pointer(1 + problem.products + index, side.offset * DTYPE_BYTES[side.dtype], alignment)
+
+
+def sides(problem: Problem) -> list[dict[str, object]]:
+    """The values of ``SIDE``."""
     return [
-        Store(place, i * problem.n * STORE_BYTES[out.dtype], problem.n * len(out.steps), out.dtype)
-        for place, out in enumerate(epilogue.outputs, first)
-        for i in range(len(out.steps))
+        {"data": side_start(problem, index, DTYPE_BYTES[side.dtype]), "period": side.period}
+        | dict(zip(("outer_stride", "row_stride", "col_stride"), side.strides, strict=True))
+        for index, side in enumerate(problem.full_epilogue.sides)
     ]
 
 
-def pack_side(params: ctypes.Array[ctypes.c_char], at: int, side: Input, address: int) -> None:
-    data = address + side.offset * DTYPE_BYTES[side.dtype]
-    SIDE.pack_into(params, at, data, *side.strides, side.period)
+def stores(problem: Problem) -> list[Store]:
+    n = problem.n
+    return [
+        Store(Pointer(place, part * n * STORE_BYTES[out.dtype]), n * len(out.steps), out.dtype)
+        for place, out in enumerate(problem.full_epilogue.outputs, len(problem.inputs()))
+        for part in range(len(out.steps))
+    ]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...build.source import Source
 from ..elements import ELEMENTS
+from ..structs import Struct
 from ..tiling import Tiling
 
 ARCH = "sm_90a"
@@ -13,16 +14,27 @@ SHARED_LIMIT = 227 * 1024
 BARRIER_BYTES = 1024
 
 _TEXT = """\
-{prelude}{includes}
+{prelude}#include "common/base.cuh"
+
+namespace cutlass_tune {{
+{params}
+}}
+
+{includes}
 
 using namespace cutlass_tune;
 {declarations}
 
 extern "C" __global__ __launch_bounds__({bounds}) void {name}(
-    const __grid_constant__ C::Arguments params) {{
+    const __grid_constant__ Params params) {{
   {function}(params);
 }}
 """
+
+
+def main_loop(kernel: Tiling) -> str:
+    """Its class in main_loop.cuh."""
+    return "PromotingLoop<C>" if ELEMENTS[kernel.element].promotes else "PipelinedLoop<C>"
 
 
 def leading_arguments(kernel: Tiling, *, swapped: bool = False) -> list[object]:
@@ -35,17 +47,24 @@ def leading_arguments(kernel: Tiling, *, swapped: bool = False) -> list[object]:
         atom = f"F32{inputs}_SS<{', '.join(majors[::order])}>"
     else:
         atom = f"S32{inputs}_SS_TN" if elements.a == "int8" else f"F32{inputs}_SS_TN<>"
-    math = f"Multiplies<gmma::MMA_{shape}_{atom}, {elements.size}, {int(elements.promotes)}>"
+    math = f"Multiplies<gmma::MMA_{shape}_{atom}, {elements.size}>"
     return [math, *majors, kernel.tile_m, kernel.tile_n, kernel.tile_k]
 
 
 def source(
-    kernel: Tiling, name: str, headers: list[str], declarations: str, function: str, bounds: str
+    kernel: Tiling,
+    name: str,
+    params: Struct,
+    headers: list[str],
+    declarations: str,
+    function: str,
+    bounds: str,
 ) -> Source:
     """``declarations`` give the type ``C``, and all else that ``function`` names."""
     extended = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
     text = _TEXT.format(
         prelude=extended if kernel.needs_extended_atoms else "",
+        params=params.declaration(),
         includes="\n".join(f'#include "{header}"' for header in headers),
         declarations=declarations,
         bounds=bounds,

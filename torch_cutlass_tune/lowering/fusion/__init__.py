@@ -17,13 +17,14 @@ from ...search import generator
 from ...system import devices
 from ...system.journal import warn_once
 from ..caches import compile_settings
+from ..contest import Contest
 from ..gemm import describe
 from ..graph_state import GraphState
 from ..pins import MARK, Pin
-from .contest import Brief, Contest
 from .flow import Flow, value_of
 from .products import GemmNode
 from .regions import find_regions
+from .request import FusionRequest, outcome_of
 from .rewrite import erase_replaced, rewrite
 
 
@@ -33,7 +34,7 @@ def fuse_epilogues(lowering: Any) -> None:
     if not describe.is_autotuning() or getattr(config, "fallback_by_default", False):
         return
     used = {value_of(gemm.node).device for gemm in map(GemmNode.of, graph.nodes) if gemm}
-    gpus = {device: gpu for device in used if isinstance(gpu := devices.gpu_of(device), Gpu)}
+    gpus = {device: card for device in used if isinstance(card := devices.gpu_of(device), Gpu)}
     if not gpus or describe.compile_refusal() or GraphState.current().is_lent:
         return
     settings = compile_settings()
@@ -50,11 +51,11 @@ def fuse_epilogues(lowering: Any) -> None:
         warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
         return
     contests = [
-        (region, Contest(Brief.of(region, flow), gpus[device], settings))
+        (region, gpu, Contest(FusionRequest.of(region, flow).request(gpu, settings)))
         for region in regions
-        if (device := value_of(region.inputs[0]).device) in gpus
+        if (gpu := gpus.get(value_of(region.inputs[0]).device))
     ]
-    outcomes = [(region, contest.gpu, contest.outcome()) for region, contest in contests]
+    outcomes = [(region, gpu, outcome_of(contest)) for region, gpu, contest in contests]
     # From the back, since a region's inputs may be nodes that an earlier one replaces.
     for region, gpu, decision in reversed(outcomes):
         if decision.candidate is not None:

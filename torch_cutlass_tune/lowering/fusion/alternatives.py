@@ -17,7 +17,7 @@ from ...kernels.family import LaunchError
 from ...profiler.operands import OperandSet, View
 from ...profiler.workload import RivalRunner
 from ...system.deadline import spending
-from ..gemm import describe
+from ..backends import is_max_autotune
 from ..graph_state import GraphState
 from ..nodes import CutlassGemm
 from .aten_ops import dtype_of
@@ -67,7 +67,7 @@ class Alternative:
         )
         state = GraphState.current().lend_to(graph)
         try:
-            settings = {**_SETTINGS, "max_autotune_gemm": describe.is_max_autotune()}
+            settings = {**_SETTINGS, "max_autotune_gemm": is_max_autotune()}
             with V.set_graph_handler(graph), config.patch(settings):
                 graph.run(*examples)
                 for decision in state.decisions():

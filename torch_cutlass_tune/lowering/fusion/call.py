@@ -9,7 +9,7 @@ from torch._inductor import config, ir
 from torch._inductor.codegen.wrapper import can_match_buffer_size
 from torch._inductor.virtualized import V
 
-from ...runtime import static
+from ...runtime.table import Table
 from ..nodes import CutlassGemm
 from ..ownership import is_owned
 from .flow import placement
@@ -27,11 +27,11 @@ class FusedCall(CutlassGemm):
         self,
         layout: Any,
         inputs: list[Any],
-        spec: str,
+        table: Table,
         whole_sides: Sequence[int],
         also_writes: Sequence[Any],
     ) -> None:
-        super().__init__(layout, [*inputs, *also_writes], static.FusedGemm, spec)
+        super().__init__(layout, [*inputs, *also_writes], table)
         nothing = ir.NoneLayout(device=layout.device)
         self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in also_writes]
         self._whole_sides = whole_sides

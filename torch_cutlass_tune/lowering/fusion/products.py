@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Node, map_arg
 
-from ...core.calls import SCALES, Call
+from ...core.calls import OPS, SCALES, Call
 from ...core.layouts import Layout
 from ...kernels import operands
 from ...system.files import digest
@@ -26,17 +26,8 @@ from .flow import (
     viewed_by,
 )
 
-GEMMS: tuple[Any, ...] = (
-    aten.mm.default,
-    aten.addmm.default,
-    aten.bmm.default,
-    aten.baddbmm.default,
-)
-GEMMS += (aten.mm.dtype, aten.bmm.dtype, aten._int_mm.default, aten._scaled_mm.default)
-_ORDERS = {
-    **dict.fromkeys(("addmm", "baddbmm"), ("bias", "a", "b")),
-    "scaled_mm": ("a", "b", *SCALES, "bias"),
-}
+GEMMS: dict[Any, str] = {getattr(aten, op.name).default: name for name, op in OPS.items()}
+GEMMS |= {aten.mm.dtype: "mm", aten.bmm.dtype: "bmm"}
 _RECIPE_DEPTH = 5
 
 
@@ -59,8 +50,8 @@ class GemmNode:
         schema = target._schema
         given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
         given |= node.kwargs
-        op = op_of(node).__name__.removeprefix("_")
-        names = (*_ORDERS.get(op, ("a", "b")), "scale_result")
+        op = GEMMS[target]
+        names = (*OPS[op].arguments, "scale_result")
         values = (given.get(x.name) for x in schema.arguments if "Tensor" in str(x.type))
         nodes: dict[str, Any] = {k: v for k, v in zip(names, values, strict=False) if v is not None}
         if not all(is_static(x) and value_of(x).numel() for x in (node, *nodes.values())):

@@ -14,7 +14,7 @@ from ...core.decision import Decision
 from ...core.layouts import Layout
 from ...core.problem import Gpu
 from ...core.settings import Search
-from ...runtime import static
+from ...runtime.table import Table
 from ...store.recall import is_offered
 from ..gemm import describe
 from ..graph_state import GraphState
@@ -52,8 +52,7 @@ def erase_replaced(graph: Graph, regions: Sequence[Region]) -> None:
 def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> Callable[..., Any]:
     tuned, candidate = decision.problem, decision.candidate
     assert candidate is not None
-    assert tuned.epilogue is not None
-    followed_by = tuned.epilogue.followed_by
+    followed_by = tuned.full_epilogue.followed_by
     traced = list(map(layout_of, region.inputs))
     written = list(map(value_of, region.written))
     sides = enumerate(region.sides, len(region.inputs) - len(region.sides))
@@ -79,8 +78,8 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
             lowering.empty_strided(x.shape, None, dtype=x.dtype, device=x.device) for x in others
         ]
         layout = ir.FixedLayout(last.device, last.dtype, list(last.shape))
-        spec = static.spec_of(problem, candidate, decision.built_by)
-        kernel = FusedCall(layout, inputs, spec, whole_sides, results)
+        table = Table.static(problem, candidate, decision.built_by)
+        kernel = FusedCall(layout, inputs, table, whole_sides, results)
         return [*results, ir.TensorBox.create(kernel)]
 
     cutlass_tune_fused._inductor_lowering_function = True  # type: ignore[attr-defined]

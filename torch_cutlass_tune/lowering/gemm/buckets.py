@@ -10,7 +10,7 @@ from typing import Any
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from ...runtime.dispatch import AXES
+from ...runtime.table import AXES
 from .describe import UNKNOWN_SIZE, LoweredGemm, Values, simplified, value_of
 
 # What sympy raises for a size such as s // (s // 32), at a value that the model never has.
@@ -93,11 +93,10 @@ def _elements(gemm: LoweredGemm, values: Values) -> int:
         views = gemm.views(values)
     except _UNDEFINED:
         return 0
-    a, b = views["a"].shape, views["b"].shape
+    a, b = views[0].shape, views[1].shape
     is_sound = all(
-        min(view.shape, default=1) > 0 and min((*view.strides, view.offset)) >= 0
-        for view in views.values()
+        min(view.shape, default=1) > 0 and min((*view.strides, view.offset)) >= 0 for view in views
     )
     if not is_sound or (a[:-2], a[-1]) != (b[:-2], b[-2]):
         return 0
-    return sum(view.end for view in views.values()) + math.prod(a[:-1]) * b[-1]
+    return sum(view.end for view in views) + math.prod(a[:-1]) * b[-1]

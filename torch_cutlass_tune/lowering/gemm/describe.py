@@ -13,11 +13,12 @@ from torch._inductor.autotune_process import use_pipelined_autotuning
 from torch._inductor.virtualized import V
 
 from ...config.snapshot import tunes_always
-from ...core.calls import SCALES, Call
+from ...core.calls import OPS, Call, in_launch_order
 from ...core.layouts import Layout, name_of
 from ...core.problem import ALIGNMENT_BYTES, Problem
 from ...profiler.operands import View
 from ...system import switches
+from ..backends import is_max_autotune
 
 Values = Mapping[sympy.Symbol, int]
 """For some symbols. Any other has its example value."""
@@ -29,25 +30,24 @@ UNKNOWN_SIZE = 1024  # stands for a size that depends on data, and so has no exa
 class LoweredGemm:
     call: Call
     nodes: dict[str, Any]
-    """By role, in the order in which the runtime takes them."""
+    """By role, in launch order."""
 
     @classmethod
     def of(cls, kernel_inputs: Any, op: str, overrides: Mapping[str, Any] | None) -> LoweredGemm:
         """``overrides`` holds the arguments that only the stock choices are handed."""
         a, b = kernel_inputs.mat1mat2()
         nodes, alpha, beta = {"a": a, "b": b}, 1.0, 1.0
+        if op in OPS:
+            nodes = dict(zip(OPS[op].arguments, kernel_inputs.nodes(), strict=False))
         if op in ("addmm", "baddbmm"):
-            nodes["bias"] = kernel_inputs.nodes()[0]
             alpha, beta = (_number(kernel_inputs.get_scalar(name)) for name in ("alpha", "beta"))
-        elif op == "scaled_mm":
-            nodes |= zip((*SCALES, "bias"), kernel_inputs.nodes()[2:], strict=False)
         fast_accum = any(
             given.get("use_fast_accum") or given.get("USE_FAST_ACCUM")
             for given in (overrides or {}).values()
         )
         out_dtype = name_of(kernel_inputs.out_dtype())
         call = Call(op, out_dtype, alpha, beta, fast_accum, switches.allows_tf32())
-        return cls(call, {role: nodes[role] for role in call.order(nodes, name_of(a.get_dtype()))})
+        return cls(call, {role: nodes[role] for role in in_launch_order(nodes)})
 
     @property
     def is_static(self) -> bool:
@@ -56,8 +56,8 @@ class LoweredGemm:
     def problem(self, values: Values | None = None) -> Problem:
         return self.call.problem(self.layouts(values))
 
-    def views(self, values: Values | None = None) -> dict[str, View]:
-        return {role: view_of(node, values) for role, node in self.nodes.items()}
+    def views(self, values: Values | None = None) -> list[View]:
+        return [view_of(node, values) for node in self.nodes.values()]
 
     def refusal(self) -> str | None:
         """Why this GEMM, or this kind of compile, is left to stock Inductor whatever its layout."""
@@ -93,10 +93,6 @@ def view_of(node: Any, values: Values | None = None) -> View:
 def is_static(node: Any) -> bool:
     numbers = (*node.get_size(), *node.get_stride(), node.get_layout().offset)
     return all(simplified(number).is_number for number in numbers)
-
-
-def is_max_autotune() -> bool:
-    return bool(config.max_autotune or config.max_autotune_gemm)
 
 
 def is_autotuning() -> bool:

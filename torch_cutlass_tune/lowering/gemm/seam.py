@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch._inductor import config, ir
-from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
+from torch._inductor.select_algorithm import get_algorithm_selector_cache
 from torch._inductor.virtualized import V
 
 from ...core.decision import Decision
@@ -20,10 +20,10 @@ from ...core.problem import Gpu
 from ...kernels import operands
 from ...profiler.workload import Workload
 from ...runtime import library
-from ...search.plan import SearchPlan
 from ...system import devices
 from .. import backends, recording
 from ..caches import compile_settings
+from ..contest import Contest, Request, competitors
 from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from . import describe, dynamic, rivals
@@ -86,15 +86,16 @@ def _resolve(choices: list[Any]) -> list[Any]:
     gemm, gpu, settings = entry.gemm, entry.gpu, entry.settings
     stock = [choice for choice in choices if not isinstance(choice, Placeholder)]
     stock = rivals.permitted(stock, gemm.problem(), settings.search)
-    listed = backends.listed(stock)
-    contenders = listed if settings.stock_fallback else []
-    aten = [choice for choice in contenders if isinstance(choice, ExternKernelCaller)]
+    allowed = competitors(settings, gemm.problem() if gemm.is_static else None)
+    contenders = [choice for choice in stock if backends.backend_of(choice) in allowed]
+    aten = [choice for choice in contenders if backends.backend_of(choice) == "aten"]
 
+    listed = backends.listed(stock)
     untuned = listed or stock
     if settings.record_file and library.can_run(gemm.problem()):  # a recording run times nothing
-        untuned = [c for c in stock if isinstance(c, ExternKernelCaller)][:1] or untuned
+        untuned = [c for c in stock if backends.backend_of(c) == "aten"][:1] or untuned
 
-    reason = entry.refusal or rivals.refusal(contenders)
+    reason = entry.refusal or rivals.refusal(listed if settings.stock_fallback else [])
     if not reason and contenders and not aten and not gemm.is_static:
         reason = "with dynamic shapes our one rival is ATen, which is not among the backends"
     if reason or isinstance(gpu, str):
@@ -109,20 +110,13 @@ def _contest(
     entry: Placeholder, gpu: Gpu, contenders: list[Any], stock: list[Any]
 ) -> list[Any] | None:
     """The one choice to lower, or ``None`` if nothing was tuned."""
-    state, problem = GraphState.current(), entry.gemm.problem()
-    plan = state.plan(problem, gpu, entry.settings)
-    assert isinstance(plan, SearchPlan)
-    state.record(lambda: recording.item_of_gemm(entry.gemm))
-    if not library.can_run(problem):
-        contenders = [choice for choice in contenders if not isinstance(choice, ExternKernelCaller)]
-    named = rivals.by_name(contenders)
+    gemm, settings, named = entry.gemm, entry.settings, rivals.by_name(contenders)
     runners = {rival: rivals.runner(choice) for rival, choice in named.items()}
-    workload = Workload(problem, gpu, entry.layout.device, entry.gemm.views(), runners)
-    tuning, wait_for_rivals = state.tuning(workload, plan, entry.settings, contenders)
-    site = Site(entry, workload, named, tuning, wait_for_rivals)
-    state.add(site)
-    is_declined = tuning.decision is not None and tuning.decision.winner is None
-    is_open = not is_declined and entry.pin.backend is None and not entry.settings.deterministic
+    workload = Workload(gemm.problem(), gpu, entry.layout.device, gemm.views(), runners)
+    contest = Contest(Request(workload, settings, lambda: recording.item_of_gemm(gemm), contenders))
+    site = Site(entry, workload, named, contest)
+    GraphState.current().add(site)
+    is_open = not (contest.is_declined or entry.pin.backend or settings.deterministic)
     if can_defer(contenders) and is_open:
         return [DeferredChoice(site, stock)]
     winner = site.winner()

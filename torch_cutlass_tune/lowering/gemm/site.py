@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from ...core.decision import Decision
 from ...kernels.cost import RATES
 from ...profiler.workload import Workload
-from ...runtime import static
+from ...runtime.table import Table
 from ...search.runoff import Rival
 from ...store.recall import usable_finalists
 from ...tuning import ranks
-from ...tuning.tuner import Tuning
+from ..contest import Contest
+from ..graph_state import GraphState
 from ..nodes import CutlassChoice
 
 
@@ -22,29 +22,22 @@ class Site:
     """Sites with the same problem share a ``Tuning``, but each has its own nodes and choices."""
 
     def __init__(
-        self,
-        entry: Any,
-        workload: Workload,
-        rivals: dict[Rival, Any],
-        tuning: Tuning,
-        wait_for_rivals: Callable[[], object],
+        self, entry: Any, workload: Workload, rivals: dict[Rival, Any], contest: Contest
     ) -> None:
         self.input_nodes = entry.input_nodes
         self.layout = entry.layout
         self.may_time = entry.settings.search.level > 0
         self.workload = workload
-        self.tuning = tuning
+        self._contest = contest
         self.outcome: Decision | None = None
         """What is lowered here. It stays ``None`` if the GEMM turns out to be unused."""
-        self.was_overruled = False
         self._operands = list(entry.gemm.nodes.values())
         self._rivals = rivals
         self._pin, self._search = entry.pin, entry.settings.search
-        self._wait_for_rivals = wait_for_rivals
 
     @functools.cached_property
     def _decision(self) -> Decision:
-        alone = self.tuning.finish(self._wait_for_rivals)
+        alone = self._contest.decision()
         usable = functools.partial(
             usable_finalists, alone, self.workload.gpu, self._rivals, self._search
         )
@@ -55,12 +48,9 @@ class Site:
     def _choices(self) -> dict[str, Any]:
         choices = {rival.name: choice for rival, choice in self._rivals.items()}
         if (candidate := self._decision.candidate) is not None:
-            problem = self.workload.problem
-            runner = static.runner_of(problem)
-            spec = static.spec_of(problem, candidate, self._decision.built_by)
-            choices[str(candidate)] = CutlassChoice(
-                candidate.kernel, runner, spec, self._operands, self.layout
-            )
+            table = Table.static(self.workload.problem, candidate, self._decision.built_by)
+            choice = CutlassChoice(candidate.kernel, table, self._operands, self.layout)
+            choices[str(candidate)] = choice
         return choices
 
     def winner(self) -> Any | None:
@@ -98,7 +88,7 @@ class Site:
         """Inductor has fused neighbouring work into ``choice``, a Triton template."""
         decision = self._decision
         if choice is not self.winner():
-            self.was_overruled = True
+            GraphState.current().is_for_ranks = False
             self.outcome = replace(
                 decision,
                 winner="triton",

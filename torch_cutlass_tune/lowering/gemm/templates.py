@@ -7,6 +7,7 @@ each template again, one after the other.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import wait
 from typing import Any
 
@@ -21,7 +22,7 @@ class TemplateQueue:
     def __init__(self) -> None:
         self._waiting: dict[str, Any] = {}
 
-    def add(self, choices: list[Any]) -> None:
+    def add(self, choices: Sequence[Any]) -> None:
         for choice in choices:
             if isinstance(choice, TritonTemplateCaller):
                 self._waiting.setdefault(choice.kernel_hash_key(), choice)

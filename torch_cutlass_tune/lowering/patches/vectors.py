@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import config, decomposition
+from torch._inductor import config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -21,20 +19,11 @@ from ..fusion.flow import base_of
 from ..gemm import describe
 
 
-def hook_decomposition() -> None:
-    for op in (torch.ops.aten.mm.default, torch.ops.aten.mm.dtype):
-        if stock := decomposition.decompositions.get(op):
-            decomposition.decompositions[op] = _unless_ours(stock)
-    decomposition.fast_random_decomps.cache_clear()
-
-
-def _unless_ours(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def mm(a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_ours = is_enabled() and config.coordinate_descent_tuning and _is_covered(a, b)
-        return NotImplemented if is_ours else stock(a, b, *args, **kwargs)
-
-    return mm
+def decompose_unless_ours(
+    stock: Any, self: torch.Tensor, input2: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    is_ours = is_enabled() and config.coordinate_descent_tuning and _is_covered(self, input2)
+    return NotImplemented if is_ours else stock(self, input2, *args, **kwargs)
 
 
 def _is_covered(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -29,8 +29,7 @@ class Program:
 
     @classmethod
     def of(cls, problem: Problem) -> Program:
-        epilogue = problem.epilogue
-        assert epilogue is not None
+        epilogue = problem.full_epilogue
         readers, staged_bytes = [], 0
         for side in epilogue.sides:
             kind = _reader(side, problem)
@@ -65,15 +64,6 @@ class Program:
         """Even in floats, so that every slot is aligned for TMA's swizzle of a float piece."""
         widest = max(self.staged_sizes + self.store_sizes)
         return -(-max(sum(self.staged_sizes), sum(self.store_sizes)) // widest) * widest
-
-    @property
-    def maps(self) -> int:
-        return len(self.stores) + len(self.staged) + self.products - 1
-
-    @property
-    def params_bytes(self) -> int:
-        """Of FusedParams in fused.cuh."""
-        return -(-(640 + 128 * self.maps + 40 * (len(self.readers) + 1) + 4) // 128) * 128
 
 
 @functools.lru_cache(maxsize=256)

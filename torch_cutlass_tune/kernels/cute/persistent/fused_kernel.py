@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from ....build.source import Source
 from ....core.problem import Problem
+from ...structs import INT, TENSOR_MAP, Struct
+from ..arguments import SIDE
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
-from .kernel import PersistentKernel
+from .kernel import MEMBERS, PIECE_ROWS, PersistentKernel
 
-PIECE_ROWS = 16
 MAX_SLOTS = 8  # as in pipeline.cuh
 
 _WARP_BUFFER_BYTES = 2048
@@ -29,8 +30,7 @@ struct Program {{
     {statements}
   }}
 }};
-using Finish = FusedEpilogue<C, Program>;
-static_assert(sizeof(C::Arguments) <= {params_bytes});"""
+using Finish = FusedEpilogue<C, Program>;"""
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,18 @@ class FusedKernel:
         """That a warp stores of each tile."""
         return self.plain.accumulators // self.program.products * 2 // self.piece_cols
 
+    @property
+    def params(self) -> Struct:
+        program = self.program
+        return Struct(
+            "Params",
+            **MEMBERS,
+            maps=(TENSOR_MAP, len(program.stores) + len(program.staged)),
+            **({"second_b": TENSOR_MAP} if program.products == 2 else {}),
+            sides=(SIDE, len(program.readers) + 1),  # an array cannot be empty
+            second_b_batched=INT,
+        )
+
     def source(self) -> Source:
         program, elements = self.program, PIECE_ROWS * self.piece_cols
         offsets = dict(zip(program.staged, _offsets(program.staged_sizes, elements), strict=True))
@@ -90,7 +102,7 @@ class FusedKernel:
         ]
         arguments = (
             *(program.products, self.piece_cols, self.slots),
-            *(elements * program.slot_bytes_per_element, program.maps, len(readers)),
+            elements * program.slot_bytes_per_element,
         )
         declarations = _DECLARATIONS.format(
             plain=self.plain.config,
@@ -98,9 +110,8 @@ class FusedKernel:
             readers=", ".join(readers),
             stores=", ".join(stores),
             statements="\n    ".join(program.statements),
-            params_bytes=program.params_bytes,
         )
-        return self.plain.source_with(self.name, "epilogue/fused.cuh", declarations)
+        return self.plain.source_with(self.name, self.params, "epilogue/fused.cuh", declarations)
 
     def _slots(self, piece_cols: int) -> int:
         slot_bytes = PIECE_ROWS * piece_cols * self.program.slot_bytes_per_element

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ....core.decision import Raster
 from ....core.epilogue import ROUNDINGS, SOURCES, Step
-from ....core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, Gpu, Operand, Problem
+from ....core.problem import Gpu, Problem
 from ... import cost, operands
 from ..epilogue.program import Program
 from . import space
@@ -30,24 +30,13 @@ _INSTRUCTIONS = {
 _INSTRUCTION_NS = 0.003  # per element, with both consumer warpgroups at work
 
 
-def second_product(problem: Problem) -> Problem:
-    """The plain GEMM of a gated pair's second weight."""
-    assert problem.epilogue is not None
-    second = problem.epilogue.second_b
-    assert second is not None
-    start = second.offset * ELEMENT_BYTES[second.dtype]
-    is_aligned = second.aligned and start % ALIGNMENT_BYTES == 0
-    return replace(problem, b=Operand(second.strides, is_aligned), epilogue=None)
-
-
 def refusal(problem: Problem) -> str | None:
     """For a problem whose first product alone could be run."""
-    assert problem.epilogue is not None
     if problem.batch * problem.m >= MAX_ROWS:
         return "it has too many rows for an epilogue"
-    if problem.epilogue.second_b is None:
+    if problem.products == 1:
         return None
-    second = second_product(problem)
+    second = operands.second_product(problem)
     if reason := operands.stride_refusal(second):
         return f"the second weight cannot be read: {reason}"
     if operands.views(second)[1].k_major != operands.views(problem)[1].k_major:

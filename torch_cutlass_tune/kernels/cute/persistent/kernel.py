@@ -8,12 +8,25 @@ from dataclasses import dataclass
 from ....build.source import Source
 from ....core.problem import Problem
 from ...elements import ELEMENTS
+from ...structs import INT, INT64, POINTER, TENSOR_MAP, Struct
 from ...tiling import LABEL, Tiling
 from .. import source
+from ..arguments import SIZES
 from ..epilogue.expressions import TYPES
 from ..source import BARRIER_BYTES, SHARED_LIMIT
 
 THREADS = 384
+PIECE_ROWS = 16  # that a warp stores at a time
+
+MEMBERS = {
+    **dict.fromkeys(("a", "b", "out", "out_tail"), TENSOR_MAP),
+    "bias": POINTER,
+    **dict.fromkeys(("bias_batch_stride", "bias_row_stride", "bias_col_stride"), INT64),
+    **SIZES,
+    **dict.fromkeys(("a_batched", "b_batched", "swizzle", "raster_along_n"), INT),
+    "stage_bytes": INT,  # what TMA delivers per stage: less than a stage holds where A is short
+}
+"""Of the kernel's argument."""
 
 _STORE_BUFFER_BYTES = 8 * 2048  # one buffer for each consumer warp
 _MAX_STORE_BUFFERS = 4
@@ -44,6 +57,15 @@ class PersistentKernel(Tiling):
         element, layout, *sizes, schedule, stages, bias = match.groups()
         m, n, k, cluster_m, cluster_n = map(int, sizes)
         return cls(element, layout, m, n, k, cluster_m, cluster_n, schedule, int(stages), bias)
+
+    @property
+    def plain(self) -> PersistentKernel:
+        """As a fused kernel has it."""
+        return self
+
+    @property
+    def params(self) -> Struct:
+        return Struct("Params", **MEMBERS)
 
     @property
     def store_buffers(self) -> int:
@@ -80,11 +102,12 @@ class PersistentKernel(Tiling):
     def source(self) -> Source:
         element = TYPES[ELEMENTS[self.element].a]
         declarations = f"using C = {self.config};\nusing Finish = Epilogue<C, {element}>;"
-        return self.source_with(self.name, "epilogue/epilogue.cuh", declarations)
+        return self.source_with(self.name, self.params, "epilogue/epilogue.cuh", declarations)
 
-    def source_with(self, name: str, epilogue: str, declarations: str) -> Source:
+    def source_with(self, name: str, params: Struct, epilogue: str, declarations: str) -> Source:
         """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
         fits = f"sizeof(SharedStorage<C>) <= {self.shared_bytes} && kThreads == {THREADS}"
         declarations += f"\nstatic_assert({fits});"
-        headers = [epilogue, "persistent/gemm.cuh"]
-        return source.source(self, name, headers, declarations, "gemm<C, Finish>", "kThreads, 1")
+        headers = [epilogue, "persistent/gemm.cuh", "persistent/tile_scheduler.cuh"]
+        function = f"gemm<C, TileScheduler<C>, {source.main_loop(self)}, Finish>"
+        return source.source(self, name, params, headers, declarations, function, "kThreads, 1")

@@ -1,97 +1,70 @@
-"""Turns a candidate and a problem into the arguments of a launch."""
+"""The launch plan of a persistent kernel, plain or fused."""
 
 from __future__ import annotations
 
-import ctypes
-import struct
+from typing import Any
 
-from ....build.source import Binary
 from ....core.decision import Candidate
-from ....core.problem import ALIGNMENT_BYTES, Problem
-from ... import driver, operands
-from ...family import Launch
-from ..arguments import operand_map
-from .kernel import THREADS, PersistentKernel
-
-# struct Params in config.cuh: four tensor maps, then these scalars, padded to 64 bytes.
-_MAP_BYTES = driver.TENSOR_MAP_BYTES
-_SCALARS = struct.Struct("<Q3q2f9i")
-PARAMS_BYTES = 640
+from ....core.epilogue import STORE_BYTES
+from ....core.problem import Problem
+from ... import operands
+from ...plan import Geometry, LaunchPlan, Pointer, TensorMap
+from .. import arguments
+from .fused_kernel import FusedKernel
+from .kernel import PIECE_ROWS, THREADS, PersistentKernel
 
 _BIAS_ALIGNMENT = {"none": 1, "row": 4, "matrix": 4, "strided": 2}
 
 
-class MainLoop:
-    """A loaded kernel, and all of its ``Params`` but the output."""
-
-    def __init__(
-        self,
-        kernel: PersistentKernel,
-        candidate: Candidate,
-        problem: Problem,
-        binary: Binary,
-        device: int,
-        sms: int | None,
-    ) -> None:
-        a, b = operands.views(problem)
-        clusters = kernel.clusters(problem.widened, driver.sm_count(device, sms))
-        blocks = clusters * kernel.cluster_size
-        self.kernel = driver.LoadedKernel(
-            driver.load_cubin(binary.code, candidate.kernel, device),
-            device,
-            driver.Geometry(
-                (blocks, 1, 1), (kernel.cluster_size, 1, 1), THREADS, kernel.shared_bytes
-            ),
-            dependent=True,
-        )
-        rows = kernel.rows_loaded(problem)
-        self._a = operand_map(kernel, a, rows, sharers=kernel.cluster_n)
-        self._b = operand_map(kernel, b, kernel.tile_n // problem.products, kernel.cluster_m)
-        self._scalars = (
-            *operands.bias_strides(problem),
-            *(problem.alpha, problem.beta),
-            *(problem.batch, problem.m, problem.n, problem.k),
-            *(a.sizes[2] > 1, b.sizes[2] > 1),
-            *(candidate.swizzle, candidate.raster == "along_n"),
-            (rows + kernel.tile_n) * kernel.k_bytes,
-        )
-
-    def fill(self, params: ctypes.Array[ctypes.c_char], a: int, b: int, bias: int = 0) -> None:
-        """Needs a current context."""
-        self._a.encode(ctypes.addressof(params), a)
-        self._b.encode(ctypes.addressof(params) + _MAP_BYTES, b)
-        _SCALARS.pack_into(params, 4 * _MAP_BYTES, bias, *self._scalars)
+def plan(
+    kernel: PersistentKernel | FusedKernel, candidate: Candidate, problem: Problem, sms: int
+) -> LaunchPlan:
+    loop, rows = kernel.plain, kernel.plain.rows_loaded(problem)
+    a = arguments.operand_map(loop, Pointer(0), operands.views(problem)[0], rows, loop.cluster_n)
+    b, *second_b = arguments.weight_maps(loop, problem, loop.cluster_m)
+    values: dict[str, Any] = {
+        **arguments.sizes(problem),
+        "a": a,
+        "b": b,
+        "a_batched": arguments.is_batched(a),
+        "b_batched": arguments.is_batched(b),
+        "swizzle": candidate.swizzle,
+        "raster_along_n": candidate.raster == "along_n",
+        "stage_bytes": (rows + loop.tile_n) * loop.k_bytes,
+    }
+    for weight in second_b:
+        values |= {"second_b": weight, "second_b_batched": arguments.is_batched(weight)}
+    values |= _fused(kernel, problem) if isinstance(kernel, FusedKernel) else _plain(loop, problem)
+    blocks = loop.clusters(problem.widened, sms) * loop.cluster_size
+    geometry = Geometry((blocks, 1, 1), (loop.cluster_size, 1, 1), THREADS, loop.shared_bytes)
+    return LaunchPlan(kernel.name, geometry, kernel.params.pack(**values))
 
 
-class CuteLauncher:
-    def __init__(
-        self,
-        kernel: PersistentKernel,
-        candidate: Candidate,
-        problem: Problem,
-        binary: Binary,
-        device: int,
-        sms: int | None,
-    ) -> None:
-        self._device = device
-        self._loop = MainLoop(kernel, candidate, problem, binary, device, sms)
-        self._output_maps = [_output_map(problem, 64)]
-        if kernel.tile_n % 64:
-            self._output_maps.append(_output_map(problem, 16 if kernel.tile_n % 32 else 32))
-        self._bias_alignment = _BIAS_ALIGNMENT[kernel.bias]
-
-    def bind(self, *addresses: int) -> Launch | None:
-        a, b, bias, out = addresses
-        if (a | b | out) % ALIGNMENT_BYTES or bias % self._bias_alignment:
-            return None
-        params = driver.new_params(PARAMS_BYTES)
-        with driver.on_device(self._device):
-            self._loop.fill(params, a, b, bias)
-            for i, shape in enumerate(self._output_maps, 2):
-                shape.encode(ctypes.addressof(params) + i * _MAP_BYTES, out)
-        return self._loop.kernel.bind(params)
+def _plain(kernel: PersistentKernel, problem: Problem) -> dict[str, object]:
+    (out,) = arguments.stores(problem)
+    names = ("bias_batch_stride", "bias_row_stride", "bias_col_stride")
+    values: dict[str, object] = dict(zip(names, problem.bias_strides, strict=True))
+    values["out"] = _store_map(out, problem, 64)
+    if kernel.tile_n % 64:
+        values["out_tail"] = _store_map(out, problem, 16 if kernel.tile_n % 32 else 32)
+    if problem.bias:
+        values["bias"] = arguments.side_start(problem, 0, _BIAS_ALIGNMENT[kernel.bias])
+    return values
 
 
-def _output_map(problem: Problem, columns: int) -> driver.TensorMapShape:
-    sizes = (problem.n, problem.m, problem.batch)
-    return driver.TensorMapShape(sizes, (problem.n, problem.m * problem.n), (columns, 16, 1))
+def _fused(kernel: FusedKernel, problem: Problem) -> dict[str, object]:
+    maps = [_store_map(store, problem, kernel.piece_cols) for store in arguments.stores(problem)]
+    for index in kernel.program.staged:
+        side = problem.full_epilogue.sides[index]
+        outer, row, _ = side.strides
+        sizes = (problem.n, problem.m, problem.batch if outer else 1)
+        start, box = arguments.side_start(problem, index), (kernel.piece_cols, PIECE_ROWS, 1)
+        maps.append(TensorMap(start, sizes, (row, outer or row), box, STORE_BYTES[side.dtype]))
+    return {"maps": maps, "sides": arguments.sides(problem)}
+
+
+def _store_map(store: arguments.Store, problem: Problem, columns: int) -> TensorMap:
+    sizes, strides = (problem.n, problem.m, problem.batch), (store.pitch, problem.m * store.pitch)
+    return TensorMap(
+        store.start, sizes, strides, (columns, PIECE_ROWS, 1), STORE_BYTES[store.dtype]
+    )

@@ -62,7 +62,7 @@ def bias_kind(problem: Problem) -> str:
     """The cheapest reader in bias.cuh that can address the problem's bias."""
     if problem.bias is None or not problem.reads_bias:
         return "none"
-    batch, row, col = operands.bias_strides(problem)
+    batch, row, col = problem.bias_strides
     if not problem.bias.aligned or col != 1 or batch % 2 or row % 2:
         return "strided"
     return "matrix" if row else "row"

@@ -6,15 +6,29 @@ import re
 from dataclasses import dataclass, field, replace
 
 from ....build.source import Source
+from ....core.epilogue import MAX_SIDES, MAX_STORES
 from ....core.problem import Problem
-from ... import operands
 from ...elements import ELEMENTS
+from ...structs import INT, INT64, POINTER, TENSOR_MAP, Struct
 from ...tiling import LABEL, Tiling
 from .. import source
+from ..arguments import SIDE, SIZES
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
 
 SCHEDULE = "swapped"
+
+PARAMS = Struct(
+    "Params",
+    a=TENSOR_MAP,
+    b=(TENSOR_MAP, 2),
+    sides=(SIDE, MAX_SIDES),
+    stores=(Struct("StoreParams", data=POINTER, pitch=INT64), MAX_STORES),
+    **SIZES,
+    a_batched=INT,
+    b_batched=(INT, 2),
+    stage_bytes=INT,  # less than a stage holds where A is short
+)
 
 _SM_SHARED_BYTES = 228 * 1024
 _DRIVER_SHARED_BYTES = 1024  # for each block
@@ -31,7 +45,7 @@ struct Program {{
   using Inputs = Types<{inputs}>;
   using Outputs = Types<{outputs}>;
 
-  CUTLASS_DEVICE static void apply(const SwappedParams& p, const C::Sum* products,
+  CUTLASS_DEVICE static void apply(const Params& p, const C::Sum* products,
                                    const float* sides, float* results) {{
     {statements}
   }}
@@ -73,7 +87,7 @@ class SwappedKernel(Tiling):
 
     def with_epilogue_of(self, problem: Problem) -> SwappedKernel:
         if problem.epilogue is None:
-            kind = "strided" if operands.bias_strides(problem)[1] else "row"
+            kind = "strided" if problem.bias_strides[1] else "row"
             return replace(self, suffix=f"_bias_{kind if problem.reads_bias else 'none'}")
         program = Program.of(problem)
         return replace(self, suffix=program.suffix, program=program)
@@ -129,7 +143,7 @@ class SwappedKernel(Tiling):
             threads=self.threads,
         )
         bounds = f"{self.threads}, {self.blocks_per_sm}"
-        function = "swapped_gemm<C, Program>"
-        return source.source(
-            self, self.name, ["swapped/swapped.cuh"], declarations, function, bounds
-        )
+        parts = f"ClusterScheduler<C>, {source.main_loop(self)}, SwappedEpilogue<C, Program>"
+        function = f"swapped_gemm<C, {parts}>"
+        headers = [f"swapped/{x}.cuh" for x in ("swapped", "cluster_scheduler", "swapped_epilogue")]
+        return source.source(self, self.name, PARAMS, headers, declarations, function, bounds)

@@ -1,12 +1,7 @@
-// What is fixed when a kernel is built (Config) and what arrives with each launch (Params).
+// What is fixed when a kernel is built (Config). `Params` arrives with each launch.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-#include <cutlass/arch/reg_reconfig.h>
-#include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
+#include "common/base.cuh"
 
 namespace cutlass_tune {
 
@@ -22,28 +17,14 @@ enum class BiasKind { None, Row, Matrix, Strided };
 constexpr int kThreads = 384;  // one producer and two consumer warpgroups
 constexpr int kConsumerWarps = 8;
 
-// How the tensor cores multiply elements of `Bytes` bytes. See main_loop.cuh for `Promotes`.
-template <class Atom_, int Bytes, bool Promotes>
+// How the tensor cores multiply elements of `Bytes` bytes.
+template <class Atom_, int Bytes>
 struct Multiplies {
   using Atom = Atom_;
   // float, or an int32's bits.
   using Sum = cute::remove_cvref_t<decltype(cute::declval<typename Atom::CRegisters&>()[0])>;
   static constexpr int kBytes = Bytes, kAtomK = 32 / Bytes;
-  static constexpr bool kPromotes = Promotes;
 };
-
-// Packed by launch.py: keep the two in step.
-struct Params {
-  cute::TmaDescriptor a, b, out, out_tail;
-  const void* bias;
-  int64_t bias_batch_stride, bias_row_stride, bias_col_stride;
-  float alpha, beta;
-  int batch, m, n, k;
-  int a_batched, b_batched;  // 0 where every batch reads the same matrix
-  int swizzle, raster_along_n;
-  int stage_bytes;  // what TMA delivers per stage: less than a stage holds where A is short
-};
-static_assert(sizeof(Params) == 640);
 
 template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
           int ClusterM, int ClusterN, Schedule Schedule_, int Stages, int StoreBuffers,
@@ -51,7 +32,7 @@ template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int Ti
 struct Config {
   using Math = Math_;
   using Sum = typename Math::Sum;
-  using Arguments = Params;
+  using Arguments = Params;  // through this, code may name members that only some kernels have
 
   static constexpr gmma::Major kMajorA = MajorA, kMajorB = MajorB;
   static constexpr int kTileM = TileM, kTileN = TileN, kTileK = TileK;

@@ -42,43 +42,18 @@ CUTLASS_DEVICE void fence(Sum (&acc)[Slabs][Registers]) {
   }
 }
 
-// The tensor cores add fp8 products with some 14 bits, so each 128 of K are summed on their own
-// and then added in float32. Meanwhile another warpgroup has the tensor cores.
-template <class C, class Storage>
-CUTLASS_DEVICE void promote_stage(const Storage& smem, int stage, int first_row,
-                                  typename C::Accumulator& acc) {
-  CUTLASS_PRAGMA_UNROLL
-  for (int k = 0; k < C::kTileK; k += 128) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int slab = 0; slab < C::kSlabs; ++slab) {
-      float part[1][C::kSlabRegisters];
-      issue<typename C::Math, Storage, 128>(smem, stage, first_row + slab * 64, k, part, false);
-      cute::warpgroup_wait<0>();
-      fence(part);
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < C::kSlabRegisters; ++i) acc[slab][i] += part[0][i];
-    }
-  }
-}
+// A main loop's `multiply` takes `blocks` stages, at least one, and calls `issued` once its last
+// MMA is under way. `kRegisters` of each thread hold sums.
 
-// Takes `blocks` stages, at least one. `issued` is called once the last MMA is under way.
-template <class C, class Storage, class Callback>
-CUTLASS_DEVICE void multiply(Storage& smem, RingPosition<C::kStages>& ring, int blocks,
-                             int first_row, typename C::Accumulator& acc, Callback issued) {
-  if constexpr (C::Math::kPromotes) {
-    CUTLASS_PRAGMA_UNROLL
-    for (auto& slab : acc) {
-      CUTLASS_PRAGMA_UNROLL
-      for (float& value : slab) value = 0;
-    }
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int block = 0; block < blocks; ++block, ring.next()) {
-      smem.full[ring.stage].wait(ring.phase);
-      promote_stage<C>(smem, ring.stage, first_row, acc);
-      smem.release(ring.stage);
-    }
-    issued();
-  } else {
+// Keeps one stage's MMAs in flight while it issues the next one's.
+template <class C>
+struct PipelinedLoop {
+  static constexpr int kRegisters = C::kSlabs * C::kSlabRegisters;
+
+  template <class Storage, class Callback>
+  CUTLASS_DEVICE static void multiply(Storage& smem, RingPosition<C::kStages>& ring, int blocks,
+                                      int first_row, typename C::Accumulator& acc,
+                                      Callback issued) {
     int in_flight = 0;
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < blocks; ++block, ring.next()) {
@@ -95,6 +70,48 @@ CUTLASS_DEVICE void multiply(Storage& smem, RingPosition<C::kStages>& ring, int 
     smem.release(in_flight);
     fence(acc);
   }
-}
+};
+
+// The tensor cores add fp8 products with some 14 bits, so each 128 of K are summed on their own
+// and then added in float32. Meanwhile another warpgroup has the tensor cores.
+template <class C>
+struct PromotingLoop {
+  static constexpr int kRegisters = (C::kSlabs + 1) * C::kSlabRegisters;
+
+  template <class Storage, class Callback>
+  CUTLASS_DEVICE static void multiply(Storage& smem, RingPosition<C::kStages>& ring, int blocks,
+                                      int first_row, typename C::Accumulator& acc,
+                                      Callback issued) {
+    CUTLASS_PRAGMA_UNROLL
+    for (auto& slab : acc) {
+      CUTLASS_PRAGMA_UNROLL
+      for (float& value : slab) value = 0;
+    }
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < blocks; ++block, ring.next()) {
+      smem.full[ring.stage].wait(ring.phase);
+      promote_stage(smem, ring.stage, first_row, acc);
+      smem.release(ring.stage);
+    }
+    issued();
+  }
+
+  template <class Storage>
+  CUTLASS_DEVICE static void promote_stage(const Storage& smem, int stage, int first_row,
+                                           typename C::Accumulator& acc) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int k = 0; k < C::kTileK; k += 128) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int slab = 0; slab < C::kSlabs; ++slab) {
+        float part[1][C::kSlabRegisters];
+        issue<typename C::Math, Storage, 128>(smem, stage, first_row + slab * 64, k, part, false);
+        cute::warpgroup_wait<0>();
+        fence(part);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < C::kSlabRegisters; ++i) acc[slab][i] += part[0][i];
+      }
+    }
+  }
+};
 
 }  // namespace cutlass_tune

@@ -27,7 +27,7 @@ struct RingPosition {
   }
 };
 
-// Sized by kernel.py: keep the two in step.
+// The generated source asserts that it fits the launch's shared memory.
 template <class C>
 struct SharedStorage {
   using Left = TileA<C>;
@@ -61,11 +61,6 @@ struct SharedStorage {
     }
   }
 };
-
-template <class C>
-CUTLASS_DEVICE int k_blocks(const Params& p) {
-  return (p.k - 1) / C::kTileK + 1;
-}
 
 // Programmatic dependent launch. Every thread waits before it reads or writes global memory.
 CUTLASS_DEVICE void wait_for_previous_kernel() {

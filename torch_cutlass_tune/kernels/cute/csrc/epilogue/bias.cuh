@@ -6,7 +6,7 @@
 // All loads are ordinary ones: a non-coherent load may be moved above the dependent-launch wait.
 #pragma once
 
-#include "common/scheduler.cuh"
+#include "common/work.cuh"
 
 namespace cutlass_tune {
 

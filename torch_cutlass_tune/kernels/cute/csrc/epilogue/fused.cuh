@@ -11,19 +11,9 @@
 
 namespace cutlass_tune {
 
-// Packed by fused_launch.py: keep the two in step.
-template <int Maps, int Sides>
-struct FusedParams : Params {
-  cute::TmaDescriptor maps[Maps];  // the stores, the staged side inputs, then the second weight
-  SideParams sides[Sides + 1];
-  int second_b_batched;
-
-  CUTLASS_DEVICE const cute::TmaDescriptor& second_b() const { return maps[Maps - 1]; }
-};
-
-template <class Plain, int Products, int PieceCols, int Slots, int SlotBytes, int Maps, int Sides>
+// `Params::maps` has the tensor maps of the stores, and then those of the staged side inputs.
+template <class Plain, int Products, int PieceCols, int Slots, int SlotBytes>
 struct FusedConfig : Plain {
-  using Arguments = FusedParams<Maps, Sides>;
   static constexpr int kProducts = Products;
   static constexpr int kOutN = Plain::kTileN / Products;
   static constexpr int kPieceCols = PieceCols, kSlots = Slots, kSlotBytes = SlotBytes;
@@ -77,6 +67,7 @@ class FusedEpilogue {
   CUTLASS_DEVICE static void prefetch_maps(const typename C::Arguments& p) {
     CUTLASS_PRAGMA_UNROLL
     for (const auto& map : p.maps) cute::prefetch_tma_descriptor(&map);
+    if constexpr (C::kProducts == 2) cute::prefetch_tma_descriptor(&p.second_b);
   }
 
   CUTLASS_DEVICE FusedEpilogue(const typename C::Arguments& p, SharedStorage<C>& smem, int warp)

@@ -5,19 +5,13 @@
 
 namespace cutlass_tune {
 
-// As Input in epilogue.py. Packed by arguments.py: keep the two in step.
-struct SideParams {
-  const void* data;
-  int64_t outer_stride, row_stride, col_stride, period;
-
-  template <class Element>
-  CUTLASS_DEVICE const Element* line(int m, int batch, int row) const {
-    // A row below the matrix reads the last one instead, and is never stored.
-    const uint32_t number = uint32_t(batch) * m + min(row, m - 1);
-    const uint32_t outer = number / uint32_t(period);
-    return static_cast<const Element*>(data) + outer * outer_stride +
-           (number - outer * uint32_t(period)) * row_stride;
-  }
-};
+// The start of one row. A row below the matrix reads the last one instead, and is never stored.
+template <class Element>
+CUTLASS_DEVICE const Element* line_of(const SideParams& side, int m, int batch, int row) {
+  const uint32_t number = uint32_t(batch) * m + min(row, m - 1);
+  const uint32_t outer = number / uint32_t(side.period);
+  return static_cast<const Element*>(side.data) + outer * side.outer_stride +
+         (number - outer * uint32_t(side.period)) * side.row_stride;
+}
 
 }  // namespace cutlass_tune

@@ -6,7 +6,7 @@
 // All loads are ordinary ones: a non-coherent load may be moved above the dependent-launch wait.
 #pragma once
 
-#include "common/scheduler.cuh"
+#include "common/work.cuh"
 #include "epilogue/side_params.cuh"
 #include "epilogue/staging.cuh"
 
@@ -56,7 +56,7 @@ class ColumnSide : public Unstaged<Index> {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * C::kSlabs; ++i) {
       const int row = origin.row + i / 2 * 64 + i % 2 * 8 + lane_id() / 4;
-      held_[i] = *p.sides[Index].template line<Element>(p.m, origin.batch, row);
+      held_[i] = *line_of<Element>(p.sides[Index], p.m, origin.batch, row);
     }
   }
 
@@ -79,8 +79,8 @@ class StridedSide : public Unstaged<Index> {
   CUTLASS_DEVICE float4 quad(int slab, int col, int) const {
     const SideParams& side = p_.sides[Index];
     const int row = origin_.row + slab * 64 + lane_id() / 4;
-    const Element* upper = side.line<Element>(p_.m, origin_.batch, row);
-    const Element* lower = side.line<Element>(p_.m, origin_.batch, row + 8);
+    const Element* upper = line_of<Element>(side, p_.m, origin_.batch, row);
+    const Element* lower = line_of<Element>(side, p_.m, origin_.batch, row + 8);
     const int64_t x = min(origin_.col + col + lane_id() % 4 * 2, p_.n - 2) * side.col_stride;
     const int64_t y = x + side.col_stride;
     return {float(upper[x]), float(upper[y]), float(lower[x]), float(lower[y])};

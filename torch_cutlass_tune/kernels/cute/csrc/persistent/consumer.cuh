@@ -2,30 +2,31 @@
 #pragma once
 
 #include "common/main_loop.cuh"
-#include "common/scheduler.cuh"
+#include "common/work.cuh"
 
 namespace cutlass_tune {
 
 // `warp` counts consumer warps from 0, and is uniform across the warp.
-template <class C, class Epilogue>
-CUTLASS_DEVICE void consume(const typename C::Arguments& p, SharedStorage<C>& smem, int warp) {
-  const Scheduler<C> scheduler(p);
-  const int blocks = k_blocks<C>(p);
+template <class C, class Scheduler, class MainLoop, class Epilogue>
+CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
+  static_assert(!(C::kPingPong && Scheduler::kSplitsK), "ping-pong needs works of one length");
+  const Scheduler scheduler(p);
+  const int whole = k_blocks<C>(p);
   const int group = warp / 4;
   const int first_row = C::kPingPong ? 0 : group * C::kConsumerRows;
-  const unsigned stride = scheduler.stride() * (C::kPingPong ? 2 : 1);
 
   Epilogue epilogue(p, smem, warp);
   RingPosition<C::kStages> ring;
   uint32_t turn_phase = group == 0;  // the first warpgroup starts without being handed the turn
-  unsigned item = scheduler.first();
+  auto at = scheduler.first();
   if (C::kPingPong && group == 1) {
-    item += scheduler.stride();
-    ring.skip(blocks);
+    at = scheduler.next(at);
+    ring.skip(whole);
   }
 
-  for (; item < scheduler.items(); item += stride) {
-    Tile origin = scheduler.tile(item);
+  for (; scheduler.has(at); at = scheduler.next(C::kPingPong ? scheduler.next(at) : at)) {
+    const Work work = scheduler.work(at);
+    Tile origin = work.tile;
     origin.row += first_row + warp % 4 * 16;
     auto inputs = epilogue.begin(origin);
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
@@ -35,11 +36,11 @@ CUTLASS_DEVICE void consume(const typename C::Arguments& p, SharedStorage<C>& sm
 #endif
 
     if constexpr (C::kPingPong) smem.turn[group].wait(turn_phase);
-    multiply<C>(smem, ring, blocks, first_row, acc, [&] {
+    MainLoop::multiply(smem, ring, work.k_blocks, first_row, acc, [&] {
       if constexpr (C::kPingPong) {
         if (lane_id() == 0) smem.turn[group ^ 1].arrive();
         turn_phase ^= 1;
-        ring.skip(blocks);  // the other warpgroup's tile
+        ring.skip(whole);  // the other warpgroup's tile
       }
     });
     epilogue.store(acc, inputs, origin);

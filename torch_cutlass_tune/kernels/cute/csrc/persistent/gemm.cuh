@@ -6,10 +6,10 @@
 
 namespace cutlass_tune {
 
-template <class C, class Epilogue>
-CUTLASS_DEVICE void gemm(const typename C::Arguments& p) {
+template <class C, class Scheduler, class MainLoop, class Epilogue>
+CUTLASS_DEVICE void gemm(const Params& p) {
   // Blocks start with 168 registers a thread. Larger accumulators take the producer's.
-  constexpr int kAccumulators = (C::kSlabs + C::Math::kPromotes) * C::kSlabRegisters;
+  constexpr int kAccumulators = MainLoop::kRegisters;
   constexpr bool kRebalance = kAccumulators > 96;
   constexpr int kProducerRegisters = kAccumulators >= 192 ? 24 : 40;
   constexpr int kConsumerRegisters = kAccumulators >= 192 ? 240 : 232;
@@ -28,10 +28,10 @@ CUTLASS_DEVICE void gemm(const typename C::Arguments& p) {
   if constexpr (C::kClusterSize > 1) cute::cluster_arrive_relaxed();
 
   // The scheduler's divisions run while the barriers are set up. The asm keeps them here.
-  const Scheduler<C> scheduler(p);
-  Tile first = scheduler.tile(scheduler.first());
-  asm volatile("" : "+r"(first.batch), "+r"(first.row), "+r"(first.col));
-  if (warp == 3 && cute::elect_one_sync()) prefetch_first_blocks(p, scheduler, first);
+  const Scheduler scheduler(p);
+  Work first = scheduler.work(scheduler.first());
+  asm volatile("" : "+r"(first.tile.batch), "+r"(first.tile.row), "+r"(first.tile.col));
+  if (warp == 3 && cute::elect_one_sync()) prefetch_first_blocks<C>(p, scheduler, first);
   __syncwarp();
   if constexpr (C::kClusterSize > 1) {
     cute::cluster_wait();
@@ -48,7 +48,7 @@ CUTLASS_DEVICE void gemm(const typename C::Arguments& p) {
   } else {
     if constexpr (kRebalance) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     wait_for_previous_kernel();
-    consume<C, Epilogue>(p, smem, warp - 4);
+    consume<C, Scheduler, MainLoop, Epilogue>(p, smem, warp - 4);
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/pipeline.cuh"
-#include "common/scheduler.cuh"
+#include "persistent/grid.cuh"
 
 namespace cutlass_tune {
 
@@ -10,51 +10,52 @@ namespace cutlass_tune {
 // wait: if the kernel before writes them, it writes through L2. Within one output matrix, the
 // clusters that need the same operand tile divide its blocks. Asking for more than two, or for the
 // same ones from all, was no faster when the kernel before is short.
-template <class C>
+template <class C, class Scheduler>
 CUTLASS_DEVICE void prefetch_first_blocks(const typename C::Arguments& p,
-                                          const Scheduler<C>& scheduler, const Tile& tile) {
-  const unsigned blocks = min(k_blocks<C>(p), 2);
+                                          const Scheduler& scheduler, const Work& work) {
+  using G = Grid<C>;
+  const Tile& tile = work.tile;
+  const unsigned blocks = min(work.k_blocks, 2);
   CUTLASS_PRAGMA_NO_UNROLL
-  for (unsigned block = scheduler.row_of(tile); block < blocks; block += scheduler.rows()) {
-    const int k = block * C::kTileK;
-    TileB<C>::prefetch(p.b, tile.col, k, tile.batch * p.b_batched, scheduler.rank());
+  for (unsigned block = tile.row / G::kItemRows; block < blocks; block += G::rows(p)) {
+    const int k = (work.first_k_block + block) * C::kTileK;
+    TileB<C>::prefetch(p.b, tile.col, k, tile.batch * p.b_batched, G::rank());
     if constexpr (C::kProducts == 2) {
-      TileB<C>::prefetch(p.second_b(), tile.col, k, tile.batch * p.second_b_batched,
-                         scheduler.rank());
+      TileB<C>::prefetch(p.second_b, tile.col, k, tile.batch * p.second_b_batched, G::rank());
     }
   }
+  const Sharer sharer = scheduler.sharer_of_a(tile);
   CUTLASS_PRAGMA_NO_UNROLL
-  for (unsigned block = scheduler.column_of(tile); block < blocks; block += scheduler.columns()) {
-    TileA<C>::prefetch(p.a, tile.row, block * C::kTileK, tile.batch * p.a_batched,
-                       scheduler.rank());
+  for (unsigned block = sharer.rank; block < blocks; block += sharer.count) {
+    const int k = (work.first_k_block + block) * C::kTileK;
+    TileA<C>::prefetch(p.a, tile.row, k, tile.batch * p.a_batched, G::rank());
   }
 }
 
-// `tile` is this block's first. The grid is never so large that a block has none.
-template <class C>
+// `work` is this block's first. The grid is never so large that a block has none.
+template <class C, class Scheduler>
 CUTLASS_DEVICE void produce(const typename C::Arguments& p, SharedStorage<C>& smem,
-                            const Scheduler<C>& scheduler, Tile tile) {
-  const int blocks = k_blocks<C>(p);
+                            const Scheduler& scheduler, Work work) {
+  const int rank = Grid<C>::rank();
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
 
-  for (unsigned item = scheduler.first();; tile = scheduler.tile(item)) {
+  for (auto at = scheduler.first();; work = scheduler.work(at)) {
+    const Tile& tile = work.tile;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int block = 0; block < blocks; ++block, ring.next()) {
+    for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
       smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
       auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
-      const int k = block * C::kTileK;
-      TileA<C>::load(p.a, full, smem.a[ring.stage], tile.row, k, tile.batch * p.a_batched,
-                     scheduler.rank());
-      TileB<C>::load(p.b, full, smem.b[ring.stage], tile.col, k, tile.batch * p.b_batched,
-                     scheduler.rank());
+      const int k = (work.first_k_block + block) * C::kTileK;
+      TileA<C>::load(p.a, full, smem.a[ring.stage], tile.row, k, tile.batch * p.a_batched, rank);
+      TileB<C>::load(p.b, full, smem.b[ring.stage], tile.col, k, tile.batch * p.b_batched, rank);
       if constexpr (C::kProducts == 2) {
-        TileB<C>::load(p.second_b(), full, smem.b[ring.stage], tile.col, k,
-                       tile.batch * p.second_b_batched, scheduler.rank(), 1);
+        TileB<C>::load(p.second_b, full, smem.b[ring.stage], tile.col, k,
+                       tile.batch * p.second_b_batched, rank, 1);
       }
     }
-    item += scheduler.stride();
-    if (item >= scheduler.items()) break;
+    at = scheduler.next(at);
+    if (!scheduler.has(at)) break;
   }
   let_next_kernel_start();
 

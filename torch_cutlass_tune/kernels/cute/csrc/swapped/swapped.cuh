@@ -5,41 +5,10 @@
 #pragma once
 
 #include "common/main_loop.cuh"
-#include "swapped/swapped_epilogue.cuh"
+#include "common/work.cuh"
+#include "swapped/swapped_config.cuh"
 
 namespace cutlass_tune {
-
-// What one block of the grid has to do: one tile, unless some SMs are reserved for other work.
-template <class C>
-class Share {
- public:
-  int first_block, blocks;  // of K; the host sees to it that each block has some
-  Tile tile;
-
-  CUTLASS_DEVICE explicit Share(const SwappedParams& p)
-      : along_m_((p.m - 1) / C::kTileM + 1),
-        along_n_((p.n - 1) / C::kOutN + 1),
-        items_(along_m_ * along_n_ * p.batch) {
-    const unsigned all = (p.k - 1) / C::kTileK + 1;
-    first_block = all * rank() / split();
-    blocks = all * (rank() + 1) / split() - first_block;
-    go_to(cute::cluster_id_in_grid().x);
-  }
-
-  CUTLASS_DEVICE bool is_last() const { return item_ + cute::cluster_grid_dims().x >= items_; }
-  CUTLASS_DEVICE void next() { go_to(item_ + cute::cluster_grid_dims().x); }
-
- private:
-  // Tiles that read the same columns of B run together.
-  CUTLASS_DEVICE void go_to(unsigned item) {
-    const unsigned column = item / along_m_, batch = column / along_n_;
-    item_ = item;
-    tile = {int(batch), int(item - column * along_m_) * C::kTileM,
-            int(column - batch * along_n_) * C::kOutN};
-  }
-
-  unsigned along_m_, along_n_, items_, item_;
-};
 
 // Unlike __syncthreads, it may be reached at different places in the code.
 template <class C>
@@ -73,37 +42,35 @@ CUTLASS_DEVICE void wait_for_all_readers(bool is_last) {
 // Half a ring gains a decode layer 4%. More holds up the loads when the kernel before is short, and
 // so does any if several clusters ask for the same columns.
 template <class C>
-CUTLASS_DEVICE void prefetch_weights(const SwappedParams& p, const Share<C>& share) {
+CUTLASS_DEVICE void prefetch_weights(const Params& p, const Work& work) {
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int block = 0; block < min(share.blocks, C::kStages / 2); ++block) {
-    const int k = (share.first_block + block) * C::kTileK;
+  for (int block = 0; block < min(work.k_blocks, C::kStages / 2); ++block) {
+    const int k = (work.first_k_block + block) * C::kTileK;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < C::kProducts; ++i) {
-      SwappedStorage<C>::Left::prefetch(p.b[i], share.tile.col, k,
-                                        share.tile.batch * p.b_batched[i]);
+      SwappedStorage<C>::Left::prefetch(p.b[i], work.tile.col, k, work.tile.batch * p.b_batched[i]);
     }
   }
 }
 
-template <class C>
-CUTLASS_DEVICE void produce_swapped(const SwappedParams& p, SwappedStorage<C>& smem,
-                                    Share<C> share) {
+template <class C, class Scheduler>
+CUTLASS_DEVICE void produce_swapped(const Params& p, SwappedStorage<C>& smem, Scheduler scheduler) {
   using Storage = SwappedStorage<C>;
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
-  if (p.m <= C::kTileM && cute::elect_one_sync()) prefetch_weights(p, share);
+  if (p.m <= C::kTileM && cute::elect_one_sync()) prefetch_weights<C>(p, scheduler.work);
   __syncwarp();
   sync_block<C>();  // the barriers are ready
   wait_for_previous_kernel();
 
-  for (;; share.next()) {
-    const Tile& tile = share.tile;
+  for (;; scheduler.next()) {
+    const Tile& tile = scheduler.work.tile;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int block = 0; block < share.blocks; ++block, ring.next()) {
+    for (int block = 0; block < scheduler.work.k_blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
       if (!cute::elect_one_sync()) continue;
       smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
       auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
-      const int k = (share.first_block + block) * C::kTileK;
+      const int k = (scheduler.work.first_k_block + block) * C::kTileK;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < C::kProducts; ++i) {
         Storage::Left::load(p.b[i], full, smem.a[ring.stage], tile.col, k,
@@ -112,15 +79,15 @@ CUTLASS_DEVICE void produce_swapped(const SwappedParams& p, SwappedStorage<C>& s
       Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, tile.batch * p.a_batched, 0);
     }
     __syncwarp();
-    if (share.is_last()) let_next_kernel_start();
+    if (scheduler.is_last()) let_next_kernel_start();
     wait_for_all_sums<C>();
-    wait_for_all_readers(share.is_last());
-    if (share.is_last()) return;
+    wait_for_all_readers(scheduler.is_last());
+    if (scheduler.is_last()) return;
   }
 }
 
-template <class C, class Program>
-CUTLASS_DEVICE void consume_swapped(const SwappedParams& p, SwappedStorage<C>& smem, Share<C> share,
+template <class C, class Scheduler, class MainLoop, class Epilogue>
+CUTLASS_DEVICE void consume_swapped(const Params& p, SwappedStorage<C>& smem, Scheduler scheduler,
                                     int warp) {
   RingPosition<C::kStages> ring;
   if (threadIdx.x == 0) smem.init_barriers();
@@ -129,32 +96,32 @@ CUTLASS_DEVICE void consume_swapped(const SwappedParams& p, SwappedStorage<C>& s
   sync_block<C>();
   wait_for_previous_kernel();
 
-  for (;; share.next()) {
-    const SwappedEpilogue<C, Program> epilogue(p, smem.sums(), share.tile);
+  for (;; scheduler.next()) {
+    const Epilogue epilogue(p, smem.sums(), scheduler.work.tile);
     epilogue.prefetch_sides();
     __syncwarp();
     typename C::Accumulator acc = {};  // or it keeps its registers through the epilogue
-    multiply<C>(smem, ring, share.blocks, warp / 4 * 64, acc, [] {});
+    MainLoop::multiply(smem, ring, scheduler.work.k_blocks, warp / 4 * 64, acc, [] {});
     cutlass::arch::NamedBarrier::sync(C::kConsumers, 0);  // no warp reads the stages any more
     epilogue.share(acc, warp);
-    if (!share.is_last()) cutlass::arch::fence_view_async_shared();  // TMA writes there next
+    if (!scheduler.is_last()) cutlass::arch::fence_view_async_shared();  // TMA writes there next
     wait_for_all_sums<C>();
     epilogue.store();
     __syncwarp();
-    wait_for_all_readers(share.is_last());
-    if (share.is_last()) return;
+    wait_for_all_readers(scheduler.is_last());
+    if (scheduler.is_last()) return;
   }
 }
 
-template <class C, class Program>
-CUTLASS_DEVICE void swapped_gemm(const SwappedParams& p) {
+template <class C, class Scheduler, class MainLoop, class Epilogue>
+CUTLASS_DEVICE void swapped_gemm(const Params& p) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& smem = *reinterpret_cast<SwappedStorage<C>*>(shared_bytes);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < C::kConsumers / 32) {
-    consume_swapped<C, Program>(p, smem, Share<C>(p), warp);
+    consume_swapped<C, Scheduler, MainLoop, Epilogue>(p, smem, Scheduler(p), warp);
   } else {
-    produce_swapped<C>(p, smem, Share<C>(p));
+    produce_swapped<C>(p, smem, Scheduler(p));
   }
 }
 

@@ -1,29 +1,10 @@
-// The swapped kernel's template arguments, launch arguments and shared memory.
+// The swapped kernel's template arguments and shared memory.
 #pragma once
 
 #include "common/pipeline.cuh"
 #include "epilogue/side_params.cuh"
 
 namespace cutlass_tune {
-
-constexpr int kMaxSides = 6, kMaxStores = 4;  // as in epilogue.py
-
-struct StoreParams {
-  void* data;
-  int64_t pitch;
-};
-
-// Packed by swapped_launch.py: keep the two in step.
-struct SwappedParams {
-  cute::TmaDescriptor a, b[2];
-  SideParams sides[kMaxSides];
-  StoreParams stores[kMaxStores];
-  float alpha, beta;
-  int batch, m, n, k;
-  int a_batched, b_batched[2];  // 0 where every batch reads the same matrix
-  int stage_bytes;              // less than a stage holds where A is short
-};
-static_assert(sizeof(SwappedParams) == 768);
 
 // How many blocks share a tile, and which of them this is.
 CUTLASS_DEVICE unsigned split() { return cute::cluster_shape().x; }
@@ -36,7 +17,6 @@ template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int Ti
 struct SwappedConfig {
   using Math = Math_;
   using Sum = typename Math::Sum;
-  using Arguments = SwappedParams;
 
   static constexpr gmma::Major kMajorA = MajorA, kMajorB = MajorB;
   static constexpr int kTileM = TileM, kTileN = TileN, kTileK = TileK, kStages = Stages;
@@ -48,7 +28,7 @@ struct SwappedConfig {
   static_assert(TileN % 64 == 0 && Stages >= 2);
 };
 
-// Sized by swapped_kernel.py: keep the two in step.
+// The generated source asserts that it fits the launch's shared memory.
 template <class C>
 struct SwappedStorage {
   using Left = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, 1, C::kProducts>;

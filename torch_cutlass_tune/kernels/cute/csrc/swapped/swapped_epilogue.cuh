@@ -8,7 +8,7 @@
 #pragma once
 
 #include "epilogue/functions.cuh"
-#include "common/scheduler.cuh"
+#include "common/work.cuh"
 #include "swapped/swapped_config.cuh"
 
 namespace cutlass_tune {
@@ -48,7 +48,7 @@ class SwappedEpilogue {
   static constexpr int kBatch = C::kTileM <= 16 || Inputs::kCount > 3 ? 1 : C::kTileM <= 32 ? 2 : 4;
 
  public:
-  CUTLASS_DEVICE SwappedEpilogue(const SwappedParams& p, Sum* sums, const Tile& tile)
+  CUTLASS_DEVICE SwappedEpilogue(const Params& p, Sum* sums, const Tile& tile)
       : p_(p),
         sums_(sums),
         tile_(tile),
@@ -117,7 +117,7 @@ class SwappedEpilogue {
     const Element* line =
         Input::kSpread == Spread::Row
             ? static_cast<const Element*>(side.data) + tile_.batch * side.outer_stride
-            : side.line<Element>(p_.m, tile_.batch, tile_.row + row);
+            : line_of<Element>(side, p_.m, tile_.batch, tile_.row + row);
     return Input::kSpread == Spread::Column ? line : line + col_ * side.col_stride;
   }
 
@@ -198,7 +198,7 @@ class SwappedEpilogue {
     });
   }
 
-  const SwappedParams& p_;
+  const Params& p_;
   Sum* sums_;
   Tile tile_;
   int col_, rows_;

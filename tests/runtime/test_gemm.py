@@ -6,7 +6,8 @@ from tests.lowering.stand_in import StandIn
 from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels.cute import CuteFamily
 from torch_cutlass_tune.kernels.family import LaunchError
-from torch_cutlass_tune.runtime import static
+from torch_cutlass_tune.runtime.gemm import Gemm
+from torch_cutlass_tune.runtime.table import Table
 from torch_cutlass_tune.search import generator
 
 
@@ -16,11 +17,11 @@ def launches(monkeypatch):
     stand_in = StandIn(monkeypatch)
     bias, a, b = (torch.randn(shape).bfloat16() for shape in ((64,), (64, 64), (64, 64)))
     problem = problem_of(a, b, bias, alpha=0.5, beta=2.0)
-    gemm = static.PlainGemm(static.spec_of(problem, generator.rank(problem, H100, Search())[0]))
+    gemm = Gemm(Table.static(problem, generator.rank(problem, H100, Search())[0]).text)
 
     def launches(a):
         out = torch.empty(64, 64, dtype=a.dtype)
-        launched = stand_in.launches_of(lambda: gemm(bias, a, b, out=out))
+        launched = stand_in.launches_of(lambda: gemm(a, b, bias, out=out))
         assert_matches(out, 0.5 * a.double() @ b.double() + 2 * bias.double(), roundings=2)
         return len(launched)
 
@@ -46,6 +47,6 @@ def test_a_kernel_that_cannot_be_loaded_runs_on_aten(launches, monkeypatch, capl
 
 
 def test_the_cache_of_addresses_is_bounded(launches, monkeypatch):
-    monkeypatch.setattr(static, "_MAX_BOUND", 4)
+    monkeypatch.setattr("torch_cutlass_tune.runtime.gemm._MAX_BOUND", 4)
     assert [launches(a) for a in torch.randn(10, 64, 64).bfloat16()] == [1] * 10
     assert len(launches.gemm._bound) <= 4

@@ -1,0 +1,57 @@
+"""A launch as data: all of it but the addresses of its tensors. ``binder.py`` runs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..core.problem import ALIGNMENT_BYTES
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: tuple[int, int, int]
+    cluster: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Pointer:
+    tensor: int
+    """Its place among the problem's inputs and outputs."""
+    offset: int = 0
+    """In bytes."""
+    alignment: int = ALIGNMENT_BYTES
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor. Reads outside ``sizes`` give zeros, and writes there are dropped."""
+
+    start: Pointer
+    sizes: tuple[int, int, int]
+    """Innermost first."""
+    strides: tuple[int, int]
+    """Of the outer two, in elements."""
+    box: tuple[int, int, int]
+    """Its inner size sets the swizzle in shared memory."""
+    element_bytes: int
+    tf32: bool = False
+    """Whether loads round to TF32, where the tensor cores would cut the bits off."""
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A kernel's one argument."""
+
+    scalars: bytes
+    """The whole struct, with zeros where an address or a tensor map goes."""
+    fields: tuple[tuple[int, Pointer | TensorMap], ...]
+    """Each with its offset in the struct."""
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    symbol: str
+    geometry: Geometry
+    arguments: Arguments

@@ -1,0 +1,75 @@
+"""The one way from a graph to a decision. Static GEMMs, buckets and fusions only make requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.decision import Backend, Decision
+from ..core.problem import Problem
+from ..core.settings import Settings
+from ..profiler.workload import Workload
+from ..runtime import library
+from ..store.record import Item
+from ..system.journal import warn_once
+from . import backends
+from .graph_state import GraphState
+
+
+def competitors(settings: Settings, problem: Problem | None = None) -> list[Backend]:
+    """The stock backends that may win against us: for this problem, or else for some size."""
+    can_run = problem is None or library.can_run(problem)
+    allowed: dict[Backend, bool] = {
+        "aten": can_run and backends.wants_aten(),
+        "triton": backends.is_max_autotune() and backends.is_listed("TRITON"),
+    }
+    return [backend for backend in allowed if allowed[backend] and settings.stock_fallback]
+
+
+@dataclass(frozen=True)
+class Request:
+    workload: Workload
+    settings: Settings
+    as_recorded: Callable[[], Item] | None = None
+    """Describes it for a record, or raises ``ValueError``."""
+    stock_choices: Sequence[Any] = ()
+    """Inductor's choices among its rivals. Their templates are compiled with the whole graph's."""
+    compile_rivals: Callable[[], object] | None = None
+    """For rivals of another kind."""
+
+
+class Contest:
+    """Plans and records a request, and starts its builds. ``decision`` does the rest.
+
+    Equal requests of one graph share their tuning, so ask them in the order of their making.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._state = request, GraphState.current()
+        workload, settings = request.workload, request.settings
+        plan = self._state.plan(workload.problem, workload.gpu, settings)
+        if isinstance(plan, str):
+            self._tuning, self._refusal = None, plan
+            return
+        if request.as_recorded:
+            try:
+                self._state.record(request.as_recorded)
+            except ValueError as error:
+                warn_once(f"{workload.problem} is recorded only as a GEMM alone: {error}")
+        self._tuning = self._state.tuning(workload, plan, settings, request.stock_choices)
+
+    @property
+    def is_declined(self) -> bool:
+        """Whether it is known already that there will be no winner."""
+        if self._tuning is None:
+            return True
+        return self._tuning.decision is not None and self._tuning.decision.winner is None
+
+    def decision(self) -> Decision:
+        request = self._request
+        if self._tuning is None:
+            return Decision.skipped(request.workload.problem, self._refusal)
+        return self._tuning.finish(
+            request.compile_rivals or (lambda: self._state.templates.compile(request.settings))
+        )

@@ -1,0 +1,41 @@
+"""The patches through which a graph's GEMMs reach us."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...config.snapshot import is_enabled
+from .. import backends, fusion, idle, ownership
+from ..gemm import seam
+
+
+def add_ours(
+    stock: Any,
+    self: Any,
+    kernel_inputs: Any,
+    templates: Any,
+    op_name: str,
+    kwarg_overrides: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> list[Any]:
+    ours = seam.enter(kernel_inputs, op_name, kwarg_overrides) if is_enabled() else []
+    theirs = stock(self, kernel_inputs, templates, op_name, kwarg_overrides, *args, **kwargs)
+    return [*theirs, *ours]
+
+
+def fuse_before_lowering(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_enabled():
+        idle.note_graph()
+        ownership.disown_inputs(self)
+        fusion.fuse_epilogues(self)
+    return stock(self, *args, **kwargs)
+
+
+def read_backend_list(stock: Any, backend: str) -> bool:
+    if is_enabled() and backends.is_listed("CUTLASS"):
+        if backend.upper() == "CUTLASS":
+            return False  # the word means us, so the in-tree backend stays off
+        if backend.upper() == "ATEN":
+            return True  # kept in reserve, for the GEMMs that we decline
+    return stock(backend)

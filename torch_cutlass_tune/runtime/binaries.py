@@ -1,0 +1,61 @@
+"""A candidate's binary at run time: fetched or built when a graph is loaded, then launched."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import torch
+
+from ..build.cache import built_elsewhere
+from ..build.pool import build, wait_for
+from ..build.source import Binary, BuildError
+from ..config.snapshot import current_settings
+from ..core.decision import Candidate
+from ..core.problem import Problem
+from ..kernels import FAMILIES, source_of
+from ..kernels.family import Launch, Launcher, LaunchError
+from ..system import devices, journal
+from . import artifacts
+
+_MAX_LAUNCHERS = 256  # sizes per kernel
+
+
+class Binaries:
+    def __init__(self, candidate: Candidate, problem: Problem, built_by: str = "") -> None:
+        self.candidate = candidate
+        source, settings = source_of(candidate, problem), current_settings()
+        artifacts.note_kernel(source, built_by)
+        self._binary: Future[Binary] = Future()
+        if built_by and (imported := built_elsewhere(settings.cache_dir, source, built_by)):
+            self._binary.set_result(imported[1])
+        else:  # rebuilt if the cache has lost it, in parallel with the graph's other kernels
+            self._binary = build(source, settings)
+        self._load = functools.lru_cache(_MAX_LAUNCHERS)(self._load_for)
+
+    def launcher(self, problem: Problem, device: torch.device) -> Launcher | None:
+        """For the SMs that GEMMs may use now. ``None``, with a warning, if it cannot be had."""
+        gpu = devices.gpu_of(device)
+        return None if isinstance(gpu, str) else self._load(problem, device.index, gpu.sms)
+
+    def bind(
+        self, problem: Problem, device: torch.device, addresses: Sequence[int]
+    ) -> Launch | None:
+        launcher = self.launcher(problem, device)
+        try:
+            return launcher.bind(*addresses) if launcher else None
+        except LaunchError as error:
+            self._give_up(error)
+            return None
+
+    def _load_for(self, problem: Problem, device: int, sms: int) -> Launcher | None:
+        family = FAMILIES[self.candidate.family]
+        try:
+            return family.load(self.candidate, problem, wait_for(self._binary), device, sms)
+        except (BuildError, LaunchError) as error:
+            self._give_up(error)
+            return None
+
+    def _give_up(self, error: Exception) -> None:
+        journal.warn_once(f"a GEMM runs on ATen in place of {self.candidate}, because {error}")

@@ -1,0 +1,91 @@
+"""What Inductor's generated code imports. It stands alone, since a cached graph is not lowered."""
+
+from __future__ import annotations
+
+import functools
+import json
+import threading
+from collections.abc import Sequence
+
+import msgspec
+import torch
+
+from ..core.decision import Decision
+from ..core.layouts import Layout
+from ..core.problem import Problem
+from ..kernels.family import Launch
+from ..system import devices, journal
+from . import library
+from .binaries import Binaries
+from .table import Table
+
+_MAX_BOUND = 8192  # sets of addresses and sizes, per GEMM: many layers times many sizes
+_MAX_ROUTES = 1024  # sizes per GEMM
+
+
+def restore(decision: str) -> None:
+    """List a graph's decision in ``decisions()``, also when the graph came from a cache."""
+    journal.restore(msgspec.convert(json.loads(decision), Decision))
+
+
+class Gemm:
+    """A tuned GEMM, called as ``gemm(*inputs, *other_outputs, out=last_output)``.
+
+    A call never builds or times anything. What its kernels cannot take runs on ATen.
+    """
+
+    def __init__(self, table: str) -> None:
+        self._table = msgspec.json.decode(table, type=Table)
+        call, first = self._table.call, self._table.buckets[0].problem
+        self._is_dynamic = call is not None
+        self._fallback = library.op_for(call, first.dtype) if call else library.fallback_for(first)
+        self._binaries = {
+            bucket: Binaries(bucket.candidate, bucket.problem, bucket.built_by)
+            for bucket in self._table.buckets
+            if bucket.candidate is not None
+        }
+        self._load_all = functools.cache(self._load_on)
+        self._route = functools.lru_cache(_MAX_ROUTES)(self._find_route)
+        # Making tensor maps costs several launches' worth of host time, so they are kept.
+        self._bound: dict[tuple[object, ...], Launch | None] = {}
+
+    def __call__(self, *tensors: torch.Tensor, out: torch.Tensor) -> None:
+        key: tuple[object, ...]
+        key = (*[x.data_ptr() for x in tensors], out.data_ptr(), devices.reserved_sms())
+        if self._is_dynamic:  # any thread may need the library, which its first call starts
+            key += (*[(x.shape, x.stride()) for x in tensors], threading.get_ident())
+        try:
+            launch = self._bound[key]
+        except KeyError:
+            if len(self._bound) >= _MAX_BOUND:
+                self._bound.clear()
+            launch = self._bound[key] = self._bind(tensors, out)
+        if launch is None:
+            self._fallback(*tensors, out=out)
+        else:
+            launch(devices.current_stream(out.get_device()))
+
+    def _load_on(self, device: torch.device) -> bool:
+        """Whether all could be loaded. Done in the first call, so that no later size waits."""
+        launchers = [x.launcher(bucket.problem, device) for bucket, x in self._binaries.items()]
+        return None not in launchers
+
+    def _bind(self, tensors: Sequence[torch.Tensor], out: torch.Tensor) -> Launch | None:
+        library.initialise(out.device)
+        is_loaded, launch = self._load_all(out.device), None
+        layouts = tuple(Layout.of(tensor, tensor.data_ptr()) for tensor in tensors)
+        if out.is_contiguous() and (to := self._route(layouts, out.device, devices.reserved_sms())):
+            binaries, problem = to
+            launch = binaries.bind(problem, out.device, [x.data_ptr() for x in (*tensors, out)])
+        if launch is None and is_loaded and not self._is_dynamic:
+            fault = "its operands do not lie in memory as they did at compile time"
+            journal.warn_once(f"{self._table.buckets[0].problem} runs on ATen, because {fault}")
+        return launch
+
+    def _find_route(
+        self, layouts: Sequence[Layout], device: torch.device, reserved_sms: int | None
+    ) -> tuple[Binaries, Problem] | None:
+        """``reserved_sms`` is part of the cache's key: with fewer SMs, a kernel may not fit."""
+        gpu = devices.gpu_of(device)
+        found = None if isinstance(gpu, str) else self._table.look_up(layouts, gpu)
+        return found and (self._binaries[found[0]], found[1])

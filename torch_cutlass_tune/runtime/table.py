@@ -1,0 +1,89 @@
+"""Which kernel runs a GEMM at which size. Generated code holds this table as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from ..core.calls import OPS, Call, in_launch_order
+from ..core.decision import Candidate
+from ..core.layouts import Layout
+from ..core.problem import Gpu, Problem
+from ..kernels import FAMILIES
+from . import library
+
+AXES = ("m", "k", "n", "batch")
+
+_MAX_RATIO = 2  # of a size to the tuned one; beyond it, the contest says nothing
+FILLS_THE_GPU = 2048  # a kernel that wins at this size is taken for any larger one
+
+
+@dataclass(frozen=True)
+class Bucket:
+    problem: Problem
+    """What was tuned."""
+    candidate: Candidate | None
+    """``None`` stands for ATen."""
+    built_by: str = ""
+    limit: int = 0
+    """The largest size that it serves, unless it is the last."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A static GEMM has one bucket, and none of the other fields."""
+
+    buckets: tuple[Bucket, ...]
+    call: Call | None = None
+    """Gives the problem that the tensors of each call pose."""
+    axis: str = "m"
+    """The size that picks the bucket."""
+    has_library: bool = False
+    """Whether ATen takes sizes far from the tuned ones, or only those that no kernel can run."""
+
+    @classmethod
+    def static(cls, problem: Problem, candidate: Candidate, built_by: str = "") -> Table:
+        return cls((Bucket(problem, candidate, built_by),))
+
+    @property
+    def text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def look_up(self, layouts: Sequence[Layout], gpu: Gpu) -> tuple[Bucket, Problem] | None:
+        """The bucket whose kernel runs these tensors, and their problem. ``None`` means ATen."""
+        if self.call is None:
+            (bucket,) = self.buckets
+            return (bucket, bucket.problem) if _lie_as_tuned(layouts, bucket.problem) else None
+        by_role = dict(zip(in_launch_order(OPS[self.call.op].arguments), layouts, strict=False))
+        if self.call.refusal(by_role):
+            return None
+        problem = self.call.problem(by_role)
+        size = getattr(problem, self.axis)
+        bucket = next((b for b in self.buckets if size <= b.limit), self.buckets[-1])
+        if (candidate := bucket.candidate) is None:
+            return None
+        if self.has_library and library.can_run(problem) and not self._is_near(problem, bucket):
+            return None
+        can_run = FAMILIES[candidate.family].can_run(candidate, problem, gpu)
+        return (bucket, problem) if can_run else None
+
+    def _is_near(self, problem: Problem, bucket: Bucket) -> bool:
+        for axis in AXES:
+            size, tuned = getattr(problem, axis), getattr(bucket.problem, axis)
+            if axis == self.axis:
+                if size > _MAX_RATIO * bucket.limit and tuned < FILLS_THE_GPU:
+                    return False
+            elif not tuned / _MAX_RATIO <= size <= tuned * _MAX_RATIO:
+                return False
+        return True
+
+
+def _lie_as_tuned(layouts: Sequence[Layout], problem: Problem) -> bool:
+    """A fusion's tensors may have any shape. Like Inductor, it trusts their planned strides."""
+    return problem.epilogue is not None or all(
+        size == 1 or found == wanted
+        for layout, x in zip(layouts, problem.inputs(), strict=True)
+        for size, found, wanted in zip(x.shape, layout.as_operand().strides, x.strides, strict=True)
+    )
