@@ -1,17 +1,23 @@
-# demo, test and lint use $(PYTHON) if it already has their packages, so they work offline.
+# The targets use $(PYTHON) if it already has their packages, so they work offline.
 # Otherwise they install everything into .venv, and leave $(PYTHON) as it is.
 PYTHON ?= python3
 ARGS ?=
 
 with_packages = python=$$(sh .ci/python-with "$(PYTHON)" $(1)) && "$$python"
 
-.PHONY: demo test lint memcheck
+.PHONY: demo test test-gpu lint memcheck
 
 demo:
 	@$(call with_packages,none) -m torch_cutlass_tune.bench.demo
 
 test:
 	@$(call with_packages,test) -m pytest $(ARGS)
+
+# All that needs a GPU and no nvcc. Tests that take most of the card's memory run last, alone.
+test-gpu:
+	@export TORCHINDUCTOR_COMPILE_THREADS=1; $(call with_packages,test) -m pytest \
+		-m "gpu and not nvcc and not whole_card" -n auto --maxschedchunk 1 $(ARGS); shared=$$?; \
+		"$$python" -m pytest -m "gpu and not nvcc and whole_card" $(ARGS) && exit $$shared
 
 lint:
 	@$(call with_packages,lint) -m ruff check . \

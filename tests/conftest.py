@@ -31,9 +31,16 @@ def pytest_addoption(parser):
     parser.addoption("--uncached", action="store_true", help="turn torch's caching allocator off")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests first and the shortest last, so that xdist's workers finish together."""
+    items.sort(key=lambda item: {"offline": -1, "kernels": 1}.get(item.path.parent.name, 0))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("takes many minutes: run with --slow")
+    if item.get_closest_marker("whole_card") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("takes most of the GPU's memory: run it without xdist")
     if item.get_closest_marker("gpu"):
         gpu = devices.gpu_of(torch.device("cuda", 0))
         if isinstance(gpu, str) or gpu.arch != "sm_90a":

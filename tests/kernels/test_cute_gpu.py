@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from dataclasses import replace
 
 import pytest
@@ -62,7 +63,8 @@ KERNELS = SPACE + VARIANTS + BIASED
 
 @pytest.fixture(scope="module", autouse=True)
 def _built_in_parallel(shared_cache):
-    build_all(KERNELS, shared_cache)
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # there, each worker builds what it needs
+        build_all(KERNELS, shared_cache)
 
 
 @pytest.mark.parametrize("kernel", SPACE, ids=lambda kernel: kernel.name)
@@ -141,6 +143,7 @@ def test_a_chain_in_which_the_previous_kernel_writes_each_operand(kernel):
 
 
 @pytest.mark.parametrize("batch", [(), (4,)], ids=["matrix", "batch"])
+@pytest.mark.whole_card
 def test_offsets_beyond_32_bits(batch):
     harness.check_offsets_beyond_32_bits(replace(PINGPONG, bias="matrix"), batch)
 

@@ -224,6 +224,7 @@ def test_a_chain_in_which_each_side_input_is_written_by_the_kernel_before():
     assert our_kernels_in(lambda: gemm(start, shuffle.T, old, old[-1], out=fresh)) == {kernel.name}
 
 
+@pytest.mark.whole_card
 def test_side_inputs_and_outputs_beyond_32_bits():
     if torch.cuda.mem_get_info()[0] < 50 * 2**30:
         pytest.skip("needs 50 GiB of free GPU memory")

@@ -107,6 +107,7 @@ def test_the_current_stream():
     harness.check_the_current_stream(SMALL)
 
 
+@pytest.mark.whole_card
 def test_offsets_beyond_32_bits():
     harness.check_offsets_beyond_32_bits(replace(LARGE, suffix="_bias_strided"), (4,))
 

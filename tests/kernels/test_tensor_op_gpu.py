@@ -105,6 +105,7 @@ def test_a_chain_in_which_the_previous_kernel_writes_each_operand():
 
 @each(BIASED[0], BIASED[2])
 @pytest.mark.parametrize("batch", [(), (4,)], ids=["matrix", "batch"])
+@pytest.mark.whole_card
 def test_offsets_beyond_32_bits(kernel, batch):
     harness.check_offsets_beyond_32_bits(kernel, batch)
 

@@ -67,6 +67,7 @@ def test_a_side_input_that_is_added_through_a_view(machine, family):
     assert ("_fused_" in kernel) == (family == "cute")
 
 
+@pytest.mark.whole_card
 def test_an_output_of_more_than_2_to_the_32_elements(machine):
     if machine.device == "cpu" or torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB of free GPU memory")

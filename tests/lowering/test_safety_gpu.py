@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -111,10 +110,10 @@ def test_tuning_leaves_the_tensors_alone_and_gives_its_memory_back():
     assert worker.shared.stop() is None
 
 
-@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="takes the whole card")
 @pytest.mark.parametrize(
     ("size", "left_mib"), [(2048, 200), (24576, 1500)], ids=["for a context", "for the operands"]
 )
+@pytest.mark.whole_card
 def test_with_too_little_memory_the_stock_path_runs(size, left_mib, caplog):
     x, w = new(size, 256), new(size, 256)
     compiled = torch.compile(F.linear, mode=NO_GRAPHS)

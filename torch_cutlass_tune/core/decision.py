@@ -37,7 +37,7 @@ class Candidate:
     swizzle: int
     raster: Raster
     split: int = field(default=1, kw_only=True)
-    """Above 1, how many blocks share the K of each tile. For ``stream_k`` and ``swapped``."""
+    """Above 1, into how many parts K is cut: that of a tile, or for ``streamk`` of a whole row."""
 
     def __post_init__(self) -> None:
         if self.swizzle not in SWIZZLES or self.raster not in RASTERS:

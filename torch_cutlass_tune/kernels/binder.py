@@ -28,8 +28,12 @@ class Binder:
         ]
 
     def bind(self, *addresses: int) -> Launch | None:
+        addresses = (*addresses, 0)  # any workspace will be aligned
         if any((addresses[x.tensor] + x.offset) % x.alignment for _, x, _ in self._fields):
             return None
+        if size := self._plan.workspace_bytes:
+            tensors = addresses[:-1]
+            return with_workspace(size, self._device, lambda at: self._launch_on((*tensors, at)))
         return self._launch_on(addresses)
 
     def _launch_on(self, addresses: Sequence[int]) -> Launch:

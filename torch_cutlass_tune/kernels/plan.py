@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from ..core.problem import ALIGNMENT_BYTES
 
+WORKSPACE = -1
+"""Stands for the workspace among a launch's tensors."""
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -18,7 +21,7 @@ class Geometry:
 @dataclass(frozen=True)
 class Pointer:
     tensor: int
-    """Its place among the problem's inputs and outputs."""
+    """Its place among the problem's inputs and outputs, or ``WORKSPACE``."""
     offset: int = 0
     """In bytes."""
     alignment: int = ALIGNMENT_BYTES
@@ -55,3 +58,5 @@ class LaunchPlan:
     symbol: str
     geometry: Geometry
     arguments: Arguments
+    workspace_bytes: int = 0
+    """Each launch gets this much of its own, which may hold anything."""

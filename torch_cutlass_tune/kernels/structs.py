@@ -21,6 +21,7 @@ class Scalar:
 
 
 INT, INT64 = Scalar("int", "<i", 4, 4), Scalar("int64_t", "<q", 8, 8)
+UINT64 = Scalar("uint64_t", "<Q", 8, 8)
 FLOAT, POINTER = Scalar("float", "<f", 4, 4), Scalar("void*", "<Q", 8, 8)
 TENSOR_MAP = Scalar("cute::TmaDescriptor", "128s", 128, 64)
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from ...build.source import Binary, Compiler, Source
 from ...core.decision import Candidate
 from ...core.problem import Gpu, Problem
-from .. import cost, elements, operands
+from .. import elements, operands
 from ..family import Launcher
 from ..plan import LaunchPlan
 from ..tiling import Tiling
-from .persistent import fused_space, launch, space
+from .persistent import fused_space, launch, ranking, space, stream_k
 from .persistent.fused_kernel import FusedKernel
 from .persistent.kernel import PersistentKernel
 from .source import ARCH
@@ -39,21 +39,16 @@ class CuteFamily:
         return fused_space.refusal(problem) if problem.epilogue else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
-        yield from (kernel.name for kernel in space.kernels(problem))
+        for kernel in space.kernels(problem):
+            yield kernel.name
+            if stream_k.suits(kernel):
+                yield kernel.as_stream_k().name
         yield from (kernel.name for kernel in swapped_space.kernels(problem))
 
     def estimates(
         self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
     ) -> Iterator[tuple[Candidate, float]]:
-        if problem.epilogue:
-            for fused in fused_space.kernels(problem):
-                for swizzle, raster, time in fused_space.estimates(fused, problem, gpu, swizzles):
-                    yield Candidate(self.name, fused.name, swizzle, raster), time
-        else:
-            for kernel in space.kernels(problem):
-                for swizzle, raster in space.tile_orders(kernel, problem, gpu, swizzles):
-                    time = cost.estimate_us(kernel, kernel.stages, swizzle, raster, problem, gpu)
-                    yield Candidate(self.name, kernel.name, swizzle, raster), time
+        yield from ranking.estimates(self.name, problem, gpu, swizzles)
         for swapped in swapped_space.kernels(problem):
             for split in swapped_space.splits(swapped, problem, gpu):
                 candidate = Candidate(
@@ -71,7 +66,11 @@ class CuteFamily:
         if isinstance(kernel, PersistentKernel) and kernel.bias != space.bias_kind(problem):
             return False
         tiling, layout = self.tiling(candidate.kernel), operands.layout(*operands.views(problem))
-        return (tiling.element, tiling.layout) == (elements.label(problem), layout)
+        if (tiling.element, tiling.layout) != (elements.label(problem), layout):
+            return False
+        if isinstance(tiling, PersistentKernel) and tiling.is_stream_k:
+            return stream_k.Cut.of(tiling, problem, candidate.split).fits
+        return True
 
     def splits_k(self, candidate: Candidate) -> bool:
         return candidate.split > 1

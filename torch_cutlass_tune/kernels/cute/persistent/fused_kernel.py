@@ -12,7 +12,7 @@ from ...structs import INT, TENSOR_MAP, Struct
 from ..arguments import SIDE
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
-from .kernel import MEMBERS, PIECE_ROWS, PersistentKernel
+from .kernel import PIECE_ROWS, PersistentKernel
 
 MAX_SLOTS = 8  # as in pipeline.cuh
 
@@ -55,6 +55,9 @@ class FusedKernel:
             raise ValueError(f"{name!r} is not the name of a cute kernel for {problem}")
         return kernel
 
+    def as_stream_k(self) -> FusedKernel:
+        return FusedKernel(self.plain.as_stream_k(), self.program)
+
     @property
     def out_n(self) -> int:
         return self.plain.tile_n // self.program.products
@@ -80,7 +83,7 @@ class FusedKernel:
         program = self.program
         return Struct(
             "Params",
-            **MEMBERS,
+            **self.plain.members,
             maps=(TENSOR_MAP, len(program.stores) + len(program.staged)),
             **({"second_b": TENSOR_MAP} if program.products == 2 else {}),
             sides=(SIDE, len(program.readers) + 1),  # an array cannot be empty

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ....core.decision import Raster
 from ....core.epilogue import ROUNDINGS, SOURCES, Step
-from ....core.problem import Gpu, Problem
+from ....core.problem import Problem
 from ... import cost, operands
 from ..epilogue.program import Program
 from . import space
@@ -62,21 +61,12 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
             yield kernel
 
 
-def estimates(
-    kernel: FusedKernel, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
-) -> Iterator[tuple[int, Raster, float]]:
-    program, plain = kernel.program, kernel.plain
+def rates(program: Program) -> cost.Rates:
+    """The cost model's, with this epilogue's work in the cost of a stored element."""
     work = sum(_INSTRUCTIONS.get(Step.parse(step).op, 1) for step in program.steps)
     traffic = (sum(program.store_sizes) + sum(program.staged_sizes)) / 2
     per_output = traffic * cost.RATES.stored_element + work * _INSTRUCTION_NS
-    rates = replace(cost.RATES, stored_element=per_output / program.products)
-    wide = problem.widened
-    for swizzle, raster in space.tile_orders(plain, wide, gpu, swizzles):
-        yield (
-            swizzle,
-            raster,
-            cost.estimate_us(plain, plain.stages, swizzle, raster, wide, gpu, rates),
-        )
+    return replace(cost.RATES, stored_element=per_output / program.products)
 
 
 def _has_slots_enough(kernel: FusedKernel) -> bool:

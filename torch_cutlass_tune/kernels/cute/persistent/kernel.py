@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ....build.source import Source
 from ....core.problem import Problem
 from ...elements import ELEMENTS
-from ...structs import INT, INT64, POINTER, TENSOR_MAP, Struct
+from ...structs import INT, INT64, POINTER, TENSOR_MAP, UINT64, Struct
 from ...tiling import LABEL, Tiling
 from .. import source
 from ..arguments import SIZES
@@ -18,7 +19,7 @@ from ..source import BARRIER_BYTES, SHARED_LIMIT
 THREADS = 384
 PIECE_ROWS = 16  # that a warp stores at a time
 
-MEMBERS = {
+_MEMBERS = {
     **dict.fromkeys(("a", "b", "out", "out_tail"), TENSOR_MAP),
     "bias": POINTER,
     **dict.fromkeys(("bias_batch_stride", "bias_row_stride", "bias_col_stride"), INT64),
@@ -26,16 +27,17 @@ MEMBERS = {
     **dict.fromkeys(("a_batched", "b_batched", "swizzle", "raster_along_n"), INT),
     "stage_bytes": INT,  # what TMA delivers per stage: less than a stage holds where A is short
 }
-"""Of the kernel's argument."""
+_STREAM_K_MEMBERS = {"split": INT, "counters": POINTER, "partial_sums": POINTER, "tag": UINT64}
 
 _STORE_BUFFER_BYTES = 8 * 2048  # one buffer for each consumer warp
 _MAX_STORE_BUFFERS = 4
 
-_SCHEDULES = {"cooperative": "Cooperative", "pingpong": "PingPong"}
+STREAM_K = "streamk"
+_SCHEDULES = {"cooperative": "Cooperative", "pingpong": "PingPong", STREAM_K: "Cooperative"}
 
 _NAME = re.compile(
     rf"cutlass_tune_cute_sm90_{LABEL}"
-    r"_(cooperative|pingpong)_s(\d{1,2})_bias_(none|row|matrix|strided)",
+    r"_(cooperative|pingpong|streamk)_s(\d{1,2})_bias_(none|row|matrix|strided)",
     re.ASCII,
 )
 
@@ -64,8 +66,20 @@ class PersistentKernel(Tiling):
         return self
 
     @property
+    def is_stream_k(self) -> bool:
+        return self.schedule == STREAM_K
+
+    def as_stream_k(self) -> PersistentKernel:
+        return replace(self, schedule=STREAM_K)
+
+    @property
+    def members(self) -> dict[str, Any]:
+        """Of its argument."""
+        return _MEMBERS | _STREAM_K_MEMBERS if self.is_stream_k else _MEMBERS
+
+    @property
     def params(self) -> Struct:
-        return Struct("Params", **MEMBERS)
+        return Struct("Params", **self.members)
 
     @property
     def store_buffers(self) -> int:
@@ -108,6 +122,7 @@ class PersistentKernel(Tiling):
         """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
         fits = f"sizeof(SharedStorage<C>) <= {self.shared_bytes} && kThreads == {THREADS}"
         declarations += f"\nstatic_assert({fits});"
-        headers = [epilogue, "persistent/gemm.cuh", "persistent/tile_scheduler.cuh"]
-        function = f"gemm<C, TileScheduler<C>, {source.main_loop(self)}, Finish>"
+        scheduler, header = ("StreamK", "stream_k") if self.is_stream_k else ("Tile", "tile")
+        headers = [epilogue, "persistent/gemm.cuh", f"persistent/{header}_scheduler.cuh"]
+        function = f"gemm<C, {scheduler}Scheduler<C>, {source.main_loop(self)}, Finish>"
         return source.source(self, name, params, headers, declarations, function, "kThreads, 1")

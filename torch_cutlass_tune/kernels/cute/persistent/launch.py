@@ -12,6 +12,7 @@ from ...plan import Geometry, LaunchPlan, Pointer, TensorMap
 from .. import arguments
 from .fused_kernel import FusedKernel
 from .kernel import PIECE_ROWS, THREADS, PersistentKernel
+from .stream_k import Cut
 
 _BIAS_ALIGNMENT = {"none": 1, "row": 4, "matrix": 4, "strided": 2}
 
@@ -35,9 +36,14 @@ def plan(
     for weight in second_b:
         values |= {"second_b": weight, "second_b_batched": arguments.is_batched(weight)}
     values |= _fused(kernel, problem) if isinstance(kernel, FusedKernel) else _plain(loop, problem)
-    blocks = loop.clusters(problem.widened, sms) * loop.cluster_size
-    geometry = Geometry((blocks, 1, 1), (loop.cluster_size, 1, 1), THREADS, loop.shared_bytes)
-    return LaunchPlan(kernel.name, geometry, kernel.params.pack(**values))
+    clusters, workspace_bytes = loop.clusters(problem.widened, sms), 0
+    if loop.is_stream_k:
+        cut = Cut.of(loop, problem, candidate.split)
+        clusters = max(1, min(cut.strips, sms // loop.cluster_size))
+        values, workspace_bytes = values | cut.arguments, cut.workspace_bytes
+    grid, cluster = (clusters * loop.cluster_size, 1, 1), (loop.cluster_size, 1, 1)
+    geometry = Geometry(grid, cluster, THREADS, loop.shared_bytes)
+    return LaunchPlan(kernel.name, geometry, kernel.params.pack(**values), workspace_bytes)
 
 
 def _plain(kernel: PersistentKernel, problem: Problem) -> dict[str, object]:

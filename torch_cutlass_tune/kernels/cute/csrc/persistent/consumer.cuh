@@ -28,22 +28,29 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
     const Work work = scheduler.work(at);
     Tile origin = work.tile;
     origin.row += first_row + warp % 4 * 16;
-    auto inputs = epilogue.begin(origin);
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
     typename C::Accumulator acc = {};  // or these assemblers serialise the MMAs
 #else
     typename C::Accumulator acc;
 #endif
 
-    if constexpr (C::kPingPong) smem.turn[group].wait(turn_phase);
-    MainLoop::multiply(smem, ring, work.k_blocks, first_row, acc, [&] {
-      if constexpr (C::kPingPong) {
-        if (lane_id() == 0) smem.turn[group ^ 1].arrive();
-        turn_phase ^= 1;
-        ring.skip(whole);  // the other warpgroup's tile
-      }
-    });
-    epilogue.store(acc, inputs, origin);
+    if constexpr (Scheduler::kSplitsK) {
+      MainLoop::multiply(smem, ring, work.k_blocks, first_row, acc, [] {});
+      if (!scheduler.complete(at, warp, acc)) continue;
+      auto inputs = epilogue.begin(origin);  // only now, since what it begins must be finished
+      epilogue.store(acc, inputs, origin);
+    } else {
+      auto inputs = epilogue.begin(origin);
+      if constexpr (C::kPingPong) smem.turn[group].wait(turn_phase);
+      MainLoop::multiply(smem, ring, work.k_blocks, first_row, acc, [&] {
+        if constexpr (C::kPingPong) {
+          if (lane_id() == 0) smem.turn[group ^ 1].arrive();
+          turn_phase ^= 1;
+          ring.skip(whole);  // the other warpgroup's tile
+        }
+      });
+      epilogue.store(acc, inputs, origin);
+    }
   }
   if (lane_id() == 0) cute::tma_store_wait<0>();  // shared memory must stay until TMA has read it
 }

@@ -10,7 +10,7 @@ template <class C, class Scheduler, class MainLoop, class Epilogue>
 CUTLASS_DEVICE void gemm(const Params& p) {
   // Blocks start with 168 registers a thread. Larger accumulators take the producer's.
   constexpr int kAccumulators = MainLoop::kRegisters;
-  constexpr bool kRebalance = kAccumulators > 96;
+  constexpr bool kRebalance = kAccumulators > 96 || Scheduler::kSplitsK;
   constexpr int kProducerRegisters = kAccumulators >= 192 ? 24 : 40;
   constexpr int kConsumerRegisters = kAccumulators >= 192 ? 240 : 232;
 

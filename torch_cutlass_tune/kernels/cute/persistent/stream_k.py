@@ -1,0 +1,114 @@
+"""Stream-K: how a problem is cut, what that costs, and the workspace that it takes.
+
+stream_k_scheduler.cuh explains shares and strips. A candidate's ``split`` is its count of shares.
+"""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass, replace
+
+from ....core.problem import ELEMENT_BYTES, Gpu, Problem
+from ... import cost
+from ...elements import ELEMENTS
+from ...plan import WORKSPACE, Pointer
+from .kernel import PersistentKernel
+
+_MAX_SPLIT = 255  # a counter has 8 bits
+_MAX_WORKSPACE_BYTES = 2**26
+_MAX_WAVES = 3
+_MIN_BYTES_OF_K = 1024  # in a share
+_MIN_ROWS = 129  # fewer are the swapped kernels' field
+_WARPS, _COUNTER_BYTES = 8, 8
+
+_TAG = 2**55 + secrets.randbits(55)
+"""Marks a counter that is in use. Stale memory holds it by a chance of about 1 in 10^16."""
+
+_PARTIAL_BYTE_NS = 0.014  # for one block to write or read its part of a tile
+_ARRIVAL_NS = 1000
+
+
+def suits(kernel: PersistentKernel) -> bool:
+    """Smaller tiles load too much, and larger ones leave no registers for the parts."""
+    sums = kernel.accumulators + ELEMENTS[kernel.element].promotes * kernel.tile_n // 2
+    return not kernel.pingpong and kernel.accumulators >= 64 and sums <= 128
+
+
+@dataclass(frozen=True)
+class Cut:
+    rows: int
+    """Of items, over all batches."""
+    columns: int
+    depth: int
+    """The K blocks of one item."""
+    split: int
+    kernel: PersistentKernel
+
+    @classmethod
+    def of(cls, kernel: PersistentKernel, problem: Problem, split: int) -> Cut:
+        """No share is empty, even if the problem is smaller than the one that was tuned."""
+        rows, columns = kernel.grid(problem.widened)
+        depth = -(-problem.k // kernel.tile_k)
+        return cls(rows * problem.batch, columns, depth, min(split, columns * depth), kernel)
+
+    @property
+    def strips(self) -> int:
+        return self.rows * self.split
+
+    @property
+    def share(self) -> int:
+        """The K blocks of the longest."""
+        return -(-self.columns * self.depth // self.split)
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.kernel.tile_m * self.kernel.tile_n * 4
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._counter_bytes + 2 * self.strips * self.kernel.cluster_size * self.tile_bytes
+
+    @property
+    def fits(self) -> bool:
+        """In the kernel's counters and 32-bit arithmetic, and in a modest workspace."""
+        is_countable = self.split <= _MAX_SPLIT and self.share * self.split**2 < 2**31
+        return is_countable and self.workspace_bytes <= _MAX_WORKSPACE_BYTES
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        counters, sums = Pointer(WORKSPACE), Pointer(WORKSPACE, self._counter_bytes)
+        return {"split": self.split, "counters": counters, "partial_sums": sums, "tag": _TAG}
+
+    @property
+    def _counter_bytes(self) -> int:
+        size = self.strips * self.kernel.cluster_size * _WARPS * _COUNTER_BYTES
+        return size + -size % 512
+
+
+def cuts(kernel: PersistentKernel, problem: Problem, gpu: Gpu) -> list[Cut]:
+    """Those whose strips fill a few waves, and the nearest that cut every tile alike."""
+    if problem.m < _MIN_ROWS:
+        return []
+    whole = Cut.of(kernel, problem, 1)
+    clusters = gpu.sms // kernel.cluster_size
+    splits = {waves * clusters // whole.rows for waves in range(1, _MAX_WAVES + 1)}
+    splits |= {split - split % whole.columns for split in splits}
+    found = (replace(whole, split=x) for x in sorted(splits) if x > 1 and whole.columns % x)
+    return [cut for cut in found if cut.fits and cut.share * kernel.k_bytes >= _MIN_BYTES_OF_K]
+
+
+def estimate_us(cut: Cut, problem: Problem, gpu: Gpu, rates: cost.Rates) -> float:
+    """As a GEMM whose tiles are the strips, and then the traffic of the parts."""
+    kernel = cut.kernel
+    width = kernel.tile_n * kernel.cluster_n
+    strips = replace(problem, n=cut.split * width, k=cut.share * kernel.tile_k)
+    multiplying = cost.estimate_us(kernel, kernel.stages, 1, "along_m", strips, gpu, rates) * 1000
+    operands = problem.batch * (problem.m + problem.widened.n) * problem.k
+    loading = operands * ELEMENT_BYTES[problem.dtype] * rates.dram_byte
+
+    is_even = cut.split % cut.columns == 0
+    written, read = (1 if is_even else 2), -(-cut.split // cut.columns) - is_even
+    parts = (written + read) * cut.tile_bytes * _PARTIAL_BYTE_NS + written * _ARRIVAL_NS
+    epilogues = cut.columns // cut.split * kernel.tile_m * kernel.tile_n * rates.stored_element
+    waves = -(-cut.strips // kernel.clusters(strips, gpu.sms))
+    return (cost.slowest(multiplying, loading) + waves * (parts + epilogues)) / 1000
