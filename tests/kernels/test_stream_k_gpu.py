@@ -6,14 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.helpers import carve_out, our_kernels_in, problem_of
+from tests.helpers import assert_matches, carve_out, our_kernels_in, problem_of
 from tests.kernels import harness
 from tests.kernels.harness import LAYOUTS, bias_of, check, gemm_for, inputs_for
 from tests.kernels.test_cute_gpu import BIAS_KINDS, kernels_for
 from tests.kernels.test_fused_gpu import PROGRAMS, Fused
+from torch_cutlass_tune.core.calls import Call
+from torch_cutlass_tune.core.decision import Candidate
 from torch_cutlass_tune.kernels.cute.persistent import stream_k
 from torch_cutlass_tune.kernels.cute.persistent.kernel import PersistentKernel
 from torch_cutlass_tune.profiler.check import mismatch
+from torch_cutlass_tune.runtime.gemm import Gemm
+from torch_cutlass_tune.runtime.table import Bucket, Table
 
 pytestmark = pytest.mark.gpu
 
@@ -88,6 +92,17 @@ def test_the_workspace_may_hold_anything(byte, monkeypatch):
     monkeypatch.setattr(torch, "empty", dirty)
     check(KERNEL, *inputs_for(KERNEL, 300, 520, 2000), split=17)
     assert sizes
+
+
+def test_one_kernel_serves_a_k_that_changes():
+    a, b = inputs_for(KERNEL, 300, 520, 4000)
+    bucket = Bucket(problem_of(a, b), Candidate("cute", KERNEL.name, 2, "along_m", split=33))
+    gemm = Gemm(Table((bucket,), Call("mm", "bfloat16"), "k").text)
+    out = torch.empty(300, 520, dtype=a.dtype, device="cuda")
+    for k in (4000, 7, 130, 1001):
+        gemm(a[:, :k], b[:k], out=out.fill_(math.nan))
+        assert_matches(out, a[:, :k].double() @ b[:k].double())
+        assert our_kernels_in(lambda k=k: gemm(a[:, :k], b[:k], out=out)) == {KERNEL.name}
 
 
 def test_batch_strides_of_zero_and_interleaved_batches():

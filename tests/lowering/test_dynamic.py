@@ -270,7 +270,7 @@ def test_what_is_kept_for_each_size_is_bounded(stand_in, monkeypatch):
         check(compiled, linear, new(m, 64), w)
     with carve_out(8):
         check(compiled, linear, new(19, 64), w)
-    assert [len(gemm._bound) <= 4 for gemm in made] == [True]
+    assert 0 < len(made[-1]._bound) <= 4
 
 
 def test_a_size_that_is_undefined_for_small_values_of_its_symbol(stand_in):

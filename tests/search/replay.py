@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import statistics
+from dataclasses import replace
 from unittest import mock
 
 from tests.helpers import ROOT
@@ -18,6 +19,11 @@ from torch_cutlass_tune.search.plan import SearchPlan
 from .recorded import RecordedBench, RecordedScreen, tune
 
 SWEEPS = ROOT / "tests" / "data" / "sweeps"
+
+
+def swept(search):
+    """The sweeps have no stream-K kernels of the cute family."""
+    return replace(search, deny_regex="_streamk_")
 
 
 @functools.cache
@@ -61,18 +67,18 @@ def searching(search, noise=0.0):
         def seen(candidate):
             return time_of(candidate) * gauss(1, noise)
 
-        plan = SearchPlan.make(problem, gpu, search)
+        plan = SearchPlan.make(problem, gpu, swept(search))
         return tune(plan, [], RecordedScreen(seen), RecordedBench(seen)).candidate
 
     return choose
 
 
 def best_ranked(search, count, rank=generator.rank):
-    return lambda problem, gpu, time_of: min(rank(problem, gpu, search)[:count], key=time_of)
+    return lambda problem, gpu, time_of: min(rank(problem, gpu, swept(search))[:count], key=time_of)
 
 
 def other_raster(problem, gpu, time_of):
-    ranked = generator.rank(problem, gpu, Search())
+    ranked = generator.rank(problem, gpu, swept(Search()))
     best = min(ranked, key=time_of)
     return max((candidate for candidate in ranked if candidate.kernel == best.kernel), key=time_of)
 
@@ -86,10 +92,11 @@ def fitted_to_random_layers(every=1):
 
 @contextlib.contextmanager
 def with_rates(rates):
-    with contextlib.ExitStack() as patches:
-        for model, own in rates.items():
-            estimate = functools.partial(model.estimate_us, rates=own)
-            patches.enter_context(mock.patch.object(model, "estimate_us", estimate))
+    swapped = functools.partial(swapped_cost.estimate_us, rates=rates[swapped_cost])
+    with (
+        mock.patch.object(cost, "RATES", rates[cost]),
+        mock.patch.object(swapped_cost, "estimate_us", swapped),
+    ):
         yield
 
 

@@ -9,7 +9,7 @@ from torch_cutlass_tune.core.decision import SWIZZLES
 from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.search import generator
 
-from .replay import fitted_to_random_layers, losses, recorded, searching, with_rates
+from .replay import fitted_to_random_layers, losses, recorded, searching, swept, with_rates
 
 SWEEPS = {
     "workloads_cute": (sweep.workload_layers(), Search(swizzles=SWIZZLES)),
@@ -23,7 +23,7 @@ def test_a_sweep_holds_every_candidate_of_its_layers(name):
     layers, search = SWEEPS[name]
     gpu, sweeps = recorded(name)
     assert {problem: set(times) for problem, times in sweeps.items()} == {
-        problem: set(generator.rank(problem, gpu, search)) for problem in layers
+        problem: set(generator.rank(problem, gpu, swept(search))) for problem in layers
     }
 
 

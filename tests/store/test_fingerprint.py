@@ -1,5 +1,7 @@
 """Which edits to the package void a stored decision, and a built kernel."""
 
+import ast
+import re
 import shutil
 from dataclasses import replace
 
@@ -21,6 +23,19 @@ def hashes(root, monkeypatch):
         "tuner": fingerprint.tuner.__wrapped__(),
         "binary": cache.source_key(replace(SOURCE, include_dir=root / "kernels/cute/csrc")),
     }
+
+
+def test_all_but_docstrings_and_comments_is_hashed():
+    for path in (ROOT / "torch_cutlass_tune").rglob("*.py"):
+        text = path.read_text("utf-8")
+        tree, kept = ast.parse(text), re.sub(r"\s", "", fingerprint.python_code(text))
+        statements = {id(x.value) for x in ast.walk(tree) if isinstance(x, ast.Expr)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Name):
+                assert node.id in kept, path
+            elif isinstance(getattr(node, "value", None), str) and id(node) not in statements:
+                words = re.findall(r"(?<!\S)[a-z]{4,}", node.value)
+                assert all(word in kept for word in words), (path, node.lineno)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from typing import TypeVar
 from ..core.decision import Candidate
 from ..core.problem import Gpu, Problem
 from ..kernels import cost, tiling_of
+from ..kernels.cute.persistent import stream_k
 from ..kernels.cute.persistent.kernel import PersistentKernel
 from ..kernels.cute.swapped import cost as swapped_cost
 from ..kernels.cute.swapped.kernel import SwappedKernel
@@ -66,6 +67,8 @@ def fit_swapped(
 def _persistent_us(c: Candidate, problem: Problem, gpu: Gpu, rates: cost.Rates) -> float:
     kernel = tiling_of(c)
     assert isinstance(kernel, PersistentKernel)
+    if kernel.is_stream_k:
+        return stream_k.estimate_us(stream_k.Cut.of(kernel, problem, c.split), problem, gpu, rates)
     return cost.estimate_us(kernel, kernel.stages, c.swizzle, c.raster, problem, gpu, rates)
 
 
@@ -104,7 +107,7 @@ def main() -> None:
     gpu, sweeps = sweep.load(parser.parse_args().file)
     fits = {
         "kernels/cost.py": asdict(fit(gpu, sweeps)),
-        "kernels/cute/swapped_cost.py": asdict(fit_swapped(gpu, sweeps, cost.RATES)),
+        "kernels/cute/swapped/cost.py": asdict(fit_swapped(gpu, sweeps, cost.RATES)),
     }
     for module, rates in fits.items():
         print(f"# {module}", *(f"{name}: float = {x:.3g}" for name, x in rates.items()), sep="\n")

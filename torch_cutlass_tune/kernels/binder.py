@@ -5,14 +5,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
 from ..build.source import Binary
 from . import driver
 from .family import Launch
-from .plan import LaunchPlan, Pointer
+from .plan import WORKSPACE, LaunchPlan, Pointer
 
 _WORKSPACES_KEPT = 8  # torch's allocator hands the same few blocks out again
 
@@ -22,31 +22,39 @@ class Binder:
         self._plan, self._device = plan, device
         function = driver.load_cubin(binary.code, plan.symbol, device)
         self._kernel = driver.LoadedKernel(function, device, plan.geometry, dependent=True)
-        self._fields = [
+        fields = [
             (at, x, None) if isinstance(x, Pointer) else (at, x.start, driver.map_encoder(x))
             for at, x in plan.arguments.fields
         ]
+        self._tensors = [field for field in fields if field[1].tensor != WORKSPACE]
+        self._in_workspace = [(at, x.offset) for at, x, _ in fields if x.tensor == WORKSPACE]
 
     def bind(self, *addresses: int) -> Launch | None:
-        addresses = (*addresses, 0)  # any workspace will be aligned
-        if any((addresses[x.tensor] + x.offset) % x.alignment for _, x, _ in self._fields):
+        if any((addresses[x.tensor] + x.offset) % x.alignment for _, x, _ in self._tensors):
             return None
-        if size := self._plan.workspace_bytes:
-            tensors = addresses[:-1]
-            return with_workspace(size, self._device, lambda at: self._launch_on((*tensors, at)))
-        return self._launch_on(addresses)
-
-    def _launch_on(self, addresses: Sequence[int]) -> Launch:
-        params = driver.new_params(len(self._plan.arguments.scalars))
-        params.raw = self._plan.arguments.scalars
+        params = _copy_of(self._plan.arguments.scalars)
         with driver.on_device(self._device):
-            for at, pointer, encode in self._fields:
+            for at, pointer, encode in self._tensors:
                 address = addresses[pointer.tensor] + pointer.offset
                 if encode:
                     encode(ctypes.addressof(params) + at, address)
                 else:
                     struct.pack_into("<Q", params, at, address)
+        if size := self._plan.workspace_bytes:
+            return with_workspace(size, self._device, functools.partial(self._at, params.raw))
         return self._kernel.bind(params)
+
+    def _at(self, arguments: bytes, workspace: int) -> Launch:
+        params = _copy_of(arguments)
+        for at, offset in self._in_workspace:
+            struct.pack_into("<Q", params, at, workspace + offset)
+        return self._kernel.bind(params)
+
+
+def _copy_of(arguments: bytes) -> ctypes.Array[ctypes.c_char]:
+    params = driver.new_params(len(arguments))
+    params.raw = arguments
+    return params
 
 
 def with_workspace(size: int, device: int, launch_at: Callable[[int], Launch]) -> Launch:

@@ -25,7 +25,8 @@ def nothing_tuned_yet() -> Iterator[None]:
 
     Under settings that tune nothing, the stored decisions are what there is to measure.
     """
-    install()
+    if fault := install():
+        raise RuntimeError(f"nothing can be tuned, because {fault}")
     is_tuning = current_settings().why_not_tuning is None
     with fresh_cache() if is_tuning else config.patch(fx_graph_cache=False):
         yield

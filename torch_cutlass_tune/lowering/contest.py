@@ -35,7 +35,7 @@ class Request:
     """Describes it for a record, or raises ``ValueError``."""
     stock_choices: Sequence[Any] = ()
     """Inductor's choices among its rivals. Their templates are compiled with the whole graph's."""
-    compile_rivals: Callable[[], object] | None = None
+    compile_rivals: Callable[[], object] = lambda: None
     """For rivals of another kind."""
 
 
@@ -67,9 +67,11 @@ class Contest:
         return self._tuning.decision is not None and self._tuning.decision.winner is None
 
     def decision(self) -> Decision:
-        request = self._request
         if self._tuning is None:
-            return Decision.skipped(request.workload.problem, self._refusal)
-        return self._tuning.finish(
-            request.compile_rivals or (lambda: self._state.templates.compile(request.settings))
-        )
+            return Decision.skipped(self._request.workload.problem, self._refusal)
+        return self._tuning.finish(self._compile_rivals)
+
+    def _compile_rivals(self) -> None:
+        if self._request.stock_choices:
+            self._state.templates.compile(self._request.settings)
+        self._request.compile_rivals()

@@ -50,7 +50,7 @@ class GraphState:
         self._gemms: list[Site | Decision] = []
         self.is_lent = False
         self.is_for_ranks = True
-        """Not if it rests on the size that happened to come first, or on Inductor's own timer."""
+        """False if another rank could choose otherwise: by its first size, or Inductor's timer."""
         settings = compile_settings()
         self.uses_graphs = settings.uses_graphs
         """Of the user's graph, also while it is lent to one that is compiled without."""

@@ -17,7 +17,7 @@ from . import library
 AXES = ("m", "k", "n", "batch")
 
 _MAX_RATIO = 2  # of a size to the tuned one; beyond it, the contest says nothing
-FILLS_THE_GPU = 2048  # a kernel that wins at this size is taken for any larger one
+FILLS_THE_GPU = 2048  # from this size on, a larger one mostly has the same winner
 
 
 @dataclass(frozen=True)
@@ -73,17 +73,26 @@ class Table:
         for axis in AXES:
             size, tuned = getattr(problem, axis), getattr(bucket.problem, axis)
             if axis == self.axis:
-                if size > _MAX_RATIO * bucket.limit and tuned < FILLS_THE_GPU:
+                if size > _MAX_RATIO * bucket.limit and not self._is_open_ended(bucket):
                     return False
             elif not tuned / _MAX_RATIO <= size <= tuned * _MAX_RATIO:
                 return False
         return True
 
+    def _is_open_ended(self, bucket: Bucket) -> bool:
+        """Whether its winner suits any larger size. A split of K does not suit a larger output."""
+        is_split = bucket.candidate is not None and bucket.candidate.split > 1
+        is_large = getattr(bucket.problem, self.axis) >= FILLS_THE_GPU
+        return is_large and (self.axis == "k" or not is_split)
+
 
 def _lie_as_tuned(layouts: Sequence[Layout], problem: Problem) -> bool:
     """A fusion's tensors may have any shape. Like Inductor, it trusts their planned strides."""
-    return problem.epilogue is not None or all(
-        size == 1 or found == wanted
-        for layout, x in zip(layouts, problem.inputs(), strict=True)
-        for size, found, wanted in zip(x.shape, layout.as_operand().strides, x.strides, strict=True)
-    )
+    if problem.epilogue:
+        return True
+    for layout, x in zip(layouts, problem.inputs(), strict=True):
+        strides = zip(x.shape, layout.as_operand().strides, x.strides, strict=True)
+        has_shape = x.role == "side" or (1, *layout.shape)[-3:] == x.shape
+        if not has_shape or any(size > 1 and found != wanted for size, found, wanted in strides):
+            return False
+    return True

@@ -1,14 +1,13 @@
 """Hashes of our code and toolchain, so that nothing cached outlives a change that matters to it.
 
-Comments, docstrings and layout do not matter.
+Comments, docstrings and blank lines do not matter.
 """
 
 from __future__ import annotations
 
-import ast
 import functools
+import re
 from pathlib import Path
-from typing import Any
 
 from ..build import pool
 from ..build.source import without_comments
@@ -18,6 +17,11 @@ from ..search import generator
 from ..system.files import digest
 
 _ROOT = Path(__file__).parent.parent
+
+# A docstring, a string to be kept, or a comment. Parsing the files would take a second.
+_PYTHON = re.compile(
+    r'^ *"""(?s:.*?)"""$|("""(?s:.*?)"""|"(?:\\.|[^"\\])*"|\'(?:\\.|[^\'\\])*\')|#.*', re.M
+)
 
 
 @functools.cache
@@ -34,7 +38,9 @@ def tuner() -> str:
 
 def graphs() -> str:
     """Of all that shapes a compiled graph."""
-    return digest([kernels(), tuner(), _digest_of("store", "config", "runtime", "lowering")])
+    return digest(
+        [kernels(), tuner(), _digest_of("system", "store", "config", "runtime", "lowering")]
+    )
 
 
 def toolchain(gpu: Gpu, settings: Settings) -> str:
@@ -44,7 +50,7 @@ def toolchain(gpu: Gpu, settings: Settings) -> str:
 
 
 def _digest_of(*folders: str) -> str:
-    readers = {".py": lambda text: _syntax(ast.parse(text)), ".cuh": without_comments}
+    readers = {".py": python_code, ".cuh": without_comments}
     return digest(
         {
             path.relative_to(_ROOT).as_posix(): readers[path.suffix](path.read_text("utf-8"))
@@ -55,17 +61,6 @@ def _digest_of(*folders: str) -> str:
     )
 
 
-def _syntax(node: Any) -> object:
-    """Like ``ast.dump``, less docstrings and the empty parts that differ between Pythons."""
-    if isinstance(node, list):
-        return [_syntax(x) for x in node if not _is_docstring(x)]
-    if isinstance(node, ast.JoinedStr):
-        return [_syntax(x) for x in node.values if getattr(x, "value", None) != ""]
-    if isinstance(node, ast.AST):
-        parts = {name: _syntax(x) for name, x in vars(node).items() if name in node._fields and x}
-        return [type(node).__name__, repr(node.value) if isinstance(node, ast.Constant) else parts]
-    return repr(node)
-
-
-def _is_docstring(node: object) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+def python_code(text: str) -> str:
+    """Less its docstrings, comments and blank lines."""
+    return "\n".join(filter(None, map(str.rstrip, _PYTHON.sub(r"\1", text).splitlines())))

@@ -1,6 +1,6 @@
 """How a GEMM reaches us, in two steps.
 
-``get_template_configs`` sees a GEMM's inputs but only part of its rivals, so there we add an
+``get_template_configs`` sees a GEMM's inputs but only part of its rivals, so there we add a
 ``Placeholder`` to the choices. A preprocessing function then sees them all, and puts the outcome of
 our contest in their place. Inductor's own timer never ranks them.
 """

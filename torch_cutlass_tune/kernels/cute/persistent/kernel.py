@@ -62,7 +62,7 @@ class PersistentKernel(Tiling):
 
     @property
     def plain(self) -> PersistentKernel:
-        """As a fused kernel has it."""
+        """Itself, so that callers can ask a plain and a fused kernel alike for the main loop."""
         return self
 
     @property
@@ -74,7 +74,7 @@ class PersistentKernel(Tiling):
 
     @property
     def members(self) -> dict[str, Any]:
-        """Of its argument."""
+        """The members of the struct that a launch passes to it."""
         return _MEMBERS | _STREAM_K_MEMBERS if self.is_stream_k else _MEMBERS
 
     @property

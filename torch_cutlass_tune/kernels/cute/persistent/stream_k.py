@@ -37,10 +37,10 @@ def suits(kernel: PersistentKernel) -> bool:
 @dataclass(frozen=True)
 class Cut:
     rows: int
-    """Of items, over all batches."""
+    """Rows of cluster tiles, counted through all batches."""
     columns: int
     depth: int
-    """The K blocks of one item."""
+    """The K blocks of one tile."""
     split: int
     kernel: PersistentKernel
 
@@ -57,7 +57,7 @@ class Cut:
 
     @property
     def share(self) -> int:
-        """The K blocks of the longest."""
+        """The K blocks of the longest share."""
         return -(-self.columns * self.depth // self.split)
 
     @property
@@ -70,7 +70,7 @@ class Cut:
 
     @property
     def fits(self) -> bool:
-        """In the kernel's counters and 32-bit arithmetic, and in a modest workspace."""
+        """Whether the kernel's counters and 32-bit indices hold it, in a modest workspace."""
         is_countable = self.split <= _MAX_SPLIT and self.share * self.split**2 < 2**31
         return is_countable and self.workspace_bytes <= _MAX_WORKSPACE_BYTES
 
@@ -86,7 +86,7 @@ class Cut:
 
 
 def cuts(kernel: PersistentKernel, problem: Problem, gpu: Gpu) -> list[Cut]:
-    """Those whose strips fill a few waves, and the nearest that cut every tile alike."""
+    """Splits that fill one to three waves, and each rounded down to a multiple of the columns."""
     if problem.m < _MIN_ROWS:
         return []
     whole = Cut.of(kernel, problem, 1)
@@ -102,7 +102,7 @@ def estimate_us(cut: Cut, problem: Problem, gpu: Gpu, rates: cost.Rates) -> floa
     kernel = cut.kernel
     width = kernel.tile_n * kernel.cluster_n
     strips = replace(problem, n=cut.split * width, k=cut.share * kernel.tile_k)
-    multiplying = cost.estimate_us(kernel, kernel.stages, 1, "along_m", strips, gpu, rates) * 1000
+    multiplying_us = cost.estimate_us(kernel, kernel.stages, 1, "along_m", strips, gpu, rates)
     operands = problem.batch * (problem.m + problem.widened.n) * problem.k
     loading = operands * ELEMENT_BYTES[problem.dtype] * rates.dram_byte
 
@@ -111,4 +111,4 @@ def estimate_us(cut: Cut, problem: Problem, gpu: Gpu, rates: cost.Rates) -> floa
     parts = (written + read) * cut.tile_bytes * _PARTIAL_BYTE_NS + written * _ARRIVAL_NS
     epilogues = cut.columns // cut.split * kernel.tile_m * kernel.tile_n * rates.stored_element
     waves = -(-cut.strips // kernel.clusters(strips, gpu.sms))
-    return (cost.slowest(multiplying, loading) + waves * (parts + epilogues)) / 1000
+    return (cost.slowest(multiplying_us * 1000, loading) + waves * (parts + epilogues)) / 1000

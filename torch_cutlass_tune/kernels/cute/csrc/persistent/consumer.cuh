@@ -37,7 +37,7 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
     if constexpr (Scheduler::kSplitsK) {
       MainLoop::multiply(smem, ring, work.k_blocks, first_row, acc, [] {});
       if (!scheduler.complete(at, warp, acc)) continue;
-      auto inputs = epilogue.begin(origin);  // only now, since what it begins must be finished
+      auto inputs = epilogue.begin(origin);  // starts loads that only `store` waits for
       epilogue.store(acc, inputs, origin);
     } else {
       auto inputs = epilogue.begin(origin);

@@ -17,7 +17,7 @@ class PartialSums {
  public:
   CUTLASS_DEVICE explicit PartialSums(const typename C::Arguments& p) : p_(p) {}
 
-  // Whether this warp came last. `slot` gives each part's.
+  // Whether this warp came last. `slot(part)` is where a part lies in the workspace.
   template <class Slot>
   CUTLASS_DEVICE bool add_up(unsigned counter_index, unsigned own, unsigned parts, Slot slot,
                              typename C::Accumulator& acc) const {
