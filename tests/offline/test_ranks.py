@@ -98,7 +98,8 @@ def test_ranks_whose_cached_graphs_differ_agree_too(tmp_path):
 
 RESTARTED = """
 import os, sys, torch.distributed as dist
-from torch_cutlass_tune.tuning import ranks, store
+from torch_cutlass_tune import store
+from torch_cutlass_tune.tuning import ranks
 from pathlib import Path
 from torch.testing._internal.distributed import fake_pg
 agent = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
