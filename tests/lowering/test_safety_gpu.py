@@ -20,6 +20,7 @@ from torch_cutlass_tune.core.problem import Problem
 from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels.cute import CuteFamily
 from torch_cutlass_tune.profiler import screen, worker
+from torch_cutlass_tune.runtime import library
 from torch_cutlass_tune.search import generator
 from torch_cutlass_tune.system import devices
 
@@ -102,6 +103,7 @@ def test_tuning_leaves_the_tensors_alone_and_gives_its_memory_back():
         return after[0] - before[0], after[1] - before[1]
 
     with inductor.patch(max_autotune_gemm_backends="ATEN"):
+        library.initialise(torch.device("cuda", 0))
         tuned(1024)  # cuBLAS keeps a workspace for each stream that it has run on
         allocated, reserved = tuned(2048)
     assert [len(decision.measured) for decision in tune.decisions()] == [2, 2]

@@ -5,6 +5,7 @@ stream_k_scheduler.cuh explains shares and strips. A candidate's ``split`` is it
 
 from __future__ import annotations
 
+import math
 import secrets
 from dataclasses import dataclass, replace
 
@@ -103,12 +104,14 @@ def estimate_us(cut: Cut, problem: Problem, gpu: Gpu, rates: cost.Rates) -> floa
     width = kernel.tile_n * kernel.cluster_n
     strips = replace(problem, n=cut.split * width, k=cut.share * kernel.tile_k)
     multiplying_us = cost.estimate_us(kernel, kernel.stages, 1, "along_m", strips, gpu, rates)
-    operands = problem.batch * (problem.m + problem.widened.n) * problem.k
-    loading = operands * ELEMENT_BYTES[problem.dtype] * rates.dram_byte
+    # A is read again for each place of K at which strips are at the same time.
+    period = math.gcd(cut.columns, cut.split)
+    places = min(cut.columns // period, 2 + max(0, (cut.split - cut.columns) // period - 1))
+    lines = problem.batch * (places * problem.m + problem.widened.n)
+    loading = lines * problem.k * ELEMENT_BYTES[problem.dtype] * rates.dram_byte
 
-    is_even = cut.split % cut.columns == 0
-    written, read = (1 if is_even else 2), -(-cut.split // cut.columns) - is_even
-    parts = (written + read) * cut.tile_bytes * _PARTIAL_BYTE_NS + written * _ARRIVAL_NS
+    others = -(-cut.split // cut.columns) - (places == 1)
+    parts = (1 + others) * cut.tile_bytes * _PARTIAL_BYTE_NS + _ARRIVAL_NS
     epilogues = cut.columns // cut.split * kernel.tile_m * kernel.tile_n * rates.stored_element
     waves = -(-cut.strips // kernel.clusters(strips, gpu.sms))
     return (cost.slowest(multiplying_us * 1000, loading) + waves * (parts + epilogues)) / 1000

@@ -10,6 +10,9 @@ namespace cutlass_tune {
 // shares. A strip is one share of one row of items, and clusters take strips round-robin.
 //
 // Every row is cut at the same places, so equal rows give equal bits, on any number of SMs.
+//
+// A strip takes the tiles that it begins first, and the one that it continues last. So most strips
+// are at one of two places of K at any time, and share the tiles of A there through L2.
 template <class C>
 class StreamKScheduler {
   using G = Grid<C>;
@@ -30,8 +33,12 @@ class StreamKScheduler {
   CUTLASS_DEVICE bool has(Cursor at) const { return at.strip < rows_ * p_.split; }
 
   CUTLASS_DEVICE Cursor next(Cursor at) const {
-    at.block += depth_ - at.block % depth_;
-    return at.block < end_of(at) ? at : start_of(at.strip + G::clusters());
+    if (at.block % depth_ == 0) {
+      const unsigned begin = first_block(at.strip / rows_);
+      if (at.block + depth_ < end_of(at)) return {at.strip, at.block + depth_};
+      if (begin % depth_) return {at.strip, begin};
+    }
+    return start_of(at.strip + G::clusters());
   }
 
   CUTLASS_DEVICE Work work(Cursor at) const {
@@ -53,17 +60,24 @@ class StreamKScheduler {
     const unsigned share = at.strip / rows_, warps = rows_ * C::kClusterSize * kConsumerWarps;
     const unsigned own = ((at.strip % rows_) * C::kClusterSize + G::rank()) * kConsumerWarps + warp;
     auto slot = [&](unsigned part) { return (2 * (opener + part) + (part == 0)) * warps + own; };
-    return PartialSums<C>(p_).add_up(opener * warps + own, share - opener, parts, slot, acc);
+
+    // The parts that end their strips take turns, warp by warp, to wait for the others.
+    const unsigned part = share - opener, early = first_block(opener) % depth_ != 0;
+    const int polls = part != early + warp % (parts - early) ? 0 : has(next(at)) ? 1 : kPolls;
+    return PartialSums<C>(p_, opener * warps + own, parts).add_up(part, polls, slot, acc);
   }
 
  private:
+  static constexpr int kPolls = 16;  // of about half a microsecond each
+
   CUTLASS_DEVICE unsigned first_block(unsigned share) const { return share * blocks_ / p_.split; }
   CUTLASS_DEVICE unsigned share_of(unsigned block) const {
     return ((block + 1) * p_.split - 1) / blocks_;
   }
   CUTLASS_DEVICE unsigned end_of(Cursor at) const { return first_block(at.strip / rows_ + 1); }
   CUTLASS_DEVICE Cursor start_of(unsigned strip) const {
-    return {strip, first_block(strip / rows_)};
+    const unsigned begin = first_block(strip / rows_), top = (begin + depth_ - 1) / depth_ * depth_;
+    return {strip, top < end_of({strip}) ? top : begin};
   }
 
   const Params& p_;
