@@ -27,6 +27,7 @@ _TAG = 2**55 + secrets.randbits(55)
 
 _PARTIAL_BYTE_NS = 0.014  # for one block to write or read its part of a tile
 _ARRIVAL_NS = 1000
+_OUT_OF_STEP = 1.05  # for strips at different places of K, which share less through L2
 
 
 def suits(kernel: PersistentKernel) -> bool:
@@ -109,6 +110,7 @@ def estimate_us(cut: Cut, problem: Problem, gpu: Gpu, rates: cost.Rates) -> floa
     places = min(cut.columns // period, 2 + max(0, (cut.split - cut.columns) // period - 1))
     lines = problem.batch * (places * problem.m + problem.widened.n)
     loading = lines * problem.k * ELEMENT_BYTES[problem.dtype] * rates.dram_byte
+    multiplying_us *= _OUT_OF_STEP if places > 1 else 1
 
     others = -(-cut.split // cut.columns) - (places == 1)
     parts = (1 + others) * cut.tile_bytes * _PARTIAL_BYTE_NS + _ARRIVAL_NS
