@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ..system import bounded
 from .source import BuildError
 
 _T = TypeVar("_T")
@@ -33,24 +34,11 @@ def run_within(limit_s: float, job: Callable[[], _T], pending: Future[_T]) -> No
 
     A job that is stuck is left behind on its thread, so that it keeps no place in the queue.
     """
-    outcome: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(job())
-        except BaseException as error:
-            outcome.set_exception(error)
-
     try:
-        threading.Thread(None, run, "cutlass_tune_build", daemon=True).start()
-        error = outcome.exception(limit_s)
-    except TimeoutError:
-        error = BuildError(f"the build did not end within {limit_s} s")
-    except RuntimeError as refusal:
-        error = BuildError(f"the build could not start: {refusal}")
-    if error is None:
-        pending.set_result(outcome.result())
-    else:
+        pending.set_result(bounded.call(job, limit_s))
+    except bounded.NoAnswerError as error:
+        pending.set_exception(BuildError(f"the build did not end: {error}"))
+    except BaseException as error:
         pending.set_exception(error)
 
 

@@ -117,13 +117,7 @@ def _parse_switch(text: str) -> bool:
 
 
 def _switch(name: str, default: bool) -> Setting:
-    return Setting(
-        name,
-        default,
-        "True or False, or 1 or 0",
-        _is_switch,
-        _parse_switch,
-    )
+    return Setting(name, default, "True or False, or 1 or 0", _is_switch, _parse_switch)
 
 
 def _seconds(name: str) -> Setting:

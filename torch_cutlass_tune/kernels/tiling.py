@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..core.decision import Raster
 from ..core.problem import Problem
 from .elements import ELEMENTS
+
+Order = tuple[int, Raster]
+"""A swizzle and a raster order."""
 
 
 @dataclass(frozen=True)
@@ -99,10 +104,15 @@ class Tiling:
         """How many clusters run at once, with one block to an SM."""
         return max(1, min(self.items(problem), sms // self.cluster_size))
 
-    def order_matters(self, problem: Problem, sms: int) -> bool:
-        """Whether the order of the tiles changes which of them run together."""
+    def distinct_orders(
+        self, widths: Mapping[Order, int], problem: Problem, sms: int
+    ) -> list[Order]:
+        """Those that differ in which tiles run together, given the width of band that each gets."""
         along_m, along_n = self.grid(problem)
-        return min(along_m, along_n) > 1 and along_m * along_n > self.clusters(problem, sms)
+        if min(along_m, along_n) == 1 or along_m * along_n <= self.clusters(problem, sms):
+            return sorted(widths)[:1]
+        first = {(widths[order], order[1]): order for order in sorted(widths, reverse=True)}
+        return sorted(first.values())
 
 
 LABEL = rf"({'|'.join(ELEMENTS)})_([tn][tn])_(\d{{2,3}})x(\d{{1,3}})x(\d{{2,3}})_([12])x([12])"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
 
 from ..core.decision import Candidate
 from ..kernels import tiling_of
 
 _WIDE = 192
+_swizzle, _split = attrgetter("swizzle"), attrgetter("split")
 
 
 def kind_of(candidate: Candidate) -> Hashable:
@@ -103,14 +105,6 @@ def _width(candidate: Candidate) -> int:
 
 def _area(candidate: Candidate) -> int:
     return _height(candidate) * _width(candidate)
-
-
-def _swizzle(candidate: Candidate) -> int:
-    return candidate.swizzle
-
-
-def _split(candidate: Candidate) -> int:
-    return candidate.split
 
 
 def _by(

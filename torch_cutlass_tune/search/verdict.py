@@ -44,6 +44,13 @@ def verdict(finalists: Sequence[Finalist]) -> tuple[Finalist, str]:
     )
 
 
+def judged_again(decision: Decision, finalists: Sequence[Finalist]) -> Decision:
+    """For a stored decision whose winner cannot be used: the other finalists' times still hold."""
+    winner, reason = verdict(finalists)
+    reason = f"{reason}; the stored winner, {decision.choice}, cannot be used here"
+    return replace(decision, winner=winner.backend, choice=winner.name, reason=reason)
+
+
 def is_close(finalists: Sequence[Finalist]) -> bool:
     """Whether errors within the noise could decide if the library stays."""
     library, others = _sides(finalists)

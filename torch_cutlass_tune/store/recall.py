@@ -19,7 +19,7 @@ from ..kernels import FAMILIES, source_of
 from ..search import generator
 from ..search.plan import effective
 from ..search.runoff import Rival
-from ..search.verdict import verdict
+from ..search.verdict import judged_again
 from ..system.files import digest
 from . import fingerprint
 
@@ -105,7 +105,9 @@ def _whatever_its_search(
     for finalist, source in sources.items():
         if not can_be_had(source, entry, settings):
             del usable[finalist]
-    decision = _served(entry.decision, usable) or _judged_again(entry.decision, usable)
+    decision = _served(entry.decision, usable)
+    if decision is None and any(usable.values()):
+        decision = _served(judged_again(entry.decision, list(usable)), usable)
     if decision is None or all(builds_as_before(s, entry, settings) for s in sources.values()):
         return decision
     return replace(decision, built_by=cache.marks(entry.conditions.toolchain))
@@ -197,12 +199,3 @@ def _served(decision: Decision, usable: dict[Finalist, Candidate | None]) -> Dec
                 decision, source="stored", winner=finalist.backend, candidate=candidate, **own
             )
     return None
-
-
-def _judged_again(decision: Decision, usable: dict[Finalist, Candidate | None]) -> Decision | None:
-    """For an entry whose winner may not be used now: its other finalists' times still hold."""
-    if not any(usable.values()):
-        return None
-    winner, reason = verdict(list(usable))
-    reason = f"{reason}; the stored winner, {decision.choice}, cannot be used here"
-    return _served(replace(decision, choice=winner.name, reason=reason), usable)

@@ -16,7 +16,7 @@ _LAST_CHANCE_S = 0.1
 
 
 class NoAnswerError(RuntimeError):
-    """The call is still running, and its result will be dropped."""
+    """The call could not start, or is still running and its result will be dropped."""
 
 
 def call(function: Callable[[], Result], limit_s: float) -> Result:
@@ -26,11 +26,14 @@ def call(function: Callable[[], Result], limit_s: float) -> Result:
     def run() -> None:
         try:
             answer.set_result(function())
-        except Exception as error:
+        except BaseException as error:
             answer.set_exception(error)
 
     thread = threading.Thread(target=run, name="cutlass_tune bounded call", daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError as refusal:
+        raise NoAnswerError(f"it could not start: {refusal}") from None
     try:
         if not futures.wait([answer], limit_s).done:
             raise NoAnswerError(f"it gave no answer in {limit_s:g} s")

@@ -56,23 +56,11 @@ def stats(*, reset: bool = False) -> Stats:
     return current
 
 
-def count(
-    *,
-    builds: int = 0,
-    timings: int = 0,
-    store_hits: int = 0,
-    tuning_seconds: float = 0.0,
-    fusions: int = 0,
-) -> None:
+def count(**more: float) -> None:
+    """Adds to these fields of ``stats()``."""
     global _stats
     with _lock:
-        _stats = Stats(
-            _stats.builds + builds,
-            _stats.timings + timings,
-            _stats.store_hits + store_hits,
-            _stats.tuning_seconds + tuning_seconds,
-            _stats.fusions + fusions,
-        )
+        _stats = replace(_stats, **{name: getattr(_stats, name) + x for name, x in more.items()})
 
 
 def record(decision: Decision) -> None:

@@ -20,7 +20,7 @@ from ..core.settings import Search, Settings
 from ..kernels import source_of
 from ..kernels.cute.epilogue.program import Program
 from ..search.runoff import Rival
-from ..search.verdict import verdict
+from ..search.verdict import judged_again
 from ..store import fingerprint, recall
 
 
@@ -60,14 +60,9 @@ class Recheck:
         if not any(finalist.name == decision.choice for finalist in finalists):
             if not passed:
                 return None
-            winner, reason = verdict(finalists)
-            decision = replace(
-                decision,
-                winner=winner.backend,
-                choice=winner.name,
-                candidate=next((c for c in passed if str(c) == winner.name), None),
-                reason=f"{reason}; the stored winner, {decision.choice}, cannot be used here",
-            )
+            decision = judged_again(decision, finalists)
+            candidate = next((c for c in passed if str(c) == decision.choice), None)
+            decision = replace(decision, candidate=candidate)
         families = tuple(sorted({candidate.family for candidate in passed})) or None
         builders = replace(self.settings, search=Search(families=families))
         conditions = replace(

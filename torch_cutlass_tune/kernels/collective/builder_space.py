@@ -164,15 +164,11 @@ def estimates(
     if not kernel.cluster_is_busy(computed) or (kernel.swapped and problem.m > 2 * kernel.tile_n):
         return
     rasters = [raster for raster in RASTERS if kernel.grid_fits(raster, computed)]
-    seen = set()
-    for asked in sorted(swizzles):
-        swizzle = kernel.swizzle(asked, computed, gpu.sms)
-        for raster in rasters:
-            order = (swizzle, raster) if kernel.order_matters(computed, gpu.sms) else None
-            if order not in seen:
-                seen.add(order)
-                for split in _splits(kernel, computed, gpu):
-                    yield asked, raster, split, _time(kernel, swizzle, raster, split, computed, gpu)
+    widths = {(s, r): kernel.swizzle(s, computed, gpu.sms) for s in swizzles for r in rasters}
+    for asked, raster in kernel.distinct_orders(widths, computed, gpu.sms):
+        for split in _splits(kernel, computed, gpu):
+            time_us = _time(kernel, widths[asked, raster], raster, split, computed, gpu)
+            yield asked, raster, split, time_us
 
 
 def _splits(kernel: BuilderKernel, problem: Problem, gpu: Gpu) -> Iterator[int]:

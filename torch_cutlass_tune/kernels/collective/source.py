@@ -7,31 +7,18 @@ from pathlib import Path
 
 from ...build.source import Source
 
-_TEXT = """\
+
+def library_source(
+    name: str, arch: str, header: str, template: str, arguments: Iterable[object], prelude: str = ""
+) -> Source:
+    text = f"""\
 {prelude}#include "{header}"
 
 using namespace cutlass_tune;
-using Gemm = {template}<{arguments}>;
+using Gemm = {template}<{", ".join(map(str, arguments))}>;
 
 CUTLASS_TUNE_LIBRARY({name}, Gemm)
 """
-
-
-def library_source(
-    name: str,
-    arch: str,
-    header: str,
-    template: str,
-    arguments: Iterable[object],
-    prelude: str = "",
-) -> Source:
-    text = _TEXT.format(
-        prelude=prelude,
-        header=header,
-        template=template,
-        arguments=", ".join(map(str, arguments)),
-        name=name,
-    )
     return Source(name, text, arch, Path(__file__).with_name("csrc"), "nvcc")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from ...core.decision import Candidate, Raster
+from ...core.decision import RASTERS, Candidate, Raster
 from ...core.problem import Gpu, Operand, Problem
 from .. import cost, elements, operands
 from ..tiling import Tiling
@@ -72,11 +72,7 @@ def estimates(
     kernel: TensorOpKernel, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
 ) -> Iterator[tuple[int, Raster, int, float]]:
     """Swizzle, raster order, split and microseconds. The threadblock swizzle runs along M."""
-    seen = set()
-    for asked in sorted(swizzles):
-        swizzle = kernel.swizzle(asked, problem, gpu.sms)
-        order = swizzle if kernel.order_matters(problem, gpu.sms) else None
-        if order not in seen:
-            seen.add(order)
-            time_us = cost.rough_estimate_us(kernel, 1024, swizzle, "along_m", problem, gpu)
-            yield asked, "along_m", 1, time_us
+    widths = {(s, RASTERS[0]): kernel.swizzle(s, problem, gpu.sms) for s in swizzles}
+    for asked, raster in kernel.distinct_orders(widths, problem, gpu.sms):
+        time_us = cost.rough_estimate_us(kernel, 1024, widths[asked, raster], raster, problem, gpu)
+        yield asked, raster, 1, time_us

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ....core.decision import Candidate
+from ....core.decision import RASTERS, Candidate
 from ....core.problem import Gpu, Problem
 from ... import cost
 from ..epilogue.program import Program
 from . import fused_space, space, stream_k
 from .fused_kernel import FusedKernel
 from .kernel import PersistentKernel
-
-_STREAM_K_MARGIN = 1.0  # times the best of whole tiles; beyond it, a candidate only costs a build
 
 
 def estimates(
@@ -27,15 +25,16 @@ def estimates(
     wide, best = problem.widened, float("inf")
     for kernel in kernels:
         loop = kernel.plain
-        for swizzle, raster in space.tile_orders(loop, wide, gpu, swizzles):
+        across = dict(zip(RASTERS, reversed(loop.grid(wide)), strict=True))  # no band is wider
+        widths = {(s, raster): min(s, across[raster]) for s in swizzles for raster in RASTERS}
+        for swizzle, raster in loop.distinct_orders(widths, wide, gpu.sms):
             time = cost.estimate_us(loop, loop.stages, swizzle, raster, wide, gpu, rates)
             best = min(best, time)
             yield Candidate(family, kernel.name, swizzle, raster), time
 
+    # Where whole tiles should be faster, a stream-K candidate would only cost a build.
     for kernel in (x.as_stream_k() for x in kernels if stream_k.suits(x.plain)):
         for cut in stream_k.cuts(kernel.plain, problem, gpu):
-            if (time := stream_k.estimate_us(cut, problem, gpu, rates)) < _STREAM_K_MARGIN * best:
-                yield (
-                    Candidate(family, kernel.name, min(swizzles), "along_m", split=cut.split),
-                    time,
-                )
+            candidate = Candidate(family, kernel.name, min(swizzles), "along_m", split=cut.split)
+            if (time := stream_k.estimate_us(cut, problem, gpu, rates)) < best:
+                yield candidate, time

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
-from ....core.decision import RASTERS, Raster
-from ....core.problem import Gpu, Problem
+from ....core.problem import Problem
 from ... import elements, operands
 from ...elements import ELEMENTS
 from .kernel import PersistentKernel
@@ -90,20 +89,3 @@ def kernels(problem: Problem) -> Iterator[PersistentKernel]:
             kernel = replace(single, cluster_m=cluster_m, cluster_n=cluster_n)
             if kernel.cluster_is_busy(wide):
                 yield kernel
-
-
-def tile_orders(
-    kernel: PersistentKernel, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
-) -> Iterator[tuple[int, Raster]]:
-    """The pairs of swizzle and raster order that differ in which tiles run together."""
-    along_m, along_n = kernel.grid(problem)
-    order_matters = kernel.order_matters(problem, gpu.sms)
-    seen = set()
-    for swizzle in sorted(swizzles):
-        for raster in RASTERS:
-            # A band cannot be wider than the grid.
-            width = min(swizzle, along_n if raster == "along_m" else along_m)
-            order = (width, raster) if order_matters else None
-            if order not in seen:
-                seen.add(order)
-                yield swizzle, raster
