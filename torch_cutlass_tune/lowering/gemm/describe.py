@@ -51,7 +51,7 @@ class LoweredGemm:
 
     @property
     def is_static(self) -> bool:
-        return all(map(is_static, self.nodes.values()))
+        return all(_has_layout(node) and is_static(node) for node in self.nodes.values())
 
     def problem(self, values: Values | None = None) -> Problem:
         return self.call.problem(self.layouts(values))
