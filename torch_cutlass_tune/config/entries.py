@@ -11,7 +11,7 @@ from typing import Any
 from torch._inductor import config as _module
 from torch.utils._config_module import _UNSET_SENTINEL, ContextDecorator, _Config, _ConfigEntry
 
-from .schema import CACHE_DIR, ENABLED, SETTINGS
+from .schema import ALWAYS, CACHE_DIR, ENABLED, SETTINGS
 
 FINGERPRINT = "_cutlass_tune_fingerprint"
 """Holds the hash of our code, so that it enters Inductor's cache keys."""
@@ -21,6 +21,7 @@ when_enabled: list[Callable[[], object]] = []
 """Called whenever ``cutlass_tune_enabled`` is about to be set, by any route."""
 
 _Stock: Any = type(inductor)
+_SWITCHES = {ENABLED, ALWAYS}
 
 
 def assignment(name: str) -> Any:
@@ -59,22 +60,22 @@ def _admit(name: str, value: Any) -> None:
 
 
 class _SwitchPatch(ContextDecorator):
-    """A patch of the on switch. Before 2.16 torch would leave it looking assigned by the user."""
+    """A patch of what ``enable`` sets. Before 2.16 torch would leave it looking like the user's."""
 
     def __init__(self, patch: Any) -> None:
         self.changes = patch.changes
         self._patch = patch
-        self._was_assigned: list[bool] = []
+        self._unassigned: list[list[str]] = []
 
     def __enter__(self) -> None:
-        was_assigned = is_assigned(ENABLED)
+        unassigned = [name for name in _SWITCHES & self.changes.keys() if not is_assigned(name)]
         self._patch.__enter__()
-        self._was_assigned.append(was_assigned)
+        self._unassigned.append(unassigned)
 
     def __exit__(self, *error: Any) -> None:
         self._patch.__exit__(*error)
-        if not self._was_assigned.pop():
-            unassign(ENABLED)
+        for name in self._unassigned.pop():
+            unassign(name)
 
 
 class _ImportingName(str):
@@ -95,7 +96,7 @@ class _Checked(_Stock):
         # Before anything is written: a patch that fails halfway is never undone.
         for name, value in patch.changes.items():
             _admit(name, value)
-        return _SwitchPatch(patch) if ENABLED in patch.changes else patch
+        return _SwitchPatch(patch) if _SWITCHES & patch.changes.keys() else patch
 
     def save_config_portable(self, *, ignore_private_configs: bool = True, **kwargs: Any) -> Any:
         saved = super().save_config_portable(
