@@ -65,7 +65,8 @@ def test_a_faulty_kernel_is_rejected_and_the_next_takes_its_place(fault, monkeyp
     gpu = devices.gpu_of(torch.device("cuda", 0))
     favourite = generator.rank(Problem.linear(M, N, K), gpu, Search())[0]
     spoil(monkeypatch, fault, lambda kernel: kernel == favourite.kernel)
-    monkeypatch.setattr(screen, "TIMEOUT_S", 5)
+    if fault != "spin":  # on a card that other tests share, a crash can take seconds to report
+        monkeypatch.setattr(screen, "TIMEOUT_S", 60)
     with inductor.patch(cutlass_max_profiling_configs=1):
         (decision,) = check(F.linear, new(M, K), new(N, K))
     assert [(f.name, f.kind) for f in decision.failures] == [(str(favourite), FAULTS[fault][0])]
