@@ -32,6 +32,7 @@ REJECTED = {
     "host": fails("kernel.cu:26:33: error: the host compiler objects"),
     "spills 48 bytes": "print('0 bytes stack frame, 48 bytes spill stores, 48 bytes spill loads')",
     "serialised": "print('(C7510) wgmma.mma_async instructions are serialized')",
+    "wgmma": "print('(C7517) warpgroup.wait is injected in around line 1913 by compiler')",
 }
 
 

@@ -27,7 +27,7 @@ class Binary:
     registers: int
     spill_bytes: int
     serialised: bool
-    """Whether the assembler had to serialise the wgmma instructions."""
+    """Whether the assembler had to serialise the wgmma instructions, or add a wait for them."""
     build_seconds: float
 
     @classmethod
@@ -41,7 +41,7 @@ class Binary:
             code,
             registers=largest(r"Used (\d+) registers"),
             spill_bytes=largest(r"(\d+) bytes spill stores"),
-            serialised="wgmma.mma_async instructions are serialized" in report,
+            serialised=bool(re.search("instructions are serialized|wait is injected", report)),
             build_seconds=build_seconds,
         )
 

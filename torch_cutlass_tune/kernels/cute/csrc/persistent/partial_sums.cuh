@@ -13,6 +13,9 @@ template <class C>
 class PartialSums {
   using Sum = typename C::Sum;
   using Accumulator = typename C::Accumulator;
+  // Of the sums' own type. If they pass through integers, the compiler copies them in the main
+  // loop, which stalls the MMAs and can read a sum that is still being written.
+  using Quad = cute::conditional_t<cute::is_same_v<Sum, float>, float4, uint4>;
   using Count = unsigned long long;
   static constexpr int kQuads = C::kSlabs * C::kSlabRegisters / 4;
   static constexpr int kInFlight = kQuads <= 16 ? kQuads : kQuads <= 24 ? kQuads / 2 : kQuads / 4;
@@ -20,7 +23,7 @@ class PartialSums {
 
  public:
   CUTLASS_DEVICE PartialSums(const typename C::Arguments& p, unsigned counter, unsigned parts)
-      : slots_(static_cast<uint4*>(p.partial_sums) + lane_id()),
+      : slots_(static_cast<Quad*>(p.partial_sums) + lane_id()),
         counter_(static_cast<Count*>(p.counters) + counter),
         zero_(p.tag << 8),
         parts_(parts) {}
@@ -64,7 +67,7 @@ class PartialSums {
     return __shfl_sync(~0u, unsigned(before - zero_), 0);
   }
 
-  CUTLASS_DEVICE uint4* quad(unsigned slot, int index) const {
+  CUTLASS_DEVICE Quad* quad(unsigned slot, int index) const {
     return slots_ + (size_t(slot) * kQuads + index) * 32;
   }
 
@@ -75,8 +78,8 @@ class PartialSums {
   CUTLASS_DEVICE void write(unsigned slot, Accumulator& acc) const {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kQuads; ++i) {
-      auto bits = [&](int j) { return reinterpret_cast<const uint32_t&>(sum(acc, 4 * i + j)); };
-      __stcg(quad(slot, i), uint4{bits(0), bits(1), bits(2), bits(3)});
+      const Sum* sums = &sum(acc, 4 * i);
+      __stcg(quad(slot, i), Quad{sums[0], sums[1], sums[2], sums[3]});
     }
   }
 
@@ -93,19 +96,19 @@ class PartialSums {
     for (unsigned part = own + 1; part < parts_; ++part) add_to(sums, quad(slot(part), first));
   }
 
-  CUTLASS_DEVICE static void add_to(Sum* sums, const uint4* from) {
-    uint4 quads[kInFlight];
+  CUTLASS_DEVICE static void add_to(Sum* sums, const Quad* from) {
+    Quad quads[kInFlight];
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kInFlight; ++i) quads[i] = __ldcg(from + 32 * i);
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      const uint32_t bits[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
+      const Sum terms[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
       CUTLASS_PRAGMA_UNROLL
-      for (int j = 0; j < 4; ++j) sums[4 * i + j] += reinterpret_cast<const Sum&>(bits[j]);
+      for (int j = 0; j < 4; ++j) sums[4 * i + j] += terms[j];
     }
   }
 
-  uint4* slots_;
+  Quad* slots_;
   Count* counter_;
   Count zero_;
   unsigned parts_;
