@@ -51,7 +51,7 @@ class LoweredGemm:
 
     @property
     def is_static(self) -> bool:
-        return all(_has_layout(node) and is_static(node) for node in self.nodes.values())
+        return all(map(is_static, self.nodes.values()))
 
     def problem(self, values: Values | None = None) -> Problem:
         return self.call.problem(self.layouts(values))
@@ -91,6 +91,8 @@ def view_of(node: Any, values: Values | None = None) -> View:
 
 
 def is_static(node: Any) -> bool:
+    if not _has_layout(node):
+        return False
     numbers = (*node.get_size(), *node.get_stride(), node.get_layout().offset)
     return all(simplified(number).is_number for number in numbers)
 
