@@ -163,7 +163,8 @@ def test_a_finished_patch_is_not_mistaken_for_the_users_value():
     with inductor.patch(cutlass_tune_enabled=True), inductor.patch(cutlass_tune_always=True):
         pass
     tune.enable(always=True)
-    assert (config.cutlass_tune_enabled, config.cutlass_tune_always) == (True, True)
+    assert config.cutlass_tune_enabled is True
+    assert config.cutlass_tune_always is True
 
 
 def test_the_environment_gives_the_defaults(tmp_path):

@@ -41,7 +41,8 @@ class Binary:
             code,
             registers=largest(r"Used (\d+) registers"),
             spill_bytes=largest(r"(\d+) bytes spill stores"),
-            serialised=bool(re.search("instructions are serialized|wait is injected", report)),
+            serialised="wgmma.mma_async instructions are serialized" in report
+            or "warpgroup.wait is injected" in report,
             build_seconds=build_seconds,
         )
 

@@ -21,7 +21,6 @@ when_enabled: list[Callable[[], object]] = []
 """Called whenever ``cutlass_tune_enabled`` is about to be set, by any route."""
 
 _Stock: Any = type(inductor)
-_SWITCHES = {ENABLED, ALWAYS}
 
 
 def assignment(name: str) -> Any:
@@ -62,13 +61,13 @@ def _admit(name: str, value: Any) -> None:
 class _SwitchPatch(ContextDecorator):
     """A patch of what ``enable`` sets. Before 2.16 torch would leave it looking like the user's."""
 
-    def __init__(self, patch: Any) -> None:
+    def __init__(self, patch: Any, names: set[str]) -> None:
         self.changes = patch.changes
-        self._patch = patch
+        self._patch, self._names = patch, names
         self._unassigned: list[list[str]] = []
 
     def __enter__(self) -> None:
-        unassigned = [name for name in _SWITCHES & self.changes.keys() if not is_assigned(name)]
+        unassigned = [name for name in self._names if not is_assigned(name)]
         self._patch.__enter__()
         self._unassigned.append(unassigned)
 
@@ -96,7 +95,8 @@ class _Checked(_Stock):
         # Before anything is written: a patch that fails halfway is never undone.
         for name, value in patch.changes.items():
             _admit(name, value)
-        return _SwitchPatch(patch) if _SWITCHES & patch.changes.keys() else patch
+        switches = {ENABLED, ALWAYS} & patch.changes.keys()
+        return _SwitchPatch(patch, switches) if switches else patch
 
     def save_config_portable(self, *, ignore_private_configs: bool = True, **kwargs: Any) -> Any:
         saved = super().save_config_portable(
