@@ -25,7 +25,7 @@ _WARPS, _COUNTER_BYTES = 8, 8
 _TAG = 2**55 + secrets.randbits(55)
 """Marks a counter that is in use. Stale memory holds it by a chance of about 1 in 10^16."""
 
-_PARTIAL_BYTE_NS = 0.014  # for one block to write or read its part of a tile
+_PARTIAL_BYTE_NS = 0.010  # for one block to write or read its part of a tile
 _ARRIVAL_NS = 1000
 _OUT_OF_STEP = 1.05  # for strips at different places of K, which share less through L2
 

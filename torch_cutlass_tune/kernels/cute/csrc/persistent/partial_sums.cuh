@@ -1,8 +1,8 @@
 // Adds up the parts of a tile that several blocks have multiplied, through the workspace.
 //
 // Each warp leaves its sums in a slot and counts itself, and the last to arrive adds all parts, in
-// their order. One warp may instead wait a few microseconds for the others, which spares it the
-// write. If they do not come, it goes on as they do. So it does not matter how many blocks run.
+// their order. One warp may instead wait a few microseconds for the others, which spreads the adding
+// over the blocks. If they do not come, it counts itself too. So any number of blocks may run.
 #pragma once
 
 #include "common/config.cuh"
@@ -18,8 +18,9 @@ class PartialSums {
   using Quad = cute::conditional_t<cute::is_same_v<Sum, float>, float4, uint4>;
   using Count = unsigned long long;
   static constexpr int kQuads = C::kSlabs * C::kSlabRegisters / 4;
-  static constexpr int kInFlight = kQuads <= 16 ? kQuads : kQuads <= 24 ? kQuads / 2 : kQuads / 4;
-  static_assert(C::kSlabRegisters % (4 * kInFlight) == 0, "a run of quads lies in one slab");
+  // Each batch of loads costs L2's latency once, so it is as large as the registers allow.
+  static constexpr int kInFlight = kQuads <= 24 ? kQuads : kQuads / 2;
+  static_assert(kQuads % kInFlight == 0);
 
  public:
   CUTLASS_DEVICE PartialSums(const typename C::Arguments& p, unsigned counter, unsigned parts)
@@ -32,25 +33,31 @@ class PartialSums {
   // the others. `slot(part)` is where a part lies in the workspace.
   template <class Slot>
   CUTLASS_DEVICE bool add_up(unsigned own, int polls, Slot slot, Accumulator& acc) const {
-    Count seen;
-    bool is_last = false;
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = 0; i < polls && !is_last; ++i) {
-      asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(counter_) : "memory");
-      is_last = __all_sync(~0u, seen == zero_ + parts_ - 1);
-    }
-    if (!is_last) {
-      seen = *static_cast<volatile Count*>(counter_);
+    // The first two parts may change places, so either can stay in its registers.
+    const bool stays = own < 2;
+    if (!(stays && others_arrive(polls))) {
+      const Count seen = *static_cast<volatile Count*>(counter_);
       write(slot(own), acc);
-      if (arrive(seen) != parts_ - 1) return false;
+      if (!others_arrive(stays ? 0 : polls) && arrive(seen) != parts_ - 1) return false;
     }
     if (lane_id() == 0) *counter_ = 0;
-    CUTLASS_PRAGMA_UNROLL
-    for (int first = 0; first < kQuads; first += kInFlight) add(first, own, slot, acc);
+    if (!stays) read(slot(0), acc);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (unsigned part = 1; part < parts_; ++part) add(slot(part == 1 && own == 1 ? 0 : part), acc);
     return true;
   }
 
  private:
+  CUTLASS_DEVICE bool others_arrive(int polls) const {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; i < polls; ++i) {
+      Count seen;
+      asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(counter_) : "memory");
+      if (__all_sync(~0u, seen == zero_ + parts_ - 1)) return true;
+    }
+    return false;
+  }
+
   // How many came before. The workspace is not cleared, which would take a launch. In its place, a
   // counter in use has a random tag in its upper 56 bits, which its last user removes.
   CUTLASS_DEVICE unsigned arrive(Count seen) const {
@@ -71,40 +78,38 @@ class PartialSums {
     return slots_ + (size_t(slot) * kQuads + index) * 32;
   }
 
-  CUTLASS_DEVICE static Sum& sum(Accumulator& acc, int index) {
-    return acc[index / C::kSlabRegisters][index % C::kSlabRegisters];
+  CUTLASS_DEVICE static Sum* sums_of(Accumulator& acc, int quad) {
+    return &acc[4 * quad / C::kSlabRegisters][4 * quad % C::kSlabRegisters];
   }
 
   CUTLASS_DEVICE void write(unsigned slot, Accumulator& acc) const {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kQuads; ++i) {
-      const Sum* sums = &sum(acc, 4 * i);
+      const Sum* sums = sums_of(acc, i);
       __stcg(quad(slot, i), Quad{sums[0], sums[1], sums[2], sums[3]});
     }
   }
 
-  // Completes `kInFlight` quads of sums, from the `first` on.
-  template <class Slot>
-  CUTLASS_DEVICE void add(int first, unsigned own, Slot slot, Accumulator& acc) const {
-    Sum before[4 * kInFlight] = {};
-    Sum* sums = &sum(acc, 4 * first);
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (unsigned part = 0; part < own; ++part) add_to(before, quad(slot(part), first));
+  CUTLASS_DEVICE void read(unsigned slot, Accumulator& acc) const {
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 4 * kInFlight; ++i) sums[i] += before[i];
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (unsigned part = own + 1; part < parts_; ++part) add_to(sums, quad(slot(part), first));
+    for (int i = 0; i < kQuads; ++i) {
+      const Quad part = __ldcg(quad(slot, i));
+      Sum* sums = sums_of(acc, i);
+      sums[0] = part.x, sums[1] = part.y, sums[2] = part.z, sums[3] = part.w;
+    }
   }
 
-  CUTLASS_DEVICE static void add_to(Sum* sums, const Quad* from) {
-    Quad quads[kInFlight];
+  CUTLASS_DEVICE void add(unsigned slot, Accumulator& acc) const {
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kInFlight; ++i) quads[i] = __ldcg(from + 32 * i);
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const Sum terms[4] = {quads[i].x, quads[i].y, quads[i].z, quads[i].w};
+    for (int first = 0; first < kQuads; first += kInFlight) {
+      Quad part[kInFlight];
       CUTLASS_PRAGMA_UNROLL
-      for (int j = 0; j < 4; ++j) sums[4 * i + j] += terms[j];
+      for (int i = 0; i < kInFlight; ++i) part[i] = __ldcg(quad(slot, first + i));
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        Sum* sums = sums_of(acc, first + i);
+        sums[0] += part[i].x, sums[1] += part[i].y, sums[2] += part[i].z, sums[3] += part[i].w;
+      }
     }
   }
 
