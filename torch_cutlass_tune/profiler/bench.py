@@ -69,7 +69,7 @@ class GpuBench:
         gap_us = self._fine.launch_gap_us()
 
         def as_in_a_graph(contestant: Contestant, spaced: bool) -> list[float]:
-            gaps_us = gap_us * (self._ordinary_launches(contestant) + spaced)
+            gaps_us = gap_us * self._gaps(contestant, spaced)
             return [max(time - gaps_us, time / 10) for time in times[contestant, spaced]]
 
         return {
@@ -80,12 +80,21 @@ class GpuBench:
     def host(self, contestants: Sequence[Contestant]) -> dict[Contestant, float]:
         return self._fine.host({c: self._as_generated(c) for c in contestants})
 
-    def _ordinary_launches(self, contestant: Contestant) -> int:
+    def _gaps(self, contestant: Contestant, spaced: bool) -> int:
+        """How many launch gaps a stream adds to one call, compared with a CUDA graph.
+
+        After the spacer, a dependent launch starts about one gap early in a stream, and not in a
+        graph. That cancels the spacer's own gap.
+        """
         workload = self._workload
         if isinstance(contestant, Rival):
-            return workload.rivals[contestant].ordinary_launches()
-        after = workload.sequel.ordinary_launches() if workload.sequel else 0
-        return after + (not tiling_of(contestant).dependent_launch)
+            is_dependent = contestant.backend == "cutlass"
+            ordinary = workload.rivals[contestant].ordinary_launches()
+        else:
+            is_dependent = tiling_of(contestant).dependent_launch
+            ordinary = workload.sequel.ordinary_launches() if workload.sequel else 0
+            ordinary += not is_dependent
+        return ordinary + (spaced and not is_dependent)
 
     def _as_generated(self, contestant: Contestant) -> Bind:
         """Our kernels are called as generated code calls them, lookups included."""

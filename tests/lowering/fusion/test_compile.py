@@ -82,6 +82,8 @@ def test_the_pause_before_each_ordinary_launch_is_taken_off_the_times(run, stand
     stand_in.launch_gap_us = 1.0
     assert run(fused_us=4.5, plain_us=5) == [False]
     assert alternatives() == {"fused": 4.5, "cutlass + pointwise": 4, "aten + pointwise": 8}
+    (decision,) = tune.decisions()
+    assert {finalist.spaced_time_us for finalist in decision.alternatives} == {4.5, 4, 7}
 
 
 def test_the_whole_decides_which_backend_runs_the_gemm(run, stand_in, monkeypatch):
