@@ -1,8 +1,5 @@
 import os
-import select
-import signal
 import stat
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -98,35 +95,6 @@ def test_compile_processes_need_no_main_guard_and_no_torch(tmp_path):
         print(pool.build(tiny, replace(current_settings(), cache_dir=here)).result().code[1:4])
     """)
     assert output.splitlines() == ["main ran", "b'ELF'"]
-
-
-def test_a_compile_process_that_is_suspended_while_it_replies_loses_nothing(
-    source, settings, monkeypatch
-):
-    def run_suspended(command, *, input, **_):
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        with subprocess.Popen(command, **pipes, text=True, pipesize=4096) as process:
-            process.stdin.write(input)
-            process.stdin.close()
-            select.select([process.stdout], [], [])  # its reply is longer than the pipe
-            process.send_signal(signal.SIGSTOP)
-            os.waitpid(process.pid, os.WUNTRACED)
-            process.send_signal(signal.SIGCONT)
-            streams = process.stdout.read(), process.stderr.read()
-        return subprocess.CompletedProcess(command, process.returncode, *streams)
-
-    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
-    monkeypatch.setattr(subprocess, "run", run_suspended)
-    large = replace(source, text=f"{source.text}\n__device__ int table[8192] = {{1}};")
-    assert len(pool.build(large, settings).result().code) > 4 * 8192
-
-
-@pytest.mark.parametrize("output", ["", '{"log": "cut sh'])
-def test_a_reply_that_cannot_be_read_is_a_failed_build(source, settings, monkeypatch, output):
-    ended = subprocess.CompletedProcess([], 0, output, "")
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: ended)
-    with pytest.raises(BuildError, match="reply cannot be read"):
-        pool.build(source, settings).result()
 
 
 @pytest.mark.parametrize(

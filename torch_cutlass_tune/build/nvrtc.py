@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-import base64
+import array
+import atexit
+import contextlib
 import json
+import os
+import pickle
+import re
+import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -21,45 +29,127 @@ OPTIONS = (
     "-D_CCCL_META_UNROLL_LIMIT=4",
 )
 
-_WORKER = Path(__file__).with_name("nvrtc_worker.py")
+_SERVER = Path(__file__).with_name("nvrtc_server.py")
 _TIMEOUT_S = 300
+_IDLE_S = 60
+_PREAMBLE = re.compile(r"(?:#.*\n)*")
+
+
+class _Server:
+    """It ends when it has been idle, or when this process does."""
+
+    def __init__(self, setup: str) -> None:
+        path = json.dumps([str(entry) for entry in sys.path])
+        with contextlib.ExitStack() as files:
+            self._log = files.enter_context(tempfile.TemporaryFile())
+            self._control, theirs = socket.socketpair()
+            files.enter_context(self._control)
+            self._control.settimeout(_TIMEOUT_S)
+            with theirs:
+                theirs.setblocking(True)  # whatever socket.setdefaulttimeout was given
+                process = subprocess.Popen(
+                    [sys.executable, "-P", str(_SERVER), path, setup],
+                    stdin=theirs.fileno(),
+                    stdout=self._log,
+                    stderr=self._log,
+                    start_new_session=True,  # Ctrl-C is for the user's process to handle
+                )
+            self.files = files.pop_all()
+        self.pid = process.pid
+        self.watcher = threading.Thread(target=process.wait, name="cutlass_tune_nvrtc", daemon=True)
+        self.watcher.start()
+
+    def take(self, connection: socket.socket) -> None:
+        """Raises ``ConnectionError`` if it has ended."""
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [connection.fileno()])
+        self._control.sendmsg([b"+"], [rights], socket.MSG_NOSIGNAL)
+
+    def last_words(self) -> str:
+        with contextlib.suppress(ValueError, OSError):  # another thread may have replaced it
+            end = os.fstat(self._log.fileno()).st_size
+            return os.pread(self._log.fileno(), 1000, max(0, end - 1000)).decode(errors="replace")
+        return ""
+
+
+_lock = threading.Lock()
+_servers: dict[str, _Server] = {}
+
+
+def warm_up(source: Source, toolchain: Toolchain) -> None:
+    """Starts precompiling the headers that ``source`` begins with, and does not wait."""
+    with _lock, contextlib.suppress(OSError):  # a build meets it again, and reports it
+        _running_server(_setup(source, toolchain))
 
 
 def compile_source(source: Source, toolchain: Toolchain) -> Binary:
+    start, server = time.perf_counter(), None
+    try:
+        connection, theirs = socket.socketpair()
+        with connection, connection.makefile("rb") as reply:
+            with theirs:
+                theirs.setblocking(True)
+                server = _hand_over(theirs, _setup(source, toolchain))
+            connection.settimeout(_TIMEOUT_S)
+            connection.sendall(pickle.dumps((source.symbol, source.text)), socket.MSG_NOSIGNAL)
+            cubin, log = pickle.load(reply)
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        cause = (server and server.last_words().strip()) or repr(error)
+        raise BuildError(f"the compile process did not finish: {cause}") from error
+    if cubin is None:
+        raise BuildError(f"NVRTC rejected {source.symbol}: {log[:2000]}")
+    return Binary.from_report(cubin, log, time.perf_counter() - start)
+
+
+def stop_all() -> None:
+    """Ends the servers and their builds, without waiting for that."""
+    with _lock:
+        while _servers:
+            _servers.popitem()[1].files.close()
+
+
+def _setup(source: Source, toolchain: Toolchain) -> str:
+    """Sources share a server if this is the same."""
     options = [*OPTIONS, f"--gpu-architecture={source.arch}"]
     options += [f"-I{path}" for path in (source.include_dir, *toolchain.include_dirs)]
     if toolchain.nvrtc >= (12, 9):
         options.append("--no-cache")  # its own cache would start the driver in every process
-    request = {
-        "path": [str(entry) for entry in sys.path],
-        "libraries": [str(path) for path in toolchain.libraries],
-        "name": source.symbol,
-        "text": source.text,
-        "options": options,
-    }
-    start = time.perf_counter()
-    try:
-        worker = subprocess.run(
-            [sys.executable, "-P", str(_WORKER)],
-            input=json.dumps(request),
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TIMEOUT_S,
-            check=False,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise BuildError(f"the compile process did not finish: {error}") from error
-    if worker.returncode != 0:
-        raise BuildError(
-            f"the compile process ended with status {worker.returncode}: {worker.stderr[-1000:]}"
-        )
+    preamble = _PREAMBLE.match(source.text) if toolchain.nvrtc >= (12, 8) else None
+    return json.dumps(
+        {
+            "libraries": [str(path) for path in toolchain.libraries],
+            "options": options,
+            "preamble": preamble and preamble[0],
+            "idle_s": _IDLE_S,
+            "limit_s": _TIMEOUT_S,
+        }
+    )
 
-    try:
-        reply = json.loads(worker.stdout.rpartition("\n")[2])
-    except ValueError as error:
-        raise BuildError(f"the compile process's reply cannot be read: {error}") from error
-    log = reply["log"]
-    if reply["cubin"] is None:
-        raise BuildError(f"NVRTC rejected {source.symbol}: {log[:2000]}")
-    return Binary.from_report(base64.b64decode(reply["cubin"]), log, time.perf_counter() - start)
+
+def _hand_over(connection: socket.socket, setup: str) -> _Server:
+    with _lock:
+        try:
+            _running_server(setup).take(connection)
+        except ConnectionError:  # it was just ending
+            _servers.pop(setup).files.close()
+            _running_server(setup).take(connection)
+        return _servers[setup]
+
+
+def _running_server(setup: str) -> _Server:
+    for ended in [key for key, server in _servers.items() if not server.watcher.is_alive()]:
+        _servers.pop(ended).files.close()
+    if setup not in _servers:
+        _servers[setup] = _Server(setup)
+    return _servers[setup]
+
+
+def _forget_parent() -> None:
+    """A forked child must not keep its parent's servers alive."""
+    global _lock
+    _lock = threading.Lock()
+    stop_all()
+
+
+atexit.register(stop_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -93,6 +93,12 @@ def build(source: Source, settings: Settings, urgency: Urgency = Urgency.NEEDED)
         return _builds[path]
 
 
+def warm_up(source: Source) -> None:
+    """Prepares, in the background, for builds of sources like this one."""
+    if source.compiler == "nvrtc" and isinstance(toolchain := find_toolchain(), Toolchain):
+        nvrtc.warm_up(source, toolchain)
+
+
 def run_beside(job: Callable[[], object], settings: Settings) -> Future[object]:
     """Other compiling that a search waits for, within the same limit of jobs.
 
@@ -118,11 +124,12 @@ def drop_unneeded() -> None:
 
 
 def interrupt() -> None:
-    """Also stops nvcc, which Ctrl-C does not reach."""
+    """Also stops the compilers, which Ctrl-C does not reach."""
     global _interrupts
     _interrupts += 1
     drop_unneeded()
     nvcc.stop_all()
+    nvrtc.stop_all()
 
 
 def wait_for(pending: Future[Binary]) -> Binary:
@@ -181,10 +188,10 @@ class _Job:
         return binary
 
     def _compile(self) -> Binary:
-        if isinstance(self.toolchain, Toolchain):
-            return nvrtc.compile_source(self.source, self.toolchain)
         if self.interrupts_before != _interrupts:
             raise BuildError("the build was called off")
+        if isinstance(self.toolchain, Toolchain):
+            return nvrtc.compile_source(self.source, self.toolchain)
         return nvcc.compile_source(self.source, self.toolchain)
 
 
