@@ -27,7 +27,8 @@ def tiny(name):
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"intermediate_size": 128, "num_key_value_heads": 2, "vocab_size": 256}
     shape = (2, *model.shape[1:]) if name == "vit" else (1, 16)
-    return replace(model, shape=shape, config=model.config | sizes)
+    mask_length = 16 if name == "bert" else model.mask_length
+    return replace(model, shape=shape, config=model.config | sizes, mask_length=mask_length)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -50,6 +51,23 @@ def test_a_model_is_one_graph_that_is_compiled_once(name, monkeypatch):
     step = model.step(*model.build(CPU), {})
     assert torch.equal(step(), step())
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("name", ["vit", "bert"])
+def test_an_encoders_traced_mask_is_dense_as_fused_attention_needs(name, monkeypatch):
+    strides = []
+
+    def backend(module, _):
+        calls = (x for x in module.graph.nodes if "scaled_dot_product" in str(x.target))
+        strides.extend(x.kwargs["attn_mask"].meta["example_value"].stride(-1) for x in calls)
+        return module
+
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile_(f, backend=backend))
+    torch.compiler.reset()
+    model = tiny(name)
+    model.step(*model.build(CPU), {})()
+    assert strides == [1]
 
 
 def test_generate_keeps_its_cache_in_place(monkeypatch):

@@ -21,6 +21,11 @@ _LLAMA_3_8B = {
     "vocab_size": 128256,
     "num_hidden_layers": 4,  # of its 32, which are all alike
 }
+_LLAMA_3_2_1B = _LLAMA_3_8B | {  # 4 of its 16 layers
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "tie_word_embeddings": True,
+}
 _NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
 
 
@@ -33,6 +38,10 @@ class Model:
     """Of its input: tokens, or with four sizes, images."""
     work: Literal["inference", "training", "generate"] = "inference"
     config: dict[str, Any] = field(default_factory=dict)
+    mask_length: int | None = None
+    """Of a mask of ones. Without one, a traced encoder's attention runs unfused, in float32."""
+    lora_rank: int | None = None
+    """If given, only peft's adapters on the linear layers are trained."""
 
     def build(self, device: torch.device) -> tuple[Any, Tensor]:
         """The module in bfloat16, and its input. The same each time."""
@@ -46,6 +55,8 @@ class Model:
             module = kind(config).to(torch.bfloat16).train(self.work == "training")
             # Unless it is named, GPT-2 logs which loss it takes, and that splits the graph.
             module.loss_type = "ForCausalLM"
+            if self.lora_rank:
+                module = _with_lora(module, self.lora_rank)
             if len(self.shape) == 4:
                 return module, torch.randn(self.shape, dtype=torch.bfloat16)
             return module, torch.randint(config.vocab_size, self.shape)
@@ -61,11 +72,22 @@ class Model:
         forward, step = (_loss, _train) if self.work == "training" else (_output, _infer)
         if options is not None:
             forward = torch.compile(forward, dynamic=False, options=options)
+        if self.mask_length:
+            mask = torch.ones(len(x), self.mask_length, dtype=torch.long, device=x.device)
+            forward = functools.partial(forward, attention_mask=mask)
         return functools.partial(step, forward, module, x)
 
 
-def _output(module: Any, x: Tensor) -> Tensor:
-    return module(x)[0]
+def _with_lora(module: Any, rank: int) -> Any:
+    """Adapters in the model's dtype, and random, as in the course of training."""
+    import peft
+
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(module, config, autocast_adapter_dtype=False)
+
+
+def _output(module: Any, x: Tensor, **more: Tensor) -> Tensor:
+    return module(x, **more)[0]
 
 
 def _loss(module: Any, x: Tensor) -> Tensor:
@@ -79,9 +101,10 @@ def _infer(forward: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
 
 
 def _train(forward: Callable[..., Tensor], module: Any, x: Tensor) -> Tensor:
-    """The embedding's gradient has come through every layer."""
+    """The first parameter's gradient has come through every layer."""
     torch.compiler.cudagraph_mark_step_begin()
-    return torch.autograd.grad(forward(module, x), list(module.parameters()))[0]
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return torch.autograd.grad(forward(module, x), trained)[0]
 
 
 @torch.no_grad()
@@ -117,12 +140,17 @@ def _generate(module: Any, x: Tensor, cache: Any, options: dict[str, Any] | None
 MODELS = {
     model.name: model
     for model in (
-        Model("vit", "ViTModel", (64, 3, 224, 224)),
-        Model("bert", "BertModel", (32, 512)),
+        Model("vit", "ViTModel", (64, 3, 224, 224), mask_length=197),
+        Model("bert", "BertModel", (32, 512), mask_length=512),
         Model("gpt2", "GPT2LMHeadModel", (8, 1024)),
         Model("gpt2_train", "GPT2LMHeadModel", (8, 1024), "training", _NO_DROPOUT),
         Model("llama_prefill", "LlamaModel", (1, 2048), config=_LLAMA_3_8B),
         Model("llama_decode", "LlamaModel", (1, 16), config=_LLAMA_3_8B),
         Model("llama_generate", "LlamaForCausalLM", (1, 32), "generate", _LLAMA_3_8B),
+        Model("llama_1b_prefill", "LlamaModel", (1, 2048), config=_LLAMA_3_2_1B),
+        Model("llama_1b_decode", "LlamaModel", (8, 1), config=_LLAMA_3_2_1B),
+        Model(
+            "llama_1b_lora", "LlamaForCausalLM", (2, 1024), "training", _LLAMA_3_2_1B, lora_rank=16
+        ),
     )
 }

@@ -60,6 +60,8 @@ def bench(
         fail("--profile needs exactly one --model, since it can slow what is timed after it")
     if chosen_models and importlib.util.find_spec("transformers") is None:
         fail("--model needs the transformers package: pip install 'transformers>=5'")
+    if any(m.lora_rank for m in chosen_models) and importlib.util.find_spec("peft") is None:
+        fail("a LoRA model needs the peft package: pip install peft")
     chosen_arms = choose("--arm", arms, _ARMS)
     with plain_errors():
         check_spelling(backends or "")
