@@ -39,13 +39,3 @@ def test_needed_jobs_go_first_within_the_limit_and_the_rest_can_be_dropped(jobs)
     assert jobs.drop_unneeded() == ["c"]
     jobs.go.release()
     assert jobs.next() == {"d"}
-
-
-def test_spare_jobs_leave_room_for_others_and_never_run_on_a_small_machine(jobs):
-    jobs.add_all("a", 4, Urgency.SPARE)
-    assert jobs.drop_unneeded() == ["a"]
-    jobs.add_all("bcde", 6, Urgency.SPARE)
-    assert jobs.next(2) == {"b", "c"}
-    jobs.hurry("e", Urgency.LIKELY)
-    assert jobs.next() == {"e"}
-    assert jobs.drop_unneeded() == ["d"]

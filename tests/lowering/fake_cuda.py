@@ -59,7 +59,7 @@ def lower(stand_in, monkeypatch):
     monkeypatch.setattr(Scheduler, "compile_kernel", lambda *_, **__: (None, None))
     monkeypatch.setattr(Scheduler, "_asserts_need_real_inputs", lambda *_: False, raising=False)
 
-    def lower(function, *, cutlass, aten, triton, fused=1000.0, wholes=None):
+    def lower(function, *, cutlass, aten, triton, fused=1000.0, wholes=None, size=64, **settings):
         """The generated code, given each backend's time in microseconds.
 
         ``fused`` is that of a fusion of Inductor's. ``wholes`` has those of our own contest of
@@ -77,7 +77,7 @@ def lower(stand_in, monkeypatch):
         monkeypatch.setattr(Scheduler, "benchmark_codegened_module", lambda *_: (fused / 1000, ""))
         shape_env = ShapeEnv()
         with FakeTensorMode(shape_env=shape_env) as mode:
-            inputs = [torch.empty(64, 64, dtype=torch.bfloat16, device="cuda:0") for _ in "ab"]
+            inputs = [torch.empty(size, size, dtype=torch.bfloat16, device="cuda:0") for _ in "ab"]
             module = make_fx(lambda a, b: (function(a, b),))(*inputs)
         with (
             inductor.patch(
@@ -85,6 +85,7 @@ def lower(stand_in, monkeypatch):
                 max_autotune_gemm_backends="ATEN,TRITON",
                 cutlass_tune_fuse_epilogues=wholes is not None,
             ),
+            inductor.patch(settings),
             V.set_fake_mode(mode),
             V.set_debug_handler(DebugContext()),
         ):

@@ -28,6 +28,7 @@ class StandIn:
     def __init__(self, monkeypatch):
         self.launched = []
         self.ours_us, self.rival_us = 5.0, 10.0
+        self.bound_us = 1.0  # so that a fusion meets its real alternatives
         self.host_us, self.launch_gap_us = 1.0, 0.0
         self.time_of = lambda candidate: self.ours_us
         self.corrupt = lambda candidate, out: None
@@ -130,6 +131,8 @@ class Timer:
     def prepare(self, bind, *, spaced):
         call = bind(self.sets[0])
         ours = self.stand_in.launches_of(call)
+        if "bound_of" in getattr(bind, "__qualname__", ""):
+            return call, self.stand_in.bound_us
         return call, self.stand_in.time_of(ours[0]) if ours else self.stand_in.rival_us
 
     def launch_gap_us(self):

@@ -21,7 +21,9 @@ from tests.helpers import (
     run_python,
 )
 from torch_cutlass_tune.cli import app
+from torch_cutlass_tune.lowering.backends import DEFAULT_LIST
 from torch_cutlass_tune.profiler import workload
+from torch_cutlass_tune.system import devices
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("enabled")]
 
@@ -153,12 +155,40 @@ def test_aten_and_triton_are_timed_in_the_same_final(in_subproc):
     assert not [f for f in decision.failures if "resource" not in f.detail.lower()]
 
 
-def test_subgraph_rivals_are_timed():
+@pytest.mark.parametrize("gemms", [1, 2], ids=["as it is lowered", "ahead"])
+def test_subgraph_rivals_are_timed(gemms):
+    def function(a, b):
+        return torch.cat([a[: 32 // count] @ b for count in range(1, gemms + 1)])
+
     with inductor.patch(
         {"max_autotune_gemm_backends": "ATEN,TRITON", "triton.num_decompose_k_splits": 2}
     ):
-        (decision,) = check(lambda a, b: a @ b, new(32, 8192), new(8192, 32), roundings=2)
-    assert any("decompose_k" in f.name for f in decision.finalists)
+        decisions = check(function, new(32, 8192), new(8192, 32), roundings=2)
+    assert any("decompose_k" in f.name for f in decisions[0].finalists)
+    assert tune.stats().timings == 2 * gemms
+
+
+def test_by_default_a_graph_is_tuned_by_weight_and_triton_gets_only_tiny_gemms():
+    def function(x, heavy, light, tiny):
+        return x @ heavy.T, x @ light.T, tiny @ tiny.T
+
+    inputs = new(4096, 1024), new(4096, 1024), new(512, 1024), new(64, 64)
+    with inductor.patch(
+        max_autotune_gemm_backends=DEFAULT_LIST, cutlass_max_profiling_configs=None
+    ):
+        compiled = torch.compile(function, mode=NO_GRAPHS)
+        results = compiled(*inputs)
+    for actual, expected in zip(results, function(*(x.double() for x in inputs)), strict=True):
+        assert_matches(actual, expected)
+    decisions = tune.decisions()
+    assert [(d.budget, len(d.measured)) for d in decisions] == [(None, 24), (8, 8), (1, 1)]
+    assert tune.stats().timings == 33
+    assert ["triton" in {f.backend for f in d.finalists} for d in decisions] == [False, False, True]
+    assert our_kernels_in(lambda: compiled(*inputs)) == chosen()
+
+
+def test_the_bandwidth_is_that_of_some_hopper_card():
+    assert 1.5e6 < devices.gpu_of(torch.device("cuda", 0)).bytes_per_us < 5.5e6
 
 
 @pytest.mark.parametrize("fusion_pays", [False, True])

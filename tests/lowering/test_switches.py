@@ -150,7 +150,7 @@ def test_deterministic_mode_serves_a_fusion_that_met_triton(enabled):
         return F.gelu(linear(x, w)), linear(x[:16], w)
 
     x, w = (torch.randn(rows, 768, device="cuda").bfloat16() for rows in (8192, 3072))
-    with inductor.patch(cutlass_max_profiling_configs=2):
+    with inductor.patch(cutlass_max_profiling_configs=2, max_autotune_gemm_backends="ATEN,TRITON"):
         expected = torch.compile(function, mode=MODE)(x, w)
         tuned = {d.candidate.kernel for d in tune.decisions(reset=True) if d.candidate}
         torch.compiler.reset()

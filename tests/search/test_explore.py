@@ -120,3 +120,20 @@ def test_later_batches_are_built_while_the_first_is_timed():
     screen = RecordedScreen(lambda _: prepared_early.append(set(screen.prepared)) or 5.0)
     explore(plan, screen)
     assert prepared_early[0] >= {*screen.batches[0], *screen.batches[1]}
+
+
+def test_a_search_ends_when_its_leader_reaches_the_limit_of_the_card():
+    plan = SearchPlan.make(LARGE, H100, Search())
+    at_limit, short = (explore(plan, RecordedScreen(lambda _: 100.0), None, x) for x in (99, 95))
+    assert (len(at_limit.measured), at_limit.cut_short) == (8, False)
+    assert len(short.measured) == 24
+
+
+@given(problems, st.integers(), st.sampled_from([0, 0.01, 0.05, 0.3, 1]))
+def test_only_what_may_be_timed_is_built(problem, seed, share):
+    plan = SearchPlan.make(problem, H100, Search()).narrowed(share)
+    screen = RecordedScreen(steady(seed))
+    explore(plan, screen)
+    near = {c for tried in screen.tried for c in geometry.neighbours(tried, plan.within_reach)}
+    assert screen.prepared <= {*screen.tried, *near}
+    assert len(screen.tried) == len(plan.opening)

@@ -96,17 +96,25 @@ def test_few_slow_kernels_are_built_unless_the_cap_is_raised(cap, builds):
     assert len(plan.opening) >= min(cap or 24, 2 * builds)
 
 
-def test_idle_cores_are_used_only_by_a_long_search_and_never_for_slow_builds():
-    def kernels(search):
-        return [
-            candidate.kernel for candidate in SearchPlan.make(LARGE, H100, search).worth_idle_cores
-        ]
+@pytest.mark.parametrize(
+    ("share", "level_2", "level_1"),
+    [(1, 24, 6), (0.3, 12, 6), (0.05, 8, 6), (0.01, 4, 4), (0, 1, 1)],
+)
+def test_a_lighter_problem_gets_fewer_candidates_under_the_same_search(share, level_2, level_1):
+    for level, length in ((2, level_2), (1, level_1)):
+        whole = SearchPlan.make(LARGE, H100, Search(level=level))
+        plan = whole.narrowed(share)
+        assert (len(plan.opening), plan.search) == (length, whole.search)
+        assert plan.budget == (None if length == whole.search.cap else length)
+        assert 1 <= plan.finalists <= min(length, whole.finalists)
 
-    assert kernels(Search()) == list(
-        dict.fromkeys(c.kernel for c in generator.rank(LARGE, H100, Search()))
-    )
-    assert kernels(Search(10)) == kernels(Search(max_refine_iters=0)) == []
-    assert kernels(Search(families=("collective",))) == []
+
+def test_a_kernel_that_is_built_anyway_moves_up_but_not_from_far_behind():
+    plan = SearchPlan.make(LARGE, H100, Search(basin_probes=False))
+    near, far = plan.ranked[5], plan.ranked[-1]
+    assert near not in plan.narrowed(0.01).opening
+    opening = plan.narrowed(0.01, {near.kernel, far.kernel}).opening
+    assert (next(iter(opening)), near in opening, far in opening) == (plan.ranked[0], True, False)
 
 
 def test_a_kernel_that_cannot_be_built_gives_up_its_place():

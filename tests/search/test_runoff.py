@@ -58,7 +58,7 @@ def test_without_a_runoff_one_pass_of_the_leader_and_all_rivals_decides(search, 
     ours = [contestant for contestant in bench.passes[0] if isinstance(contestant, Candidate)]
     if search.runoff and search.cap != 1:
         assert len(ours) > 1
-        assert len(bench.passes) <= MAX_PASSES
+        assert len(bench.passes) <= 1 + MAX_PASSES
     else:
         assert ours == [min(decision.measured, key=lambda m: m.time_us).candidate]
         assert (bench.screened, bench.passes) == ([], [[ATEN, *ours, *TEMPLATES]])
@@ -82,8 +82,22 @@ def test_a_lead_within_the_noise_gets_more_passes_and_leaves_the_library_in_plac
     quiet, bench = run(lambda _: 98.0, jittering(0.1))
     assert (quiet.winner, len(bench.passes)) == ("cutlass", 1)
     noisy, bench = run(lambda _: 98.0, jittering(15))
-    assert (noisy.winner, len(bench.passes)) == ("aten", MAX_PASSES)
+    assert (noisy.winner, len(bench.passes)) == ("aten", 1 + MAX_PASSES)
     assert "less than the noise" in noisy.reason
+
+
+@pytest.mark.parametrize(("level", "rounds"), [(1, 5), (2, 5), (3, 21)])
+def test_a_runoff_that_is_decided_ends_early_below_level_3(level, rounds):
+    samples = []
+    plan = SearchPlan.make(PROBLEM, H100, Search(level=level))
+    run(lambda _: 9.0, lambda c: samples.append(c) or (10.0 if c == ATEN else 9.0), plan=plan)
+    assert samples.count(ATEN) == rounds
+
+
+def test_finalists_that_noise_cannot_tell_apart_get_the_whole_pass():
+    samples, gauss = [], random.Random(0).gauss
+    run(lambda _: 9.0, lambda c: samples.append(c) or gauss(200 if c == ATEN else 100, 3))
+    assert samples.count(ATEN) == 11
 
 
 def test_a_drift_that_all_share_is_not_noise():

@@ -13,6 +13,7 @@ import torch
 from ..core.decision import Decision
 from ..core.problem import Gpu
 from ..lowering.arms import max_autotune_options, plain_misses
+from ..lowering.backends import DEFAULT_LIST
 from ..offline.workloads import OPS, Case
 from ..profiler.graph_timer import GraphTimer
 from ..profiler.operands import sets_to_rotate
@@ -20,7 +21,6 @@ from ..profiler.timer import launches_per_sample
 from ..system import journal
 
 _SAMPLE_US, ROUNDS = 5000, 31
-_STOCK_BACKENDS = "ATEN,TRITON,CPP"  # Inductor's default, which the environment may have replaced
 
 Inputs = tuple[torch.Tensor, ...]
 
@@ -60,7 +60,7 @@ def options_of(arm: str, backends: str | None, *, gemm_only: bool = False) -> di
         options = dict.fromkeys(options, False)  # the environment may have turned them on
         options["max_autotune_gemm"] = arm == "ours"
     if arm == "max-autotune":
-        options["max_autotune_gemm_backends"] = _STOCK_BACKENDS
+        options["max_autotune_gemm_backends"] = DEFAULT_LIST
     elif arm == "ours" and backends is not None:
         options["max_autotune_gemm_backends"] = backends
     return {**options, "cutlass_tune_enabled": arm == "ours"}

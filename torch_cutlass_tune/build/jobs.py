@@ -18,11 +18,8 @@ from .source import BuildError
 
 _T = TypeVar("_T")
 
-_KEPT_FREE = 4  # places that spare jobs leave to others, so a small machine runs none
-
 
 class Urgency(enum.IntEnum):
-    SPARE = 0
     LIKELY = 1
     AWAITED = 2
     """By a search, which may give up."""
@@ -79,8 +76,7 @@ class JobQueue:
     def _start_what_fits(self) -> None:
         while self._waiting:
             name, first = max(self._waiting.items(), key=lambda item: item[1].urgency)
-            kept_free = _KEPT_FREE if first.urgency is Urgency.SPARE else 0
-            if self._running >= first.most_at_once - kept_free:
+            if self._running >= first.most_at_once:
                 return
             arguments = (first.job,)
             threading.Thread(None, self._run, "cutlass_tune_build", arguments, daemon=True).start()

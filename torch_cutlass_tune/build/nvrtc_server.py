@@ -58,7 +58,8 @@ def _build(descriptor: int, options: list[str], limit_s: int) -> NoReturn:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(limit_s)
         with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as request:
-            connection.sendall(pickle.dumps(compile_cubin(*pickle.load(request), options)))
+            name, text = pickle.load(request)
+            connection.sendall(pickle.dumps(compile_cubin(name, text, options)))
     except Exception:
         traceback.print_exc()
     finally:

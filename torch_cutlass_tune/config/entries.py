@@ -11,7 +11,7 @@ from typing import Any
 from torch._inductor import config as _module
 from torch.utils._config_module import _UNSET_SENTINEL, ContextDecorator, _Config, _ConfigEntry
 
-from .schema import ALWAYS, CACHE_DIR, ENABLED, SETTINGS
+from .schema import ALWAYS, BUILD_JOBS, CACHE_DIR, ENABLED, SETTINGS
 
 FINGERPRINT = "_cutlass_tune_fingerprint"
 """Holds the hash of our code, so that it enters Inductor's cache keys."""
@@ -131,9 +131,9 @@ def _install() -> None:
         _add_entry(setting.name, setting.initial())
     _add_entry(FINGERPRINT, "")
     ignored = "_cache_config_ignore_prefix"
-    set_default(ignored, [*inductor._config[ignored].default, CACHE_DIR])
+    set_default(ignored, [*inductor._config[ignored].default, CACHE_DIR, BUILD_JOBS])
     if is_assigned(ignored):  # reading a list copies it
-        setattr(inductor, ignored, [*getattr(inductor, ignored), CACHE_DIR])
+        setattr(inductor, ignored, [*getattr(inductor, ignored), CACHE_DIR, BUILD_JOBS])
     types.ModuleType.__setattr__(inductor, "__class__", _Checked)
 
 

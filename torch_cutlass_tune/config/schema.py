@@ -31,6 +31,7 @@ ON_MISS = "cutlass_tune_on_miss"
 ALWAYS = "cutlass_tune_always"
 BUCKETS = "cutlass_tune_dynamic_buckets"
 RECORD_FILE = "cutlass_tune_record_file"
+BUILD_JOBS = "cutlass_tune_build_jobs"
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,13 @@ SETTINGS = {
             "None or the path of a file",
             lambda value: value is None or _is_path(value),
             lambda text: None if text.lower() == "none" else text,
+        ),
+        Setting(
+            BUILD_JOBS,
+            None,
+            "None or an integer of 1 or more",
+            lambda value: value is None or (type(value) is int and value >= 1),
+            lambda text: None if text.lower() == "none" else int(text),
         ),
         Setting(ENABLED, False, "True or False", lambda value: type(value) is bool, _parse_switch),
         Setting(CACHE_DIR, str(DEFAULT_CACHE_DIR), "the path of a directory", _is_path, str),

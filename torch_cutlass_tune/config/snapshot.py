@@ -40,7 +40,7 @@ def current_settings() -> Settings:
             unsplit_dtypes=switches.unsplit_dtypes(),
         ),
         cache_dir=absolute(_value(schema.CACHE_DIR)),
-        build_jobs=max(1, inductor.compile_threads or machine.cores()),
+        build_jobs=_value(schema.BUILD_JOBS) or max(1, inductor.compile_threads or machine.cores()),
         use_store=bool(inductor.autotune_local_cache and not inductor.force_disable_caches),
         on_miss=_value(schema.ON_MISS),
         stock_fallback=bool(_value(schema.STOCK_FALLBACK)),

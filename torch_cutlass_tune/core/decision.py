@@ -115,6 +115,8 @@ class Decision:
     """Names the toolchain whose binaries were checked, if it is not this machine's."""
     unfinished: bool = False
     """Whether a time limit ended its search, which a later compile takes up again."""
+    budget: int | None = None
+    """How many candidates its share of the graph's time earned it, if fewer than the cap."""
 
     @classmethod
     def skipped(cls, problem: Problem, reason: str, failures: tuple[Failure, ...] = ()) -> Decision:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from .epilogue import Epilogue, Input
@@ -171,6 +171,8 @@ class Gpu:
     sms: int
     """Those that GEMMs may use: all, less PyTorch's carve-out."""
     l2_bytes: int
+    bytes_per_us: float | None = field(default=None, compare=False)
+    """The nominal bandwidth of its memory."""
 
 
 REFERENCE_GPUS = {

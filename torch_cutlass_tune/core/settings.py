@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from .levels import DEFAULT_LEVEL
+from .levels import DEFAULT_LEVEL, LEVELS
 
 OnMiss = Literal["tune", "fallback", "error"]
 Fuse = bool | Literal["always"]
@@ -28,6 +28,11 @@ class Search:
     time_limit_s: float | None = None
     unsplit_dtypes: tuple[str, ...] = ()
     """Those for which torch's own settings forbid a split of K."""
+
+    @property
+    def may_stop_short(self) -> bool:
+        """Whether fewer candidates than the cap may be timed. A cap that the user set is used."""
+        return self.cap is None and LEVELS[self.level].is_frugal
 
 
 @dataclass(frozen=True)

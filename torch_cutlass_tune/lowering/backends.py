@@ -9,11 +9,20 @@ from torch._inductor.select_algorithm import ExternKernelCaller
 
 from ..core.decision import Backend
 
+DEFAULT_LIST = "ATEN,TRITON,CPP"
+"""PyTorch's own, which the environment may have replaced."""
+
 
 def is_listed(backend: str) -> bool:
-    return backend in (
-        name.strip() for name in config.max_autotune_gemm_backends.upper().split(",")
-    )
+    return backend in _names()
+
+
+def is_default_list() -> bool:
+    return _names() == set(DEFAULT_LIST.split(","))
+
+
+def _names() -> set[str]:
+    return {name.strip() for name in config.max_autotune_gemm_backends.upper().split(",")}
 
 
 def is_max_autotune() -> bool:

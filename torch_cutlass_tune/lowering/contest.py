@@ -7,14 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.decision import Backend, Decision
+from ..core.levels import LEVELS
 from ..core.problem import Problem
 from ..core.settings import Settings
 from ..profiler.workload import Workload
 from ..runtime import library
+from ..search.shares import weight_us
 from ..store.record import Item
 from ..system.journal import warn_once
 from . import backends
 from .graph_state import GraphState
+
+# Only within these have Triton's templates beaten both ATen and us. See docs/performance.md.
+_TINY_K, _TINY_US = 256, 4
 
 
 def competitors(settings: Settings, problem: Problem | None = None) -> list[Backend]:
@@ -24,7 +29,16 @@ def competitors(settings: Settings, problem: Problem | None = None) -> list[Back
         "aten": can_run and backends.wants_aten(),
         "triton": backends.is_max_autotune() and backends.is_listed("TRITON"),
     }
+    if problem and spares_triton(settings, problem):
+        allowed["triton"] = False
     return [backend for backend in allowed if allowed[backend] and settings.stock_fallback]
+
+
+def spares_triton(settings: Settings, problem: Problem) -> bool:
+    """Whether Triton's templates stay out although they are listed, since they would not win."""
+    is_tiny = problem.k <= _TINY_K and weight_us(problem) <= _TINY_US
+    may_choose = LEVELS[settings.search.level].is_frugal and backends.is_default_list()
+    return may_choose and settings.stock_fallback and library.can_run(problem) and not is_tiny
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,8 @@ class Request:
     """Inductor's choices among its rivals. Their templates are compiled with the whole graph's."""
     compile_rivals: Callable[[], object] = lambda: None
     """For rivals of another kind."""
+    share: float = 1.0
+    """Of its graph's GEMM time."""
 
 
 class Contest:
@@ -57,7 +73,7 @@ class Contest:
                 self._state.record(request.as_recorded)
             except ValueError as error:
                 warn_once(f"{workload.problem} is recorded only as a GEMM alone: {error}")
-        self._tuning = self._state.tuning(workload, plan, settings, request.stock_choices)
+        self._tuning = self._state.tuning(request, plan)
 
     @property
     def is_declined(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch._inductor.virtualized import V
@@ -12,12 +12,12 @@ from torch._inductor.virtualized import V
 from ..core.decision import Decision
 from ..core.problem import Gpu, Problem
 from ..core.settings import Settings
-from ..profiler.workload import Workload
 from ..search.plan import SearchPlan
+from ..search.shares import Shares
 from ..store.record import Item
 from ..system import journal
 from ..system.deadline import spending
-from ..tuning import tuner
+from ..tuning import processes
 from ..tuning.planning import plan_for
 from ..tuning.tuner import Tuning
 from . import recording
@@ -26,6 +26,7 @@ from .gemm.templates import TemplateQueue
 from .nodes import RUNTIME, write_at_top
 
 if TYPE_CHECKING:
+    from .contest import Contest, Request
     from .gemm.site import Site
 
 PROVISIONAL = "# cutlass_tune: a later compile should tune what this one could not"
@@ -48,7 +49,11 @@ class GraphState:
         self._tunings: dict[object, Tuning] = {}
         self.templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
+        self.shares = Shares()
+        self._planned_kernels: set[str] = set()
         self.is_lent = False
+        self.is_preview = False
+        """Whether the graph is lowered only to start its contests."""
         self.is_for_ranks = True
         """False if another rank could choose otherwise: by its first size, or Inductor's timer."""
         settings = compile_settings()
@@ -64,7 +69,7 @@ class GraphState:
                 schedule()
             finally:
                 if self._tunings:
-                    tuner.release()
+                    processes.release()
             self._close(graph)
 
         graph._update_scheduler = schedule_then_close
@@ -77,15 +82,20 @@ class GraphState:
                 self._plans[key] = plan_for(problem, gpu, settings)
         return self._plans[key]
 
-    def tuning(
-        self, workload: Workload, plan: SearchPlan, settings: Settings, choices: Sequence[Any]
-    ) -> Tuning:
+    def tuning(self, request: Request, plan: SearchPlan) -> Tuning:
+        workload, settings = request.workload, request.settings
         key = (workload.problem, workload.gpu, settings, frozenset(workload.rivals))
         if key not in self._tunings:
+            if settings.search.may_stop_short:
+                plan = plan.narrowed(request.share, self._planned_kernels)
+            self._planned_kernels.update(candidate.kernel for candidate in plan.certain)
             self._tunings[key] = Tuning(workload, plan, settings)
             if self._tunings[key].decision is None:
-                self.templates.add(choices)
+                self.templates.add(request.stock_choices)
         return self._tunings[key]
+
+    def steps_left(self) -> int:
+        return sum(tuning.steps_left() for tuning in self._tunings.values())
 
     def record(self, item: Callable[[], Item]) -> None:
         if self._record_file:
@@ -97,10 +107,13 @@ class GraphState:
     def add_settled(self, decision: Decision) -> None:
         self._gemms.append(decision)
 
-    def lend_to(self, graph: Any) -> GraphState:
-        """For a graph that is only timed. It shares our tunings, and records nothing."""
+    def contests(self) -> list[Contest]:
+        return [gemm.contest for gemm in self._gemms if not isinstance(gemm, Decision)]
+
+    def lend_to(self, graph: Any, *, is_preview: bool) -> GraphState:
+        """For a graph that is not the user's. It shares our tunings, and records nothing."""
         state = copy.copy(self)
-        state._gemms, state.is_lent = [], True
+        state._gemms, state.is_lent, state.is_preview = [], True, is_preview
         setattr(graph, _ATTRIBUTE, state)
         return state
 

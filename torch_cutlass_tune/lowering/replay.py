@@ -23,7 +23,7 @@ from ..core.problem import Gpu
 from ..profiler.operands import View
 from ..store.record import Fusion, Item
 from ..system import devices, switches
-from ..tuning import tuner
+from ..tuning import processes
 from .caches import compile_settings
 from .contest import Contest, Request
 from .fusion.programs import excerpt_of
@@ -60,7 +60,7 @@ def hold(item: Item, device: torch.device) -> list[Decision]:
                 lowering.run(*examples)
                 return GraphState.current().decisions()
         finally:
-            tuner.release()
+            processes.release()
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from ..search.drift import without_drift
+from ..search.shares import busy_us
 
 Inputs = TypeVar("Inputs")
 Key = TypeVar("Key", bound=Hashable)
@@ -25,7 +26,7 @@ _HOST_LAUNCHES, _HOST_ROUNDS = 16, 15  # too few in a row to fill the driver's q
 
 def guess_us(flops: float, bytes_moved: float) -> float:
     """About how long a good kernel takes on Hopper."""
-    return max(flops / 6e8, bytes_moved / 3e6) + 3
+    return busy_us(flops, bytes_moved) + 3
 
 
 def launches_per_sample(sample_us: float, flops: float, bytes_moved: float, sets: int) -> int:

@@ -22,6 +22,7 @@ from .operands import OperandSet, View, make_sets, sets_to_rotate
 from .timer import guess_us, launches_per_sample
 
 SCREEN_SAMPLE_US, SCREEN_ROUNDS = 1000, 3
+_OF_NOMINAL_BANDWIDTH = 0.93  # what a plain read reaches on an H100
 
 Bind = Callable[[OperandSet], Callable[[], object]]
 
@@ -46,6 +47,8 @@ class Workload:
     rivals: Mapping[Rival, RivalRunner] = field(default_factory=dict)
     sequel: RivalRunner | None = None
     """Runs after each of our candidates: what the rivals do, beyond the problem itself."""
+    bound: Rival | None = None
+    """One of ``rivals`` that none of the others can beat, and that runs no ``sequel``."""
 
     @property
     def rotation(self) -> int:
@@ -55,6 +58,12 @@ class Workload:
     @property
     def guess_us(self) -> float:
         return guess_us(*self._work)
+
+    @property
+    def least_us(self) -> float:
+        """What the card's memory allows, or 0. The limit of its arithmetic varies with power."""
+        bandwidth = self.gpu.bytes_per_us
+        return self._work[1] / (_OF_NOMINAL_BANDWIDTH * bandwidth) if bandwidth else 0.0
 
     def launches(self, sample_us: float, sets: int) -> int:
         return launches_per_sample(sample_us, *self._work, sets)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from ..core.decision import Candidate, Phase
@@ -18,7 +18,11 @@ from . import generator, geometry
 
 # Of the cap, the most that goes to probes, and the part that is kept for refinement.
 _PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
-_LONG_SEARCH = 16  # candidates; whoever asks for fewer also wants few builds
+
+# From which share of a graph's GEMM time a problem gets how many candidates. On the recorded
+# sweeps, 12, 8, 4 and 1 come within about 0.2%, 1%, 1.5% and 4% of the best kernel, on average.
+_BUDGETS = ((0.6, None), (0.15, 12), (0.04, 8), (0.005, 4), (0.0, 1))
+_SHARED = 0.5  # times its place in the ranking
 
 
 def effective(search: Search, gpu: Gpu) -> Search:
@@ -49,6 +53,8 @@ class SearchPlan:
     """Every candidate whose kernel can be built. This order also breaks ties."""
     opening: Mapping[Candidate, Phase]
     """What is timed, in order, if nothing fails. Refinement replaces some of the last."""
+    budget: int | None = None
+    """The length of the opening, if ``narrowed`` has cut it."""
 
     @classmethod
     def make(
@@ -92,11 +98,22 @@ class SearchPlan:
         return [c for c in self.ranked if c.kernel in built or not _builds_slowly(c)]
 
     @property
-    def worth_idle_cores(self) -> list[Candidate]:
-        """One candidate of each kernel that refinement may come to need, and would wait for."""
-        if not self.kept_for_refinement or len(self.opening) < _LONG_SEARCH:
-            return []
-        return list({candidate.kernel: candidate for candidate in self.within_reach}.values())
+    def finalists(self) -> int:
+        most = LEVELS[self.search.level].finalists
+        return most if self.budget is None else min(most, round(math.sqrt(self.budget)))
+
+    def narrowed(self, share: float, shared: Collection[str] = ()) -> SearchPlan:
+        """For a problem that takes this share of its graph's GEMM time.
+
+        Kernels that are ``shared`` with other problems move up, since they cost no build.
+        """
+        budget = next(budget for least, budget in _BUDGETS if share >= least)
+        if budget is None or budget >= len(self.opening):
+            return self
+        places = {c: i * (_SHARED if c.kernel in shared else 1) for i, c in enumerate(self.ranked)}
+        ranked = sorted(places, key=places.__getitem__)
+        opening = _opening(ranked, replace(self.search, cap=budget))
+        return replace(self, opening=opening, budget=budget)
 
     def warm_started(self, precedents: Iterable[Candidate]) -> SearchPlan:
         """With the first of these that suits the problem timed early.

@@ -12,10 +12,11 @@ from ..core.levels import LEVELS
 from .drift import standard_error, without_drift
 from .explore import Findings
 from .plan import SearchPlan
-from .verdict import is_close, launches_at_stake, verdict
+from .verdict import is_close, is_decided, launches_at_stake, verdict
 
 RIVALS_PER_BACKEND = 2
 MAX_PASSES = 3
+_FIRST_LOOK = 5  # rounds, after which a frugal runoff ends if it is decided
 
 # Without these a runoff proves nothing: a win over a library that failed to run may be a loss.
 _NEEDED: dict[Backend, str] = {
@@ -96,6 +97,7 @@ def decide(
         measured=tuple(found.measured),
         finalists=tuple(replace(f, host_us=host_us.get(c, 0.0)) for f, c in finalists.items()),
         failures=tuple(failures),
+        budget=plan.budget,
     )
 
 
@@ -136,18 +138,23 @@ def _race(
     has_time: Callable[[], bool],
 ) -> dict[Finalist, Contestant]:
     """A runoff gets further passes while noise could decide whether the library stays."""
+    level = LEVELS[plan.search.level]
+    passes = [level.rounds] * (MAX_PASSES if plan.search.runoff else 1)
+    if has_first_look := level.is_frugal and plan.search.runoff:
+        passes[:1] = _FIRST_LOOK, level.rounds - _FIRST_LOOK
     samples = {contestant: Samples() for contestant in entered}
-    for _ in range(MAX_PASSES if plan.search.runoff else 1):
-        for contestant, result in bench.final(
-            list(samples), LEVELS[plan.search.level].rounds
-        ).items():
+    for number, rounds in enumerate(passes):
+        for contestant, result in bench.final(list(samples), rounds).items():
             if isinstance(result, Failure):
                 failures.append(result)
                 del samples[contestant]
             else:
                 samples[contestant] += result
         finalists = _summarise(samples)
-        if not (is_close(list(finalists)) and has_time()):
+        if has_first_look and number == 0:
+            if is_decided(list(finalists)):
+                break
+        elif not (is_close(list(finalists)) and has_time()):
             break
     return finalists
 

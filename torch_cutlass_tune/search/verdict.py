@@ -71,6 +71,19 @@ def is_close(finalists: Sequence[Finalist]) -> bool:
     return is_displaced(-1) != is_displaced(+1)
 
 
+def is_decided(finalists: Sequence[Finalist]) -> bool:
+    """Whether more samples could find no winner that is better by more than a tie."""
+    library, others = _sides(finalists)
+    if not others:
+        return True
+    winner, _ = verdict(finalists)
+    return not is_close(finalists) and all(
+        other.time_us - _noise_us(other, winner) >= winner.time_us * (1 - 2 * TIE)
+        for other in (library if winner in library else others)
+        if other is not winner
+    )
+
+
 def launches_at_stake(winner: Finalist, finalists: Sequence[Finalist]) -> list[Finalist]:
     """Our winner and the library, if the GEMM is so short that the host could set the pace."""
     library, _ = _sides(finalists)

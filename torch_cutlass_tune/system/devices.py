@@ -33,7 +33,9 @@ def gpu_of(device: torch.device) -> Gpu | str:
     card = torch.cuda.get_device_properties(device)
     arch = f"sm_{card.major}{card.minor}{'a' if card.major >= 9 else ''}"
     reserved = reserved_sms() or 0
-    return Gpu(card.name, arch, max(1, card.multi_processor_count - reserved), card.L2_cache_size)
+    sms = max(1, card.multi_processor_count - reserved)
+    bytes_per_us = 2 * card.memory_clock_rate / 1000 * card.memory_bus_width / 8  # kHz, and bits
+    return Gpu(card.name, arch, sms, card.L2_cache_size, bytes_per_us)
 
 
 def identity(device: torch.device) -> str:

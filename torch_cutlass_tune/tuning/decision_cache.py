@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 
@@ -47,12 +48,16 @@ class DecisionCache:
             return None
         return Dependency.of(self._topic, self._outcome.entry)
 
-    def unfinished(self) -> Decision | None:
-        """The stored decision, if its search should be taken up again."""
+    def unfinished(self, budget: int | None) -> Decision | None:
+        """The stored decision, if its search ran out of time, or had a smaller budget than this."""
         if not (self._settings.use_store and self._can_resume()):
             return None
         found = self._stored()
-        return found[1] if found and found[1].unfinished else None
+        if found is None:
+            return None
+        stored = found[1]
+        was_narrower = (stored.budget or math.inf) < (budget or math.inf)
+        return stored if stored.unfinished or was_narrower else None
 
     def known(self, *, besides: Decision | None = None) -> Decision | None:
         """From another rank, or from the store."""

@@ -16,9 +16,8 @@ from ..core.decision import Candidate, Decision, Failure
 from ..core.levels import LEVELS
 from ..core.settings import Settings
 from ..kernels import source_of
-from ..profiler import worker
+from ..profiler import progress, worker
 from ..profiler.bench import GpuBench, runoff_seconds
-from ..profiler.progress import progress_bar
 from ..profiler.queue_timer import QueueTimer
 from ..profiler.screen import OUT_OF_MEMORY, WorkerScreen, turn_on_gpu
 from ..profiler.workload import Workload
@@ -43,6 +42,9 @@ class Tuning:
     def __init__(self, workload: Workload, plan: SearchPlan, settings: Settings) -> None:
         self._was_hindered = False
         self._has_unfinished_rival = False
+        self._compile_rivals: Callable[[], object] = lambda: None
+        self._on_rivals_s = 0.0
+        self._steps_done = 0
         self._workload = workload
         self._plan = plan
         self._settings = settings
@@ -51,7 +53,7 @@ class Tuning:
         """The decision, once there is one."""
         with spending():
             self.cache = DecisionCache(workload, plan.search, settings)
-            self._unfinished = self.cache.unfinished()
+            self._unfinished = self.cache.unfinished(plan.budget)
             self._recheck = recheck.due(workload.problem, workload.gpu, workload.rivals, settings)
             if self._recheck is not None:
                 self._start(self._recheck.candidates)
@@ -61,14 +63,17 @@ class Tuning:
                 self.decision = self._file(declined)
             if self.decision is None:
                 self._start(plan.first_builds)
-                for candidate in plan.worth_idle_cores:
-                    pool.build(source_of(candidate, workload.problem), settings, Urgency.SPARE)
 
-    def finish(self, wait_for_rivals: Callable[[], object] = lambda: None) -> Decision:
+    def steps_left(self) -> int:
+        """Its candidates, and the runoff."""
+        return 0 if self.decision else max(0, len(self._plan.opening) - self._steps_done) + 1
+
+    def finish(self, compile_rivals: Callable[[], object] = lambda: None) -> Decision:
         if self.decision is None:
+            self._compile_rivals = compile_rivals
             try:
                 if self._recheck is None:
-                    self.decision = self._searched(wait_for_rivals)
+                    self.decision = self._searched()
                 else:
                     with spending():
                         self.decision = self._rechecked(self._recheck)
@@ -85,12 +90,15 @@ class Tuning:
         for candidate in candidates:
             pool.build(source_of(candidate, self._workload.problem), self._settings, Urgency.LIKELY)
 
-    def _searched(self, wait_for_rivals: Callable[[], object]) -> Decision:
-        if self._deadline().left_s:
-            with watching() as lesser:  # a fusion's alternatives tune their own GEMMs
-                wait_for_rivals()
-            self._was_hindered |= any(outcome.provisional for outcome in lesser.values())
-            self._has_unfinished_rival = any(x.entry.decision.unfinished for x in lesser.values())
+    def _prepare_rivals(self) -> None:
+        with watching() as lesser:  # a fusion's alternatives tune their own GEMMs
+            self._compile_rivals()
+        self._was_hindered |= any(outcome.provisional for outcome in lesser.values())
+        self._has_unfinished_rival = any(x.entry.decision.unfinished for x in lesser.values())
+
+    def _searched(self) -> Decision:
+        if self._workload.bound is None and self._deadline().left_s:
+            self._prepare_rivals()
         with contextlib.ExitStack() as held:
             with spending():
                 has_lock = held.enter_context(self._lock())
@@ -158,7 +166,8 @@ class Tuning:
             return self._skip("a CUDA graph is being captured")
         start = time.monotonic() - (self._unfinished.tuning_seconds if self._unfinished else 0)
         decision = self._tune()
-        return replace(decision, tuning_seconds=round(time.monotonic() - start, 3))
+        seconds = time.monotonic() - start - self._on_rivals_s
+        return replace(decision, tuning_seconds=round(seconds, 3))
 
     def _tune(self) -> Decision:
         workload, plan, settings = self._workload, self._plan, self._settings
@@ -170,10 +179,11 @@ class Tuning:
         for_search = deadline.reserving(self._runoff_s)
 
         torch.cuda.empty_cache()  # what this process has set aside, the worker cannot use
-        with progress_bar(f"tuning {workload.problem}", len(plan.opening) + 1) as advance:
-            screen = WorkerScreen(workload, settings, for_search, advance)
+        limit_us = workload.least_us if settings.search.may_stop_short else 0.0
+        with progress.bar(self.steps_left):
+            screen = WorkerScreen(workload, settings, for_search, self._advance)
             with worker.shared.in_use():
-                found = explore(plan, screen, self._unfinished)
+                found = explore(plan, screen, self._unfinished, limit_us)
                 screen.close()
             timed = len(found.measured) - len(self._unfinished.measured if self._unfinished else ())
             journal.count(timings=timed)
@@ -192,8 +202,27 @@ class Tuning:
         note = f"{deadline.setting} ended the search after {len(found.measured)} candidates"
         return replace(decision, reason=f"{decision.reason}; {note}", unfinished=True)
 
+    def _advance(self) -> None:
+        self._steps_done += 1
+        progress.advance(f"tuning {self._workload.problem}")
+
     def _runoff(self, found: Findings, screen: WorkerScreen, deadline: Deadline) -> Decision:
-        workload = self._workload
+        """Against any bound first. The other rivals are needed only if we do not beat that."""
+        workload, rivals = self._workload, dict(self._workload.rivals)
+        if workload.bound:
+            alone = replace(workload, rivals={workload.bound: rivals.pop(workload.bound)})
+            decision = self._race(replace(alone, sequel=None), found, screen, deadline)
+            if decision.winner == "cutlass" or not found.leaders:
+                return decision
+            start = time.monotonic()
+            self._prepare_rivals()
+            self._on_rivals_s = time.monotonic() - start
+            deadline = replace(deadline, end=deadline.end + self._on_rivals_s)
+        return self._race(replace(workload, rivals=rivals), found, screen, deadline)
+
+    def _race(
+        self, workload: Workload, found: Findings, screen: WorkerScreen, deadline: Deadline
+    ) -> Decision:
         try:
             with workload.real_tensors(), turn_on_gpu(workload, self._settings, deadline.left_s):
                 bench = GpuBench(workload, screen.binary_of, QueueTimer)
@@ -217,13 +246,6 @@ class Tuning:
         if self._unfinished is None:  # which would be served in its place
             journal.warn_once(f"{self._workload.problem} is not tuned: {reason}")
         return Decision.skipped(self._workload.problem, reason, tuple(failures))
-
-
-def release() -> None:
-    """For when a graph needs no more tuning: gives back the worker's GPU memory and the cores."""
-    pool.drop_unneeded()
-    with spending():
-        worker.shared.stop()
 
 
 def _out_of_time(deadline: Deadline) -> str:

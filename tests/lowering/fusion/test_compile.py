@@ -78,6 +78,22 @@ def test_the_fastest_whole_alternative_is_lowered(run, fused_us, plain_us, winne
     assert (tune.stats().timings, tune.stats().fusions) == (6, launched == [True])
 
 
+@pytest.mark.parametrize(("level", "is_enough"), [(1, True), (2, True), (3, False)])
+def test_a_fused_kernel_that_beats_the_bound_needs_no_other_rival(
+    level, is_enough, run, stand_in, monkeypatch
+):
+    compiled, compile_ = [], Alternative.compile
+    monkeypatch.setattr(Alternative, "compile", lambda x: compiled.append(x) or compile_(x))
+    stand_in.bound_us = 8.0
+    settings = {"cutlass_tune_level": level, "cutlass_tune_families": ["cute"]}
+    assert run(**settings) == [True]
+    assert (alternatives() == {"fused": 4, "aten + one pass": 8}) == is_enough
+    assert (tune.stats().timings, len(compiled)) == ((3, 0) if is_enough else (6, 2))
+    for later in (settings, {"cutlass_tune_level": 0}):
+        assert run(**later, cutlass_tune_on_miss="error") == [True]
+        assert (tune.decisions()[0].source, tune.stats().timings) == ("stored", 0)
+
+
 def test_the_pause_before_each_ordinary_launch_is_taken_off_the_times(run, stand_in):
     stand_in.launch_gap_us = 1.0
     assert run(fused_us=4.5, plain_us=5) == [False]

@@ -70,7 +70,7 @@ def swiglu(x, gate, up):
 def test_every_alternative_is_timed_and_the_winner_is_what_runs(function, shapes):
     inputs = [new(*shape) / 4 for shape in shapes]
     state = torch.cuda.get_rng_state()
-    with inductor.patch(cutlass_max_profiling_configs=2):
+    with inductor.patch(cutlass_max_profiling_configs=2, max_autotune_gemm_backends="ATEN,TRITON"):
         compiled = torch.compile(function, mode=MODE)
         assert_agrees(compiled(*inputs), function, inputs)
     (decision,) = tune.decisions()
@@ -80,6 +80,43 @@ def test_every_alternative_is_timed_and_the_winner_is_what_runs(function, shapes
     ours = {decision.candidate.kernel} if decision.winner == "cutlass" else set()
     assert our_kernels_in(lambda: compiled(*inputs)) == ours
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def stacked_swiglu(x, both):
+    gate, up = F.linear(x, both).chunk(2, -1)
+    return F.silu(gate) * up
+
+
+@pytest.mark.parametrize("beats_bound", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shapes", "bound"),
+    [
+        (bias_gelu, [(4, 512, 512), (1024, 512), (1024,)], "aten + one pass"),
+        (with_a_norm, [(4, 512, 512), (512, 512), (512,), (4, 512, 512)], "aten alone"),
+        (swiglu, [(4, 512, 512), (1024, 512), (1024, 512)], "aten + one pass"),
+        (stacked_swiglu, [(4, 512, 512), (2048, 512)], "aten + one pass"),
+    ],
+)
+def test_the_alternatives_are_compiled_only_if_the_bound_holds(
+    function, shapes, bound, beats_bound, monkeypatch
+):
+    def rigged(finalists):
+        if bound not in {finalist.name for finalist in finalists}:
+            return verdict(finalists)
+        return next(f for f in finalists if (f.name != bound) == beats_bound), "rigged"
+
+    monkeypatch.setattr("torch_cutlass_tune.search.runoff.verdict", rigged)
+    inputs = [new(*shape) / 8 for shape in shapes]
+    with inductor.patch(cutlass_max_profiling_configs=1):
+        compiled = torch.compile(function, mode=MODE)
+        assert_agrees(compiled(*inputs), function, inputs)
+    (decision,) = tune.decisions()
+    rivals = {form.name for form in decision.alternatives if "cutlass_tune" not in form.name}
+    assert rivals == ({bound} if beats_bound else {"aten + pointwise", "cutlass + pointwise"})
+    assert (tune.stats().timings, decision.failures) == (1 if beats_bound else 2, ())
+    assert decision.fused or not beats_bound
+    ours = {decision.candidate.kernel} if decision.winner == "cutlass" else set()
+    assert our_kernels_in(lambda: compiled(*inputs)) == ours
 
 
 @pytest.mark.parametrize("backend", ["cutlass", "aten", "triton"])

@@ -7,40 +7,44 @@ A region that loses stays as it is, and its GEMMs are pinned to the backend that
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from torch._inductor import config
+import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph
 
+from ...core.decision import Decision
 from ...core.problem import Gpu, Problem
+from ...core.settings import Settings
 from ...search import generator
-from ...system import devices
 from ...system.journal import warn_once
-from ..caches import compile_settings
 from ..contest import Contest
-from ..gemm import describe
-from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from .flow import Flow, value_of
-from .products import GemmNode
-from .regions import find_regions
-from .request import FusionRequest, outcome_of
+from .regions import Region, find_regions
+from .request import FusionRequest
 from .rewrite import erase_replaced, rewrite
 
 
-def fuse_epilogues(lowering: Any) -> None:
-    """``lowering`` is the current ``GraphLowering``, which has not run yet."""
-    graph = lowering.graph
-    if not describe.is_autotuning() or getattr(config, "fallback_by_default", False):
-        return
-    used = {value_of(gemm.node).device for gemm in map(GemmNode.of, graph.nodes) if gemm}
-    gpus = {device: card for device in used if isinstance(card := devices.gpu_of(device), Gpu)}
-    if not gpus or describe.compile_refusal() or GraphState.current().is_lent:
-        return
-    settings = compile_settings()
-    if not settings.fuse_epilogues:
-        return
+@dataclass(frozen=True, eq=False)
+class Found:
+    """A region that one of our kernels could run."""
 
+    region: Region
+    request: FusionRequest
+    gpu: Gpu
+
+    @property
+    def problem(self) -> Problem:
+        return self.request.problem
+
+    def contest(self, settings: Settings) -> Contest:
+        return Contest(self.request.request(self.gpu, settings))
+
+
+def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> list[Found]:
     def can_run(problem: Problem) -> bool:
         return any(generator.rank(problem, gpu, settings.search) for gpu in gpus.values())
 
@@ -49,21 +53,25 @@ def fuse_epilogues(lowering: Any) -> None:
         regions = find_regions(graph, flow, functools.cache(can_run))
     except Exception as error:  # any pass may have written the graph, and we have not changed it
         warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
-        return
-    contests = [
-        (region, gpu, Contest(FusionRequest.of(region, flow).request(gpu, settings)))
+        return []
+    return [
+        Found(region, FusionRequest.of(region, flow), gpu)
         for region in regions
         if (gpu := gpus.get(value_of(region.inputs[0]).device))
     ]
-    outcomes = [(region, gpu, outcome_of(contest)) for region, gpu, contest in contests]
+
+
+def apply(lowering: Any, outcomes: dict[Found, Decision], settings: Settings) -> None:
+    """``outcomes`` are in the order that ``find`` gave."""
+    graph = lowering.graph
     # From the back, since a region's inputs may be nodes that an earlier one replaces.
-    for region, gpu, decision in reversed(outcomes):
+    for found, decision in reversed(outcomes.items()):
         if decision.candidate is not None:
-            rewrite(graph, region, decision, gpu, settings.search)
+            rewrite(graph, found.region, decision, found.gpu, settings.search)
         else:
-            for gemm in region.products.gemms:
+            for gemm in found.region.products.gemms:
                 gemm.node.meta[MARK] = Pin(decision.winner, decision)
-    if winners := [region for region, _, decision in outcomes if decision.candidate]:
+    if winners := [found.region for found, decision in outcomes.items() if decision.candidate]:
         erase_replaced(graph, winners)
         stable_topological_sort(graph)
         lowering.garbage_collect_values = False  # its list of last uses is out of date

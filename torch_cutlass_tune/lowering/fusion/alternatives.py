@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch._inductor import config, ir
@@ -40,6 +41,18 @@ def view_of(node: Node) -> View:
     return View(node.name, tuple(value.shape), tuple(value.stride()), offset, dtype_of(node))
 
 
+@contextlib.contextmanager
+def lowered(excerpt: Excerpt, *, is_preview: bool = False) -> Iterator[tuple[Any, GraphState]]:
+    """Lowers it as a graph of its own, which is the current one in the block."""
+    examples = list(map(value_of, excerpt.inputs))
+    module = GraphModule({}, excerpt.graph)
+    graph = GraphLowering(module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True)
+    state = GraphState.current().lend_to(graph, is_preview=is_preview)
+    with V.set_graph_handler(graph):
+        graph.run(*examples)
+        yield graph, state
+
+
 class Alternative:
     """An excerpt whose GEMMs, if it has any, go to ``backend``.
 
@@ -60,16 +73,9 @@ class Alternative:
 
     def compile(self) -> None:
         """Tunes its GEMMs on the way. A failure is left to the contest, which records it."""
-        examples = list(map(value_of, self._excerpt.inputs))
-        module = GraphModule({}, self._excerpt.graph)
-        graph = GraphLowering(
-            module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True
-        )
-        state = GraphState.current().lend_to(graph)
         try:
             settings = {**_SETTINGS, "max_autotune_gemm": is_max_autotune()}
-            with V.set_graph_handler(graph), config.patch(settings):
-                graph.run(*examples)
+            with config.patch(settings), lowered(self._excerpt) as (graph, state):
                 for decision in state.decisions():
                     if decision.winner != self._backend:
                         self._call = f"{self._backend} has no kernel for it: {decision.reason}"

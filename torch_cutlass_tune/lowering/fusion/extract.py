@@ -40,6 +40,18 @@ class Excerpt:
     inputs: list[Node]
     """The nodes of the whole graph that its placeholders stand for."""
 
+    @classmethod
+    def of(cls, node: Node) -> Excerpt:
+        """One node alone."""
+        graph, copies = Graph(), {}
+        for place, source in enumerate(node.all_input_nodes):
+            copies[source] = graph.placeholder(f"input_{place}")
+            copies[source].meta["val"] = value_of(source)
+        copy = graph.node_copy(node, copies.__getitem__)
+        copy.meta = {"val": value_of(node)}
+        graph.output((copy,))
+        return cls(graph, list(copies))
+
     @property
     def computes(self) -> bool:
         return any(n.op == "call_function" and not is_view(n) for n in self.graph.nodes)

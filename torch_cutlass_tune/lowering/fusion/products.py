@@ -9,6 +9,7 @@ from torch.fx import Node, map_arg
 
 from ...core.calls import OPS, SCALES, Call
 from ...core.layouts import Layout
+from ...core.problem import Problem
 from ...kernels import operands
 from ...system.files import digest
 from ...system.switches import allows_tf32
@@ -41,6 +42,8 @@ class GemmNode:
     bias: Node | None
     scales: tuple[Node, ...]
     call: Call
+    problem: Problem
+    """Of the GEMM alone, as it was traced."""
 
     @classmethod
     def of(cls, node: Node) -> GemmNode | None:
@@ -62,11 +65,11 @@ class GemmNode:
         fast_accum = bool(given.get("use_fast_accum"))
         call = Call(op, dtype_of(node), alpha, beta, fast_accum, allows_tf32())
         layouts = {role: layout_of(x) for role, x in nodes.items()}
-        if call.refusal(layouts) or operands.refusal(call.problem(layouts)):
+        if call.refusal(layouts) or operands.refusal(problem := call.problem(layouts)):
             return None
         scales = tuple(nodes[role] for role in SCALES if role in nodes)
         bias = nodes.get("bias") if beta else None
-        return cls(node, _unpadded(node), nodes["a"], nodes["b"], bias, scales, call)
+        return cls(node, _unpadded(node), nodes["a"], nodes["b"], bias, scales, call, problem)
 
     @property
     def shape(self) -> tuple[int, int, int]:

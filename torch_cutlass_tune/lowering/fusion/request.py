@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from ...core.decision import Backend, Decision
+from ...core.epilogue import ROUNDINGS
+from ...core.levels import LEVELS
 from ...core.problem import Gpu, Problem
 from ...core.settings import Settings
 from ...profiler.workload import Workload
@@ -15,8 +17,10 @@ from ...search.runoff import Rival
 from ...store import record
 from .. import recording
 from ..contest import Contest, Request, competitors
+from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from .alternatives import Alternative, view_of
+from .bound import bound_of
 from .extract import Excerpt, Surroundings
 from .flow import Flow, layout_of, value_of
 from .programs import program_of
@@ -67,15 +71,21 @@ class FusionRequest:
             for alternative in (*rivals.values(), *filter(None, [sequel])):
                 alternative.compile()
 
-        workload = Workload(
-            self.problem,
-            gpu,
-            value_of(self.operands[0]).device,
-            list(map(view_of, self.operands)),
-            {rival: alternative.runner for rival, alternative in rivals.items()},
-            sequel.runner if sequel else None,
-        )
-        return Request(workload, settings, self.recorded, compile_rivals=compile_rivals)
+        views, bound = list(map(view_of, self.operands)), None
+        runners = {rival: alternative.runner for rival, alternative in rivals.items()}
+        # Triton can fuse too, so the bound does not hold for it.
+        has_bound = {rival.backend for rival in rivals} == {"cutlass", "aten"}
+        if (
+            has_bound
+            and LEVELS[settings.search.level].is_frugal
+            and self.problem.dtype in ROUNDINGS
+        ):
+            bound, runner = bound_of(self.problem, views, needs_kernel=not has_sequel)
+            runners[bound] = runner
+        device, after = value_of(self.operands[0]).device, sequel.runner if sequel else None
+        workload = Workload(self.problem, gpu, device, views, runners, after, bound)
+        share = GraphState.current().shares.of(self.problem)
+        return Request(workload, settings, self.recorded, (), compile_rivals, share)
 
 
 def outcome_of(contest: Contest) -> Decision:

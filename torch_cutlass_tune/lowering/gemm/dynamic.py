@@ -13,6 +13,7 @@ from ...core.calls import Call
 from ...core.decision import Decision
 from ...core.problem import Gpu, Problem
 from ...core.settings import Settings
+from ...profiler import progress
 from ...profiler.operands import OperandSet, View
 from ...profiler.workload import RivalRunner, Workload
 from ...runtime import library
@@ -40,7 +41,8 @@ def choices(
         workload = workload_of(gemm.call, problem, views, gpu, layout.device, settings)
         as_recorded = functools.partial(recording.item_of_gemm, gemm, values)
         contests[limit] = Contest(Request(workload, settings, as_recorded))
-    decisions = {limit: contest.decision() for limit, contest in contests.items()}
+    with progress.bar(GraphState.current().steps_left):
+        decisions = {limit: contest.decision() for limit, contest in contests.items()}
     name = axis.upper() if len(axis) == 1 else f"a {axis}"
     for limit, decision in decisions.items():
         reason = f"for {name} up to {limit}: {decision.reason}"

@@ -7,12 +7,13 @@ our contest in their place. Inductor's own timer never ranks them.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch._inductor import config, ir
-from torch._inductor.select_algorithm import get_algorithm_selector_cache
+from torch._inductor.select_algorithm import ExternKernelChoice, get_algorithm_selector_cache
 from torch._inductor.virtualized import V
 
 from ...core.decision import Decision
@@ -21,9 +22,10 @@ from ...kernels import operands
 from ...profiler.workload import Workload
 from ...runtime import library
 from ...system import devices
+from ...system.deadline import Deadline
 from .. import backends, recording
 from ..caches import compile_settings
-from ..contest import Contest, Request, competitors
+from ..contest import Contest, Request, competitors, spares_triton
 from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from . import describe, dynamic, rivals
@@ -78,13 +80,28 @@ def enter(kernel_inputs: Any, op: str, overrides: Mapping[str, Any] | None) -> l
     return [entry]
 
 
+def needed(entry: Placeholder, templates: Sequence[Any]) -> Sequence[Any]:
+    """Less Triton's, if the GEMM will be tuned without them. Even to write them out takes long."""
+    gemm, settings = entry.gemm, entry.settings
+    deadline = Deadline.starting_now(settings.search.time_limit_s, settings.total_time_limit_s)
+    if entry.refusal or not gemm.is_static or settings.why_not_tuning or not deadline.left_s:
+        return templates
+    if not spares_triton(settings, gemm.problem()):
+        return templates
+    return [template for template in templates if isinstance(template, ExternKernelChoice)]
+
+
 def _resolve(choices: list[Any]) -> list[Any]:
     entries = [choice for choice in choices if isinstance(choice, Placeholder)]
     if not entries:
         return choices
-    entry = entries[-1]  # from torch 2.13 an addmm enters up to three times
-    gemm, gpu, settings = entry.gemm, entry.gpu, entry.settings
     stock = [choice for choice in choices if not isinstance(choice, Placeholder)]
+    left = _choices(entries[-1], stock)  # from torch 2.13 an addmm enters up to three times
+    return left[:1] if GraphState.current().is_preview else left
+
+
+def _choices(entry: Placeholder, stock: list[Any]) -> list[Any]:
+    gemm, gpu, settings = entry.gemm, entry.gpu, entry.settings
     stock = rivals.permitted(stock, gemm.problem(), settings.search)
     allowed = competitors(settings, gemm.problem() if gemm.is_static else None)
     contenders = [choice for choice in stock if backends.backend_of(choice) in allowed]
@@ -113,9 +130,13 @@ def _contest(
     gemm, settings, named = entry.gemm, entry.settings, rivals.by_name(contenders)
     runners = {rival: rivals.runner(choice) for rival, choice in named.items()}
     workload = Workload(gemm.problem(), gpu, entry.layout.device, gemm.views(), runners)
-    contest = Contest(Request(workload, settings, lambda: recording.item_of_gemm(gemm), contenders))
+    state, as_recorded = GraphState.current(), functools.partial(recording.item_of_gemm, gemm)
+    share = state.shares.of(workload.problem)
+    contest = Contest(Request(workload, settings, as_recorded, contenders, share=share))
     site = Site(entry, workload, named, contest)
-    GraphState.current().add(site)
+    state.add(site)
+    if state.is_preview:
+        return None
     is_open = not (contest.is_declined or entry.pin.backend or settings.deterministic)
     if can_defer(contenders) and is_open:
         return [DeferredChoice(site, stock)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...config.snapshot import is_enabled
-from .. import backends, fusion, idle, ownership
+from .. import agenda, backends, idle, ownership
 from ..gemm import seam
 
 
@@ -20,15 +20,16 @@ def add_ours(
     **kwargs: Any,
 ) -> list[Any]:
     ours = seam.enter(kernel_inputs, op_name, kwarg_overrides) if is_enabled() else []
+    templates = seam.needed(ours[0], templates) if ours else templates
     theirs = stock(self, kernel_inputs, templates, op_name, kwarg_overrides, *args, **kwargs)
     return [*theirs, *ours]
 
 
-def fuse_before_lowering(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+def tune_before_lowering(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     if is_enabled():
         idle.note_graph()
         ownership.disown_inputs(self)
-        fusion.fuse_epilogues(self)
+        agenda.tune_ahead(self)
     return stock(self, *args, **kwargs)
 
 
