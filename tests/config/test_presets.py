@@ -45,7 +45,7 @@ def test_the_names_are_the_files():
 
 
 def test_the_default_preset_is_the_schemas_defaults():
-    outside = (ENABLED, ALWAYS, RECORD_FILE, CACHE_DIR)
+    outside = (ENABLED, ALWAYS, RECORD_FILE, CACHE_DIR, "cutlass_tune_build_jobs")
     defaults = {name: s.default for name, s in SETTINGS.items() if name not in outside}
     assert presets.load("default") == defaults
 

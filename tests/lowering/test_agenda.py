@@ -114,12 +114,30 @@ def test_a_narrow_search_goes_on_where_its_problem_matters_more_and_serves_where
     assert (order, decisions[512].measured) == ([], wide.measured)
 
 
-def test_all_first_builds_start_before_anything_is_timed(run, stand_in, monkeypatch):
+def test_all_builds_start_before_anything_is_timed_and_a_fusions_gemm_comes_last(
+    run, stand_in, monkeypatch
+):
+    def function(x, weights):
+        return [(x @ w.T).relu() if len(w) == 2048 else x @ w.T for w in weights]
+
+    def start_and_note(self, candidates):
+        events.append(str(self._workload.problem).split(" ", 1)[1])
+        start(self, candidates)
+
     events, start = [], tuner.Tuning._start
-    monkeypatch.setattr(tuner.Tuning, "_start", lambda *x: events.append("build") or start(*x))
+    monkeypatch.setattr(tuner.Tuning, "_start", start_and_note)
     stand_in.worker.before = lambda *_: events.append("time")
-    run(128, 512, 2048)
-    assert events[:4] == ["build"] * 3 + ["time"]
+    run(128, 2048, function=function)
+    heavy, light = (f"16x{width}x{K} bfloat16" for width in (2048, 128))
+    assert events[:4] == [f"{heavy} + relu", light, heavy, "time"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
+def test_a_dtype_that_is_never_tuned_takes_the_stock_path(dtype, stand_in):
+    x = torch.ones(64, 64, dtype=dtype)
+    with inductor.patch(max_autotune_gemm_backends=DEFAULT_LIST):
+        assert torch.equal(torch.compile(torch.mm, mode=MODE)(x, x), x @ x)
+    assert [decision.source for decision in tune.decisions()] == ["skipped"]
 
 
 def test_a_stride_that_changes_does_not_change_the_share():

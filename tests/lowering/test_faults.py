@@ -263,7 +263,7 @@ def test_what_the_total_limit_leaves_is_tuned_by_later_runs(stand_in):
         deadline._spent_s = 0.0
         torch.compiler.reset()
         tune.decisions(reset=True)
-        inputs = new(8, 64), new(64, 8), new(64, 16), new(64, 24)
+        inputs = new(8, 64), new(64, 24), new(64, 16), new(64, 8)
         run(stand_in, lambda a, *others: torch.cat([a @ b for b in others], 1), *inputs)
         return [(d.source, len(d.measured)) for d in tune.decisions()]
 

@@ -22,7 +22,7 @@ def entry(cache_dir):
 def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
     assert (entry.key.problem.b_dtype, entry.key.problem.fast_accum) == ("float8_e4m3fn", True)
     assert entry.decision.tuning_seconds > 0
-    assert entry.decision.unfinished
+    assert (entry.decision.unfinished, entry.decision.budget) == (True, 12)
     assert entry.conditions.search.unsplit_dtypes == ("bfloat16",)
     assert any(finalist.host_us > 0 for finalist in entry.decision.finalists)
     assert {"ranked", "probe"} <= {m.phase for m in entry.decision.measured}
@@ -51,7 +51,8 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
         decision["problem"].update(b_dtype=None, fast_accum=False, tf32=False)
     if version < 6:
         decision.update(tuning_seconds=0, built_by="")
-    conditions["search"]["unsplit_dtypes"], decision["unfinished"] = [], False
+    conditions["search"]["unsplit_dtypes"] = []
+    decision.update(unfinished=False, budget=None)
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0, "host_us": 0} | f for f in decision["finalists"]]

@@ -69,7 +69,8 @@ class Model:
             # One for all calls: at new addresses, Inductor would record its CUDA graphs again.
             cache = StaticCache(config=module.config, max_cache_len=x.shape[1] + NEW_TOKENS)
             return functools.partial(_generate, module, x, cache, options)
-        forward, step = (_loss, _train) if self.work == "training" else (_output, _infer)
+        forward: Any = _loss if self.work == "training" else _output
+        step = _train if self.work == "training" else _infer
         if options is not None:
             forward = torch.compile(forward, dynamic=False, options=options)
         if self.mask_length:

@@ -54,6 +54,8 @@ def tune_ahead(lowering: Any) -> None:
         _previewed(entry) if isinstance(entry, GemmNode) else entry.contest(settings)
         for entry in entries
     ]
+    if has_order:
+        _start_reserves(entries, contests)
 
     outcomes = {}
     with progress.bar(state.steps_left):
@@ -63,6 +65,18 @@ def tune_ahead(lowering: Any) -> None:
             elif contest:
                 contest.decision()
     fusion.apply(lowering, {found: outcomes[found] for found in fusions}, settings)
+
+
+def _start_reserves(entries: list[fusion.Found | GemmNode], contests: list[Contest | None]) -> None:
+    """Queues the builds of the GEMMs that open fusions may have to meet, behind all others."""
+    reserves = {
+        gemm.problem: gemm
+        for entry, contest in zip(entries, contests, strict=True)
+        if isinstance(entry, fusion.Found) and contest and contest.has_rivals_to_meet
+        for gemm in entry.region.products.gemms
+    }
+    for gemm in reserves.values():
+        _previewed(gemm)
 
 
 def _previewed(gemm: GemmNode) -> Contest | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.calls import is_tuned
 from ..core.decision import Backend, Decision
 from ..core.levels import LEVELS
 from ..core.problem import Problem
@@ -36,9 +37,9 @@ def competitors(settings: Settings, problem: Problem | None = None) -> list[Back
 
 def spares_triton(settings: Settings, problem: Problem) -> bool:
     """Whether Triton's templates stay out although they are listed, since they would not win."""
-    is_tiny = problem.k <= _TINY_K and weight_us(problem) <= _TINY_US
     may_choose = LEVELS[settings.search.level].is_frugal and backends.is_default_list()
-    return may_choose and settings.stock_fallback and library.can_run(problem) and not is_tiny
+    meets_aten = settings.stock_fallback and is_tuned(problem) and library.can_run(problem)
+    return may_choose and meets_aten and (problem.k > _TINY_K or weight_us(problem) > _TINY_US)
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,11 @@ class Contest:
         if self._tuning is None:
             return True
         return self._tuning.decision is not None and self._tuning.decision.winner is None
+
+    @property
+    def has_rivals_to_meet(self) -> bool:
+        is_open = self._tuning is not None and self._tuning.decision is None
+        return is_open and bool(self._request.workload.rivals)
 
     def decision(self) -> Decision:
         if self._tuning is None:

@@ -20,9 +20,9 @@ from . import generator, geometry
 _PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
 
 # From which share of a graph's GEMM time a problem gets how many candidates. On the recorded
-# sweeps, 12, 8, 4 and 1 come within about 0.2%, 1%, 1.5% and 4% of the best kernel, on average.
+# sweeps, 12, 8, 4 and 1 come within about 0.2%, 0.5%, 1.5% and 4% of the best kernel, on average.
 _BUDGETS = ((0.6, None), (0.15, 12), (0.04, 8), (0.005, 4), (0.0, 1))
-_SHARED = 0.5  # times its place in the ranking
+_SHARED = 0.4  # times its place in the ranking
 
 
 def effective(search: Search, gpu: Gpu) -> Search:
@@ -77,6 +77,8 @@ class SearchPlan:
 
     @property
     def kept_for_refinement(self) -> int:
+        if self.budget is not None:  # there it gains nothing, and each round waits for a build
+            return 0
         is_useful = self.search.max_refine_iters > 0 and len(self.opening) < len(self.within_reach)
         return int(len(self.opening) * _REFINEMENT_SHARE) if is_useful else 0
 

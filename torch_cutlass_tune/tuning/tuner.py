@@ -27,7 +27,7 @@ from ..search.runoff import decide
 from ..search.verdict import without_graphs
 from ..store import recall
 from ..system import devices, journal
-from ..system.deadline import Deadline, spending
+from ..system.deadline import PER_PROCESS, Deadline, spending
 from . import recheck
 from .decision_cache import DecisionCache, watching
 from .misses import missed
@@ -91,13 +91,17 @@ class Tuning:
             pool.build(source_of(candidate, self._workload.problem), self._settings, Urgency.LIKELY)
 
     def _prepare_rivals(self) -> None:
+        """Once."""
+        compile_rivals, self._compile_rivals = self._compile_rivals, lambda: None
         with watching() as lesser:  # a fusion's alternatives tune their own GEMMs
-            self._compile_rivals()
+            compile_rivals()
         self._was_hindered |= any(outcome.provisional for outcome in lesser.values())
-        self._has_unfinished_rival = any(x.entry.decision.unfinished for x in lesser.values())
+        self._has_unfinished_rival |= any(x.entry.decision.unfinished for x in lesser.values())
 
     def _searched(self) -> Decision:
-        if self._workload.bound is None and self._deadline().left_s:
+        # With a bound they can wait, unless the search might leave them none of the total time.
+        deadline = self._deadline()
+        if deadline.left_s and (self._workload.bound is None or deadline.setting == PER_PROCESS):
             self._prepare_rivals()
         with contextlib.ExitStack() as held:
             with spending():
@@ -154,8 +158,10 @@ class Tuning:
         if not self._settings.use_store:
             return contextlib.nullcontext(True)
         limit_s = self._plan.search.time_limit_s
+        searches = 2 if self._workload.bound else 1  # its holder may tune the plain GEMM too
         patience = Deadline.starting_now(
-            None if limit_s is None else limit_s + _OVERRUN_S, self._settings.total_time_limit_s
+            None if limit_s is None else searches * (limit_s + _OVERRUN_S),
+            self._settings.total_time_limit_s,
         )
         return store.lock(self._settings.cache_dir, self.cache.key, patience.left_s)
 
@@ -212,7 +218,7 @@ class Tuning:
         if workload.bound:
             alone = replace(workload, rivals={workload.bound: rivals.pop(workload.bound)})
             decision = self._race(replace(alone, sequel=None), found, screen, deadline)
-            if decision.winner == "cutlass" or not found.leaders:
+            if without_graphs(decision).winner == "cutlass" or not found.leaders:
                 return decision
             start = time.monotonic()
             self._prepare_rivals()

@@ -12,6 +12,8 @@ import torch_cutlass_tune as tune
 from torch_cutlass_tune import store
 from torch_cutlass_tune.lowering.fusion.alternatives import Alternative
 from torch_cutlass_tune.profiler.screen import WorkerScreen
+from torch_cutlass_tune.system import deadline
+from torch_cutlass_tune.tuning import tuner
 
 from ..stand_in import Launcher
 from .cases import MODE, Compiles, fused
@@ -92,6 +94,25 @@ def test_a_fused_kernel_that_beats_the_bound_needs_no_other_rival(
     for later in (settings, {"cutlass_tune_level": 0}):
         assert run(**later, cutlass_tune_on_miss="error") == [True]
         assert (tune.decisions()[0].source, tune.stats().timings) == ("stored", 0)
+
+
+def test_the_bound_is_not_beaten_by_a_kernel_whose_launch_takes_longer(run, stand_in):
+    stand_in.bound_us, stand_in.host_us = 8.0, 9.0
+    assert run() == [True]
+    assert alternatives()["aten + pointwise"] == 10
+
+
+def test_a_total_limit_that_lasts_for_one_search_stores_one_in_each_run(run, monkeypatch):
+    decide = tuner.decide
+
+    def slowly(*arguments):
+        monkeypatch.setattr(deadline, "_spent_s", deadline._spent_s + 60)
+        return decide(*arguments)
+
+    monkeypatch.setattr(tuner, "decide", slowly)
+    for launched in ([False], [True]):
+        monkeypatch.setattr(deadline, "_spent_s", 0.0)
+        assert run(cutlass_tune_total_time_limit_s=50) == launched
 
 
 def test_the_pause_before_each_ordinary_launch_is_taken_off_the_times(run, stand_in):
