@@ -157,7 +157,7 @@ def test_the_helpers_start_at_a_miss_of_the_graph_cache(settings, starts, stand_
     events = []
     monkeypatch.setattr(processes.pool, "warm_up", lambda source: events.append("compiler"))
     monkeypatch.setattr(stand_in.worker, "warm_up", lambda: events.append("worker"))
-    monkeypatch.setattr("torch_cutlass_tune.lowering.patches.graph_cache._gpu_in_use", lambda: H100)
+    monkeypatch.setattr("torch_cutlass_tune.system.devices.gpu_in_use", lambda: H100)
     for expected in ({"compiler", "worker"} if starts else set(), set()):  # a miss, then a hit
         torch.compiler.reset()
         events.clear()

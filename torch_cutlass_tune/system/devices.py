@@ -38,6 +38,12 @@ def gpu_of(device: torch.device) -> Gpu | str:
     return Gpu(card.name, arch, sms, card.L2_cache_size, bytes_per_us)
 
 
+def gpu_in_use() -> Gpu | None:
+    """The current one, if this process has started CUDA."""
+    gpu = gpu_of(torch.device("cuda")) if torch.cuda.is_initialized() else None
+    return gpu if isinstance(gpu, Gpu) else None
+
+
 def identity(device: torch.device) -> str:
     """Names the card itself, which another process may know by another index."""
     return str(torch.cuda.get_device_properties(device).uuid)

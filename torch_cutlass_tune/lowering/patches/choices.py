@@ -5,8 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ...config.snapshot import is_enabled
+from ...system import devices
+from ...tuning import processes
 from .. import agenda, backends, idle, ownership
-from ..gemm import seam
+from ..caches import compile_settings
+from ..gemm import describe, seam
 
 
 def add_ours(
@@ -31,6 +34,14 @@ def tune_before_lowering(stock: Any, self: Any, *args: Any, **kwargs: Any) -> An
         ownership.disown_inputs(self)
         agenda.tune_ahead(self)
     return stock(self, *args, **kwargs)
+
+
+def warm_up_while_tracing(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    """AOTAutograd traces only after a miss of its cache, and seconds before the first search."""
+    may_search = is_enabled() and describe.is_autotuning() and not describe.compile_refusal()
+    if may_search and (gpu := devices.gpu_in_use()):
+        processes.warm_up(gpu, compile_settings())
+    return stock(*args, **kwargs)
 
 
 def read_backend_list(stock: Any, backend: str) -> bool:

@@ -17,14 +17,12 @@ from torch._inductor.codecache import FxGraphCache, sha256_hash
 
 from ... import store
 from ...config.snapshot import is_enabled
-from ...core.problem import Gpu
 from ...store import fingerprint
 from ...system import devices, switches
-from ...tuning import processes, ranks
+from ...tuning import ranks
 from ...tuning.dependency import dependencies_in
 from .. import graph_state, idle
 from ..caches import compile_settings
-from ..gemm import describe
 
 _is_compiling = ContextVar("is_compiling", default=False)
 
@@ -57,20 +55,6 @@ def as_compile(stock: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs)
     finally:
         _is_compiling.reset(token)
-
-
-def warm_up_on_miss(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    """A miss is the first sign of a search, and seconds of tracing still lie between the two."""
-    found = as_compile(stock, *args, **kwargs)
-    will_tune = is_enabled() and describe.is_autotuning() and not describe.compile_refusal()
-    if found is None and will_tune and (gpu := _gpu_in_use()):
-        processes.warm_up(gpu, compile_settings())
-    return found
-
-
-def _gpu_in_use() -> Gpu | None:
-    gpu = devices.gpu_of(torch.device("cuda")) if torch.cuda.is_initialized() else None
-    return gpu if isinstance(gpu, Gpu) else None
 
 
 def pass_over_stale(

@@ -27,12 +27,13 @@ PATCHES = (
     # are the user's, who may set them after enable() or for one compile.
     Patch("torch._inductor.choices:InductorChoices", "get_template_configs", choices.add_ours),
     Patch("torch._inductor.graph:GraphLowering", "run", choices.tune_before_lowering),
+    Patch("torch._functorch.aot_autograd", "create_aot_state", choices.warm_up_while_tracing),
     Patch("torch._inductor.utils", "_use_autotune_backend", choices.read_backend_list),
     Patch(_DECOMPOSITIONS, torch.ops.aten.mm.default, vectors.decompose_unless_ours),
     Patch(_DECOMPOSITIONS, torch.ops.aten.mm.dtype, vectors.decompose_unless_ours),
     Patch(f"{_CODECACHE}:FxGraphHashDetails", "__init__", graph_cache.extend_key),
     Patch(f"{_CODECACHE}:GuardedCache", "iterate_over_candidates", graph_cache.pass_over_stale),
-    Patch(_AUTOGRAD_CACHE, "try_load", graph_cache.warm_up_on_miss),
+    Patch(_AUTOGRAD_CACHE, "try_load", graph_cache.as_compile),
     Patch("torch._inductor.compile_fx", "_compile_fx_inner", graph_cache.as_compile),
     Patch("torch.compiler._cache:CacheArtifactManager", "serialize", artifacts.add_ours),
 )

@@ -1,8 +1,9 @@
 // Adds up the parts of a tile that several blocks have multiplied, through the workspace.
 //
 // Each warp leaves its sums in a slot and counts itself, and the last to arrive adds all parts, in
-// their order. One warp may instead wait a few microseconds for the others, which spreads the adding
-// over the blocks. If they do not come, it counts itself too. So any number of blocks may run.
+// their order. One warp may instead wait a few microseconds for the others, which spreads the
+// adding over the blocks. If they do not come, it counts itself too. So any number of blocks may
+// run.
 #pragma once
 
 #include "common/config.cuh"
