@@ -82,7 +82,7 @@ def test_an_idle_server_ends_and_the_next_build_starts_another(build, monkeypatc
 
 def test_a_killed_server_is_replaced(build):
     first, server = build(), the_server()
-    os.kill(server.pid, signal.SIGKILL)
+    os.kill(server.process.pid, signal.SIGKILL)
     assert has_ended(server)
     assert build() == first
 
@@ -91,12 +91,12 @@ def test_a_stopped_server_fails_a_build_at_its_limit(build, monkeypatch):
     monkeypatch.setattr(nvrtc, "_TIMEOUT_S", 3)
     nvrtc.warm_up(Source("k", "", "sm_90a", Path()), find_toolchain())
     server = the_server()
-    os.kill(server.pid, signal.SIGSTOP)
+    os.kill(server.process.pid, signal.SIGSTOP)
     try:
         with pytest.raises(BuildError, match="did not finish"):
             nvrtc.compile_source(Source("k", "", "sm_90a", Path()), find_toolchain())
     finally:
-        os.kill(server.pid, signal.SIGCONT)
+        os.kill(server.process.pid, signal.SIGCONT)
 
 
 def test_an_interrupt_ends_the_server(build):
@@ -116,7 +116,7 @@ def test_the_server_ends_with_a_parent_that_is_killed_although_a_fork_lives_on()
             nvrtc.compile_source(empty, toolchain.find_toolchain())
             (server,) = nvrtc._servers.values()
             if os.fork() == 0:
-                status = pathlib.Path(f"/proc/{server.pid}/cmdline")
+                status = pathlib.Path(f"/proc/{server.process.pid}/cmdline")
                 end = time.monotonic() + 30
                 while time.monotonic() < end and status.exists() and status.read_bytes():
                     time.sleep(0.05)

@@ -39,7 +39,7 @@ class Model:
     work: Literal["inference", "training", "generate"] = "inference"
     config: dict[str, Any] = field(default_factory=dict)
     mask_length: int | None = None
-    """Of a mask of ones. Without one, a traced encoder's attention runs unfused, in float32."""
+    """If given, it gets an attention mask, which a traced encoder needs for fused attention."""
     lora_rank: int | None = None
     """If given, only peft's adapters on the linear layers are trained."""
 

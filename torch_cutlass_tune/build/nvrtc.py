@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import atexit
 import contextlib
 import json
@@ -10,13 +9,11 @@ import os
 import pickle
 import re
 import socket
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
 
+from ..system.server import ForkServer
 from .source import Binary, BuildError, Source
 from .toolchain import Toolchain
 
@@ -35,39 +32,17 @@ _IDLE_S = 60
 _PREAMBLE = re.compile(r"(?:#.*\n)*")
 
 
-class _Server:
+class _Server(ForkServer):
     """It ends when it has been idle, or when this process does."""
 
     def __init__(self, setup: str) -> None:
-        path = json.dumps([str(entry) for entry in sys.path])
-        with contextlib.ExitStack() as files:
-            self._log = files.enter_context(tempfile.TemporaryFile())
-            self._control, theirs = socket.socketpair()
-            files.enter_context(self._control)
-            self._control.settimeout(_TIMEOUT_S)
-            with theirs:
-                theirs.setblocking(True)  # whatever socket.setdefaulttimeout was given
-                process = subprocess.Popen(
-                    [sys.executable, "-P", str(_SERVER), path, setup],
-                    stdin=theirs.fileno(),
-                    stdout=self._log,
-                    stderr=self._log,
-                    start_new_session=True,  # Ctrl-C is for the user's process to handle
-                )
-            self.files = files.pop_all()
-        self.pid = process.pid
-        self.watcher = threading.Thread(target=process.wait, name="cutlass_tune_nvrtc", daemon=True)
+        super().__init__(_SERVER, [setup], _TIMEOUT_S)
+        self.watcher = threading.Thread(None, self.process.wait, "cutlass_tune_nvrtc", daemon=True)
         self.watcher.start()
 
-    def take(self, connection: socket.socket) -> None:
-        """Raises ``ConnectionError`` if it has ended."""
-        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [connection.fileno()])
-        self._control.sendmsg([b"+"], [rights], socket.MSG_NOSIGNAL)
-
     def last_words(self) -> str:
-        with contextlib.suppress(ValueError, OSError):  # another thread may have replaced it
-            end = os.fstat(self._log.fileno()).st_size
-            return os.pread(self._log.fileno(), 1000, max(0, end - 1000)).decode(errors="replace")
+        with contextlib.suppress(ValueError, OSError):  # another thread may have closed its log
+            return self.last_output(1000)
         return ""
 
 
@@ -87,7 +62,6 @@ def compile_source(source: Source, toolchain: Toolchain) -> Binary:
         connection, theirs = socket.socketpair()
         with connection, connection.makefile("rb") as reply:
             with theirs:
-                theirs.setblocking(True)
                 server = _hand_over(theirs, _setup(source, toolchain))
             connection.settimeout(_TIMEOUT_S)
             connection.sendall(pickle.dumps((source.symbol, source.text)), socket.MSG_NOSIGNAL)
@@ -128,10 +102,10 @@ def _setup(source: Source, toolchain: Toolchain) -> str:
 def _hand_over(connection: socket.socket, setup: str) -> _Server:
     with _lock:
         try:
-            _running_server(setup).take(connection)
+            _running_server(setup).serve(connection)
         except ConnectionError:  # it was just ending
             _servers.pop(setup).files.close()
-            _running_server(setup).take(connection)
+            _running_server(setup).serve(connection)
         return _servers[setup]
 
 

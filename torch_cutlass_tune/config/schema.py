@@ -121,6 +121,16 @@ def _switch(name: str, default: bool) -> Setting:
     return Setting(name, default, "True or False, or 1 or 0", _is_switch, _parse_switch)
 
 
+def _count(name: str, least: int) -> Setting:
+    return Setting(
+        name,
+        None,
+        f"None or an integer of {least} or more",
+        lambda value: value is None or (type(value) is int and value >= least),
+        lambda text: None if text.lower() == "none" else int(text),
+    )
+
+
 def _seconds(name: str) -> Setting:
     return Setting(
         name,
@@ -134,13 +144,7 @@ def _seconds(name: str) -> Setting:
 SETTINGS = {
     setting.name: setting
     for setting in (
-        Setting(
-            CAP,
-            None,
-            "None or an integer of 0 or more",
-            lambda value: value is None or (type(value) is int and value >= 0),
-            lambda text: None if text.lower() == "none" else int(text),
-        ),
+        _count(CAP, least=0),
         Setting(
             SWIZZLE_VALUES,
             [2],
@@ -203,13 +207,7 @@ SETTINGS = {
             lambda value: value is None or _is_path(value),
             lambda text: None if text.lower() == "none" else text,
         ),
-        Setting(
-            BUILD_JOBS,
-            None,
-            "None or an integer of 1 or more",
-            lambda value: value is None or (type(value) is int and value >= 1),
-            lambda text: None if text.lower() == "none" else int(text),
-        ),
+        _count(BUILD_JOBS, least=1),
         Setting(ENABLED, False, "True or False", lambda value: type(value) is bool, _parse_switch),
         Setting(CACHE_DIR, str(DEFAULT_CACHE_DIR), "the path of a directory", _is_path, str),
     )

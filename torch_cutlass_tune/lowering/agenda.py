@@ -47,40 +47,45 @@ def tune_ahead(lowering: Any) -> None:
         state.shares.add(gemm.problem)
 
     distinct: dict[Problem, GemmNode] = {gemm.problem: gemm for gemm in plain}
-    has_order = len(state.shares) > 1 and not settings.why_not_tuning
-    entries: list[fusion.Found | GemmNode] = [*fusions, *(distinct.values() if has_order else ())]
+    tunes_plain_ahead = len(state.shares) > 1 and not settings.why_not_tuning
+    entries: list[fusion.FusibleRegion | GemmNode] = [
+        *fusions,
+        *(distinct.values() if tunes_plain_ahead else ()),
+    ]
     entries.sort(key=lambda entry: -state.shares.of(entry.problem))
     contests = [
         _previewed(entry) if isinstance(entry, GemmNode) else entry.contest(settings)
         for entry in entries
     ]
-    if has_order:
-        _start_reserves(entries, contests)
+    if tunes_plain_ahead:
+        _build_unfused_gemms(entries, contests)
 
     outcomes = {}
     with progress.bar(state.steps_left):
         for entry, contest in zip(entries, contests, strict=True):
-            if contest and isinstance(entry, fusion.Found):
+            if contest and isinstance(entry, fusion.FusibleRegion):
                 outcomes[entry] = outcome_of(contest)
             elif contest:
                 contest.decision()
     fusion.apply(lowering, {found: outcomes[found] for found in fusions}, settings)
 
 
-def _start_reserves(entries: list[fusion.Found | GemmNode], contests: list[Contest | None]) -> None:
-    """Queues the builds of the GEMMs that open fusions may have to meet, behind all others."""
-    reserves = {
+def _build_unfused_gemms(
+    entries: list[fusion.FusibleRegion | GemmNode], contests: list[Contest | None]
+) -> None:
+    """Queues, behind all others, the builds of the plain GEMMs that fusions may compete with."""
+    unfused = {
         gemm.problem: gemm
         for entry, contest in zip(entries, contests, strict=True)
-        if isinstance(entry, fusion.Found) and contest and contest.has_rivals_to_meet
+        if isinstance(entry, fusion.FusibleRegion) and contest and contest.has_rivals_to_meet
         for gemm in entry.region.products.gemms
     }
-    for gemm in reserves.values():
+    for gemm in unfused.values():
         _previewed(gemm)
 
 
 def _previewed(gemm: GemmNode) -> Contest | None:
-    """Lowers a copy of the GEMM, since only that tells which rivals Inductor has for it."""
+    """Starts the GEMM's contest by lowering a copy, since only that shows Inductor's choices."""
     # Inductor raises many kinds of error. It meets them again in the user's graph.
     with (
         contextlib.suppress(Exception),

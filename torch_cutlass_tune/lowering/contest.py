@@ -19,7 +19,7 @@ from ..system.journal import warn_once
 from . import backends
 from .graph_state import GraphState
 
-# Only within these have Triton's templates beaten both ATen and us. See docs/performance.md.
+# Beyond these, Triton's templates have gained 2% at most. See docs/performance.md.
 _TINY_K, _TINY_US = 256, 4
 
 
@@ -30,12 +30,12 @@ def competitors(settings: Settings, problem: Problem | None = None) -> list[Back
         "aten": can_run and backends.wants_aten(),
         "triton": backends.is_max_autotune() and backends.is_listed("TRITON"),
     }
-    if problem and spares_triton(settings, problem):
+    if problem and leaves_out_triton(settings, problem):
         allowed["triton"] = False
     return [backend for backend in allowed if allowed[backend] and settings.stock_fallback]
 
 
-def spares_triton(settings: Settings, problem: Problem) -> bool:
+def leaves_out_triton(settings: Settings, problem: Problem) -> bool:
     """Whether Triton's templates stay out although they are listed, since they would not win."""
     may_choose = LEVELS[settings.search.level].is_frugal and backends.is_default_list()
     meets_aten = settings.stock_fallback and is_tuned(problem) and library.can_run(problem)
@@ -85,6 +85,7 @@ class Contest:
 
     @property
     def has_rivals_to_meet(self) -> bool:
+        """Whether it is still undecided, and its runoff will have rivals."""
         is_open = self._tuning is not None and self._tuning.decision is None
         return is_open and bool(self._request.workload.rivals)
 

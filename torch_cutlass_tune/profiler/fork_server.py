@@ -121,8 +121,8 @@ def _serve(control: socket.socket, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    parent = int(sys.argv[1])
-    sys.path[:] = json.loads(sys.argv[2])
+    sys.path[:] = json.loads(sys.argv[1])
+    parent = int(sys.argv[2])
     _import_stage()
     _serve(socket.socket(fileno=sys.stdin.fileno()), parent)
     os._exit(0)

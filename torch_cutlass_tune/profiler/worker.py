@@ -6,23 +6,21 @@ started with ``subprocess``, which unlike ``multiprocessing`` works in a daemoni
 
 from __future__ import annotations
 
-import array
 import atexit
 import contextlib
-import json
 import os
 import pickle
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+
+from ..system.server import ForkServer
 
 Result = TypeVar("Result")
 
@@ -53,30 +51,13 @@ class WorkerError(RuntimeError):
         self.kind = kind
 
 
-class _Server:
+class _Server(ForkServer):
     def __init__(self) -> None:
-        path = json.dumps([str(entry) for entry in sys.path])
-        with contextlib.ExitStack() as files:
-            self.log = files.enter_context(tempfile.TemporaryFile())
-            self.control, theirs = socket.socketpair()
-            files.enter_context(self.control)
-            self.control.settimeout(_EXIT_S)
-            with theirs:
-                theirs.setblocking(True)  # whatever socket.setdefaulttimeout was given
-                self.process = subprocess.Popen(
-                    [sys.executable, "-P", str(_SERVER), str(os.getpid()), path],
-                    env={k: v for k, v in os.environ.items() if k not in _NOT_INHERITED},
-                    stdin=theirs.fileno(),
-                    stdout=self.log,
-                    stderr=self.log,
-                    start_new_session=True,  # Ctrl-C is for the user's process to handle
-                )
-            self.files = files.pop_all()
+        environment = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
+        super().__init__(_SERVER, [str(os.getpid())], _EXIT_S, environment)
 
     def last_words(self) -> str:
-        end = os.fstat(self.log.fileno()).st_size
-        text = os.pread(self.log.fileno(), 300, max(0, end - 300)).decode(errors="replace")
-        return text.strip().rpartition("\n")[2]
+        return self.last_output(300).strip().rpartition("\n")[2]
 
     def end(self, patience_s: float) -> None:
         """Gives it that long to end its worker and itself. After Ctrl-C here, it still does."""
@@ -199,9 +180,7 @@ class Worker:
         if self._connection is None:
             self._connection, theirs = socket.socketpair()
             with theirs:
-                theirs.setblocking(True)
-                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [theirs.fileno()])
-                server.control.sendmsg([b"+"], [rights], socket.MSG_NOSIGNAL)
+                server.serve(theirs)
         return self._connection
 
     def _disconnect(self) -> None:

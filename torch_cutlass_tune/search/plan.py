@@ -22,7 +22,7 @@ _PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
 # From which share of a graph's GEMM time a problem gets how many candidates. On the recorded
 # sweeps, 12, 8, 4 and 1 come within about 0.2%, 0.5%, 1.5% and 4% of the best kernel, on average.
 _BUDGETS = ((0.6, None), (0.15, 12), (0.04, 8), (0.005, 4), (0.0, 1))
-_SHARED = 0.4  # times its place in the ranking
+_SHARED = 0.4  # multiplies the place in the ranking of a kernel that is built anyway
 
 
 def effective(search: Search, gpu: Gpu) -> Search:

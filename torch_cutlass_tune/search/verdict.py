@@ -72,7 +72,7 @@ def is_close(finalists: Sequence[Finalist]) -> bool:
 
 
 def is_decided(finalists: Sequence[Finalist]) -> bool:
-    """Whether more samples could find no winner that is better by more than a tie."""
+    """Whether more samples are unlikely to find a winner that is faster by over twice ``TIE``."""
     library, others = _sides(finalists)
     if not others:
         return True

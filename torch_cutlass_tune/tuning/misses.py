@@ -7,12 +7,19 @@ from ..core.decision import Decision
 from ..core.problem import Gpu, Problem
 from ..core.settings import Settings
 from ..store import recall
+from ..system.deadline import Deadline
 from ..system.journal import warn_once
 from . import recheck
 
 
 class MissError(RuntimeError):
     """No decision is stored, and ``cutlass_tune_on_miss`` is ``"error"``."""
+
+
+def may_search(settings: Settings) -> bool:
+    """Whether these settings let a miss be tuned, and leave time for it."""
+    deadline = Deadline.starting_now(settings.search.time_limit_s, settings.total_time_limit_s)
+    return not settings.why_not_tuning and deadline.left_s > 0
 
 
 def missed(problem: Problem, gpu: Gpu, settings: Settings, cause: str | None = None) -> Decision:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+
 from ..build import pool
+from ..build.source import Source
 from ..core.problem import Gpu, Problem
-from ..core.settings import Settings
+from ..core.settings import Search, Settings
 from ..kernels import source_of
 from ..profiler import worker
 from ..search import generator
-from ..system.deadline import Deadline, spending
+from ..system.deadline import spending
+from .misses import may_search
 
 _TYPICAL = Problem.linear(4096, 4096, 4096)
 
@@ -16,14 +20,19 @@ _TYPICAL = Problem.linear(4096, 4096, 4096)
 def warm_up(gpu: Gpu, settings: Settings) -> None:
     """For when a search is likely. It does not wait, and takes no GPU memory."""
     search = settings.search
-    if settings.why_not_tuning or search.cap == 0 or generator.gpu_refusal(gpu, search):
-        return
-    if not Deadline.starting_now(search.time_limit_s, settings.total_time_limit_s).left_s:
+    if not may_search(settings) or search.cap == 0 or generator.gpu_refusal(gpu, search):
         return
     with spending():
         worker.shared.warm_up()
-        for candidate in generator.rank(_TYPICAL, gpu, search)[: search.cap]:
-            pool.warm_up(source_of(candidate, _TYPICAL))
+        for source in _typical_sources(gpu, search):
+            pool.warm_up(source)
+
+
+@functools.cache
+def _typical_sources(gpu: Gpu, search: Search) -> frozenset[Source]:
+    """Cached, since every graph that is traced asks for them."""
+    candidates = generator.rank(_TYPICAL, gpu, search)[: search.cap]
+    return frozenset(source_of(candidate, _TYPICAL) for candidate in candidates)
 
 
 def release() -> None:

@@ -65,7 +65,7 @@ class Tuning:
                 self._start(plan.first_builds)
 
     def steps_left(self) -> int:
-        """Its candidates, and the runoff."""
+        """For the progress bar: one for each candidate not yet tried, and one for the runoff."""
         return 0 if self.decision else max(0, len(self._plan.opening) - self._steps_done) + 1
 
     def finish(self, compile_rivals: Callable[[], object] = lambda: None) -> Decision:
@@ -91,7 +91,7 @@ class Tuning:
             pool.build(source_of(candidate, self._workload.problem), self._settings, Urgency.LIKELY)
 
     def _prepare_rivals(self) -> None:
-        """Once."""
+        """Compiles the rivals. A second call does nothing."""
         compile_rivals, self._compile_rivals = self._compile_rivals, lambda: None
         with watching() as lesser:  # a fusion's alternatives tune their own GEMMs
             compile_rivals()
@@ -99,7 +99,7 @@ class Tuning:
         self._has_unfinished_rival |= any(x.entry.decision.unfinished for x in lesser.values())
 
     def _searched(self) -> Decision:
-        # With a bound they can wait, unless the search might leave them none of the total time.
+        # With a bound the rivals can wait, unless the search might use up the total time limit.
         deadline = self._deadline()
         if deadline.left_s and (self._workload.bound is None or deadline.setting == PER_PROCESS):
             self._prepare_rivals()

@@ -29,7 +29,7 @@ from .rewrite import erase_replaced, rewrite
 
 
 @dataclass(frozen=True, eq=False)
-class Found:
+class FusibleRegion:
     """A region that one of our kernels could run."""
 
     region: Region
@@ -44,7 +44,7 @@ class Found:
         return Contest(self.request.request(self.gpu, settings))
 
 
-def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> list[Found]:
+def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> list[FusibleRegion]:
     def can_run(problem: Problem) -> bool:
         return any(generator.rank(problem, gpu, settings.search) for gpu in gpus.values())
 
@@ -55,13 +55,13 @@ def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> 
         warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
         return []
     return [
-        Found(region, FusionRequest.of(region, flow), gpu)
+        FusibleRegion(region, FusionRequest.of(region, flow), gpu)
         for region in regions
         if (gpu := gpus.get(value_of(region.inputs[0]).device))
     ]
 
 
-def apply(lowering: Any, outcomes: dict[Found, Decision], settings: Settings) -> None:
+def apply(lowering: Any, outcomes: dict[FusibleRegion, Decision], settings: Settings) -> None:
     """``outcomes`` are in the order that ``find`` gave."""
     graph = lowering.graph
     # From the back, since a region's inputs may be nodes that an earlier one replaces.

@@ -22,10 +22,10 @@ from ...kernels import operands
 from ...profiler.workload import Workload
 from ...runtime import library
 from ...system import devices
-from ...system.deadline import Deadline
+from ...tuning.misses import may_search
 from .. import backends, recording
 from ..caches import compile_settings
-from ..contest import Contest, Request, competitors, spares_triton
+from ..contest import Contest, Request, competitors, leaves_out_triton
 from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from . import describe, dynamic, rivals
@@ -80,13 +80,11 @@ def enter(kernel_inputs: Any, op: str, overrides: Mapping[str, Any] | None) -> l
     return [entry]
 
 
-def needed(entry: Placeholder, templates: Sequence[Any]) -> Sequence[Any]:
-    """Less Triton's, if the GEMM will be tuned without them. Even to write them out takes long."""
+def templates_to_generate(entry: Placeholder, templates: Sequence[Any]) -> Sequence[Any]:
+    """Drops Triton's if we will tune the GEMM without them, since generating their code is slow."""
     gemm, settings = entry.gemm, entry.settings
-    deadline = Deadline.starting_now(settings.search.time_limit_s, settings.total_time_limit_s)
-    if entry.refusal or not gemm.is_static or settings.why_not_tuning or not deadline.left_s:
-        return templates
-    if not spares_triton(settings, gemm.problem()):
+    is_ours = not entry.refusal and gemm.is_static and may_search(settings)
+    if not (is_ours and leaves_out_triton(settings, gemm.problem())):
         return templates
     return [template for template in templates if isinstance(template, ExternKernelChoice)]
 

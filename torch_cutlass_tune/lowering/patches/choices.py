@@ -23,7 +23,7 @@ def add_ours(
     **kwargs: Any,
 ) -> list[Any]:
     ours = seam.enter(kernel_inputs, op_name, kwarg_overrides) if is_enabled() else []
-    templates = seam.needed(ours[0], templates) if ours else templates
+    templates = seam.templates_to_generate(ours[0], templates) if ours else templates
     theirs = stock(self, kernel_inputs, templates, op_name, kwarg_overrides, *args, **kwargs)
     return [*theirs, *ours]
 
@@ -38,8 +38,8 @@ def tune_before_lowering(stock: Any, self: Any, *args: Any, **kwargs: Any) -> An
 
 def warm_up_while_tracing(stock: Any, *args: Any, **kwargs: Any) -> Any:
     """AOTAutograd traces only after a miss of its cache, and seconds before the first search."""
-    may_search = is_enabled() and describe.is_autotuning() and not describe.compile_refusal()
-    if may_search and (gpu := devices.gpu_in_use()):
+    is_on = is_enabled() and describe.is_autotuning() and not describe.compile_refusal()
+    if is_on and (gpu := devices.gpu_in_use()):
         processes.warm_up(gpu, compile_settings())
     return stock(*args, **kwargs)
 
