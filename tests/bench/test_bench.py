@@ -7,7 +7,7 @@ from torch._inductor import config as inductor
 from typer.testing import CliRunner
 
 from tests.helpers import H100
-from torch_cutlass_tune.bench import demo, ranking, report, runner
+from torch_cutlass_tune.bench import demo, layers, ranking, report, runner
 from torch_cutlass_tune.bench.runner import ArmResult, CaseResult
 from torch_cutlass_tune.cli import app
 from torch_cutlass_tune.core.settings import Search
@@ -52,9 +52,9 @@ def test_the_loss_under_a_cap_is_against_the_best_of_all():
 
 
 def test_the_random_layers_are_seeded_and_can_all_be_tuned():
-    layers = ranking.random_layers(30)
-    assert layers == ranking.random_layers(30)
-    assert {generator.refusal(layer, H100, Search()) for layer in layers} == {None}
+    problems = [*layers.random_layers(), *layers.varied_layers()]
+    assert problems == [*layers.random_layers(), *layers.varied_layers()]
+    assert {generator.refusal(layer, H100, Search()) for layer in problems} == {None}
 
 
 @pytest.mark.nvrtc

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from torch_cutlass_tune.bench import sweep
+from torch_cutlass_tune.bench import layers, sweep
 from torch_cutlass_tune.core.decision import SWIZZLES
 from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.search import generator
@@ -12,18 +12,18 @@ from torch_cutlass_tune.search import generator
 from .replay import fitted_to_random_layers, losses, recorded, searching, swept, with_rates
 
 SWEEPS = {
-    "workloads_cute": (sweep.workload_layers(), Search(swizzles=SWIZZLES)),
-    "workloads_collective": (sweep.workload_layers(), Search(families=("collective",))),
-    "random_cute": (sweep.random_layers(sweep.RANDOM_LAYERS), Search()),
+    "workloads_cute": (layers.workload_layers(), Search(swizzles=SWIZZLES)),
+    "workloads_collective": (layers.workload_layers(), Search(families=("collective",))),
+    "random_cute": (layers.random_layers(), Search()),
 }
 
 
 @pytest.mark.parametrize("name", SWEEPS)
 def test_a_sweep_holds_every_candidate_of_its_layers(name):
-    layers, search = SWEEPS[name]
+    problems, search = SWEEPS[name]
     gpu, sweeps = recorded(name)
     assert {problem: set(times) for problem, times in sweeps.items()} == {
-        problem: set(generator.rank(problem, gpu, swept(search))) for problem in layers
+        problem: set(generator.rank(problem, gpu, swept(search))) for problem in problems
     }
 
 

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from .sweep import RANDOM_LAYERS, random_layers, the_gpu, time_all
+from .layers import random_layers
+from .sweep import the_gpu, time_all
 
 _CAPS = (1, 4, 10, 24)
 
@@ -24,7 +25,7 @@ def loss_under_cap(ranked_times: Sequence[float], cap: int) -> float:
 
 def main() -> None:
     gpu = the_gpu()
-    sweeps = {problem: time_all(problem, gpu) for problem in random_layers(RANDOM_LAYERS)}
+    sweeps = {problem: time_all(problem, gpu) for problem in random_layers()}
     sizes = [len(times) for times in sweeps.values()]
     print(f"{gpu.name}: {len(sweeps)} layers of {min(sizes)} to {max(sizes)} candidates")
     for cap in _CAPS:

@@ -1,7 +1,7 @@
 """Times every candidate of some layers on the GPU, and keeps the times in a file.
 
-Run as ``python -m torch_cutlass_tune.bench.sweep {workloads,random} FILE.json.gz``. The families
-and swizzles come from the settings. The cost model is fitted to such files.
+Run as ``python -m torch_cutlass_tune.bench.sweep {workloads,random,varied} FILE.json.gz``. The
+families and swizzles come from the settings. The cost model is fitted to such files.
 """
 
 from __future__ import annotations
@@ -9,10 +9,9 @@ from __future__ import annotations
 import argparse
 import gzip
 import json
-import random
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, astuple
 from pathlib import Path
 
@@ -24,36 +23,25 @@ from ..config.snapshot import current_settings
 from ..core.decision import Candidate, Failure
 from ..core.problem import Gpu, Problem
 from ..kernels import source_of
-from ..offline.workloads import load_cases
 from ..profiler.bench import GpuBench
 from ..profiler.graph_timer import GraphTimer
 from ..profiler.operands import View
 from ..profiler.workload import SCREEN_ROUNDS, Workload
 from ..search import generator
 from ..system import devices
+from . import layers
 
 Sweeps = dict[Problem, dict[Candidate, float]]
 """Microseconds, with each problem's candidates in the order of the ranking."""
 
-RANDOM_LAYERS = 30
+LAYERS: dict[str, Callable[[], list[Problem]]] = {
+    "workloads": layers.workload_layers,
+    "random": layers.random_layers,
+    "varied": layers.varied_layers,
+}
 
 _FORMAT = 1
 _CAREFUL_ROUNDS = 11
-
-
-def random_layers(count: int, seed: int = 0) -> list[Problem]:
-    """Log-uniform sizes: M from 8 to 16384, and N and K from 512 to 16384 in steps of 64."""
-    uniform = random.Random(seed).uniform
-
-    def size(lowest: int, highest: int) -> int:
-        return round(2 ** uniform(lowest, highest))
-
-    return [Problem.linear(size(3, 14), 64 * size(3, 8), 64 * size(3, 8)) for _ in range(count)]
-
-
-def workload_layers() -> list[Problem]:
-    """The benchmark's ``decode``, ``large`` and ``short_k`` classes."""
-    return [Problem.linear(c.m, c.n, c.k) for c in load_cases() if c.op == "linear"]
 
 
 def the_gpu() -> Gpu:
@@ -68,7 +56,10 @@ def time_all(problem: Problem, gpu: Gpu) -> dict[Candidate, float]:
     settings = current_settings()
     ranked = generator.rank(problem, gpu, settings.search)
     binaries = {c.kernel: pool.build(source_of(c, problem), settings) for c in ranked}
-    operands = [View(x.role, x.shape, x.strides) for x in problem.inputs()]
+    operands = [
+        View(f"{x.role} {place}", x.shape, x.strides, x.offset, x.dtype)
+        for place, x in enumerate(problem.inputs())
+    ]
     workload = Workload(problem, gpu, torch.device("cuda", 0), operands)
     bench = GpuBench(
         workload, lambda candidate: pool.wait_for(binaries[candidate.kernel]), GraphTimer
@@ -116,13 +107,12 @@ def load(path: Path) -> tuple[Gpu, Sweeps]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layers", choices=["workloads", "random"])
+    parser.add_argument("layers", choices=LAYERS)
     parser.add_argument("file", type=Path, help="written after every layer")
     arguments = parser.parse_args()
     gpu = the_gpu()
-    is_random = arguments.layers == "random"
     sweeps: Sweeps = {}
-    for problem in random_layers(RANDOM_LAYERS) if is_random else workload_layers():
+    for problem in LAYERS[arguments.layers]():
         times = sweeps[problem] = time_all(problem, gpu)
         save(arguments.file, gpu, sweeps)
         print(f"{problem}: {len(times)} candidates, the best at {min(times.values()):.1f} us")
