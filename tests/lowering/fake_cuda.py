@@ -73,7 +73,7 @@ def lower(stand_in, monkeypatch):
             return cutlass if isinstance(contestant, Candidate) else times[contestant.backend]
 
         monkeypatch.setattr(tuner, "WorkerScreen", lambda *_: RecordedScreen(time_of))
-        monkeypatch.setattr(tuner, "GpuBench", lambda *_: RecordedBench(time_of))
+        monkeypatch.setattr(tuner, "GpuBench", lambda *_, **__: RecordedBench(time_of))
         monkeypatch.setattr(Scheduler, "benchmark_codegened_module", lambda *_: (fused / 1000, ""))
         shape_env = ShapeEnv()
         with FakeTensorMode(shape_env=shape_env) as mode:

@@ -60,6 +60,13 @@ def test_the_heaviest_comes_first_and_a_negligible_one_gets_one_candidate(run):
     assert {decision.winner for decision in decisions.values()} == {"cutlass"}
 
 
+def test_only_a_narrowed_search_has_a_brief_runoff(run, monkeypatch):
+    briefs, bench = [], tuner.GpuBench
+    monkeypatch.setattr(tuner, "GpuBench", lambda *a, **k: briefs.append(k) or bench(*a, **k))
+    run(512, 8192)
+    assert briefs == [{"is_brief": False}, {"is_brief": True}]
+
+
 def test_a_problem_weighs_as_often_as_it_occurs(run):
     assert run(1024, *[512] * 3)[1] == [512, 1024]
 

@@ -12,6 +12,7 @@ from torch_cutlass_tune.bench import fit, sweep
 from torch_cutlass_tune.core.decision import SWIZZLES
 from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels import cost
+from torch_cutlass_tune.kernels.cute import surcharges
 from torch_cutlass_tune.kernels.cute.swapped import cost as swapped_cost
 from torch_cutlass_tune.search import generator
 from torch_cutlass_tune.search.plan import SearchPlan
@@ -22,7 +23,7 @@ SWEEPS = ROOT / "tests" / "data" / "sweeps"
 
 
 def swept(search):
-    """The sweeps have no stream-K kernels of the cute family."""
+    """Without cute's stream-K kernels, which a sweep has only where the model offered them."""
     return replace(search, deny_regex="_streamk_")
 
 
@@ -90,14 +91,27 @@ def fitted_to_random_layers(every=1):
     return {cost: rates, swapped_cost: fit.fit_swapped(gpu, sweeps, rates)}
 
 
+def fitted_to_varied_layers(part):
+    gpu, sweeps = recorded("varied_cute")
+    return fit.fit_surcharges(gpu, dict(list(sweeps.items())[part]))
+
+
 @contextlib.contextmanager
 def with_rates(rates):
-    swapped = functools.partial(swapped_cost.estimate_us, rates=rates[swapped_cost])
     with (
         mock.patch.object(cost, "RATES", rates[cost]),
-        mock.patch.object(swapped_cost, "estimate_us", swapped),
+        mock.patch.object(swapped_cost, "RATES", rates[swapped_cost]),
     ):
         yield
+
+
+def varied_losses(choose, halves):
+    """Each half of the layers, with the surcharges of the other. All kinds are in both."""
+    found = []
+    for start, extra in zip((1, 0), halves, strict=True):
+        with mock.patch.object(surcharges, "SURCHARGES", extra):
+            found += losses("varied_cute", choose)[start::2]
+    return found
 
 
 def row(title, *columns):
@@ -107,6 +121,7 @@ def row(title, *columns):
 
 def main():
     refitted = fitted_to_random_layers()
+    halves = [fitted_to_varied_layers(slice(start, None, 2)) for start in (0, 1)]
 
     def each_sweep(title, chooser, **settings):
         cute, collective = (Search(families=(f,), **settings) for f in ("cute", "collective"))
@@ -115,13 +130,14 @@ def main():
         row(
             title,
             losses("random_cute", chooser(cute)),
+            varied_losses(chooser(cute), halves),
             unseen,
             losses("workloads_cute", chooser(cute)),
             losses("workloads_collective", chooser(collective)),
         )
 
     print("Slower than the best of all, on average and at worst.")
-    print("| Search | Random layers | Workloads, refitted | Workloads | Workloads, collective |")
+    print("| Search | Random | Varied, refitted | Workloads, refitted | Workloads | Collective |")
     for cap in (1, 4, 10):
         each_sweep(f"Cap {cap}", searching, cap=cap)
     for level in range(1, 5):

@@ -1,20 +1,31 @@
 """The search, on times that were recorded on an H100 for shapes that the model has not seen."""
 
 import statistics
+from unittest import mock
 
 import pytest
 
 from torch_cutlass_tune.bench import layers, sweep
 from torch_cutlass_tune.core.decision import SWIZZLES
 from torch_cutlass_tune.core.settings import Search
+from torch_cutlass_tune.kernels.cute import surcharges
 from torch_cutlass_tune.search import generator
 
-from .replay import fitted_to_random_layers, losses, recorded, searching, swept, with_rates
+from .replay import (
+    fitted_to_random_layers,
+    fitted_to_varied_layers,
+    losses,
+    recorded,
+    searching,
+    swept,
+    with_rates,
+)
 
 SWEEPS = {
     "workloads_cute": (layers.workload_layers(), Search(swizzles=SWIZZLES)),
     "workloads_collective": (layers.workload_layers(), Search(families=("collective",))),
     "random_cute": (layers.random_layers(), Search()),
+    "varied_cute": (layers.varied_layers(), Search()),
 }
 
 
@@ -22,9 +33,9 @@ SWEEPS = {
 def test_a_sweep_holds_every_candidate_of_its_layers(name):
     problems, search = SWEEPS[name]
     gpu, sweeps = recorded(name)
-    assert {problem: set(times) for problem, times in sweeps.items()} == {
-        problem: set(generator.rank(problem, gpu, swept(search))) for problem in problems
-    }
+    assert {
+        p: {c for c in times if "_streamk_" not in c.kernel} for p, times in sweeps.items()
+    } == {problem: set(generator.rank(problem, gpu, swept(search))) for problem in problems}
 
 
 def assert_finds_nearly_the_best(name, **settings):
@@ -37,6 +48,17 @@ def assert_finds_nearly_the_best(name, **settings):
 
 def test_the_shipped_model_on_random_layers():
     assert_finds_nearly_the_best("random_cute")
+
+
+def test_the_shipped_model_on_fused_8_bit_and_gradient_layers():
+    for cap, on_average in ((4, 0.025), (None, 0.005)):
+        assert statistics.mean(losses("varied_cute", searching(Search(cap)))) <= on_average
+
+
+def test_surcharges_that_are_fitted_to_a_few_layers_serve_the_others():
+    pytest.importorskip("scipy")
+    with mock.patch.object(surcharges, "SURCHARGES", fitted_to_varied_layers(slice(9))):
+        assert statistics.mean(losses("varied_cute", searching(Search(4)))[9:]) <= 0.035
 
 
 def test_the_shipped_model_on_the_collective_family():

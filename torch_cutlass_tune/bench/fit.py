@@ -1,8 +1,8 @@
 """Fits the cost model's rates to a sweep of the ``cute`` family. Needs SciPy, and no GPU.
 
 Run as ``python -m torch_cutlass_tune.bench.fit FILE.json.gz``, and copy what it prints into
-the ``Rates`` of each module. The swapped kernels are fitted beside the persistent ones' current
-rates, so run it again after changing those.
+each module. A sweep of linear layers gives the rates, and a varied one their surcharges. Each fit
+is made beside the current values of those before it, so run it again after changing those.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import TypeVar
 from ..core.decision import Candidate
 from ..core.problem import Gpu, Problem
 from ..kernels import cost, tiling_of
+from ..kernels.cute import kernel_named, surcharges
 from ..kernels.cute.persistent import stream_k
 from ..kernels.cute.persistent.kernel import PersistentKernel
 from ..kernels.cute.swapped import cost as swapped_cost
@@ -26,12 +27,13 @@ from ..kernels.cute.swapped.kernel import SwappedKernel
 from . import sweep
 
 # The shipped rates, roughly. So a fit may keep a trace of the shapes that those have seen.
-_START = cost.Rates(0.6, 1, 0.005, 0.5, 500, 1, 0.05, 2000, 500, 3e-4, 0.5, 0.03, 1e-5)
+_START = cost.Rates(0.6, 1, 0.005, 0.5, 500, 1, 0.05, 2000, 500, 3e-4, 0.5, 0.03, 1e-5, 2)
 _SWAPPED_START = swapped_cost.SwappedRates(0.6, 1, 0.02, 500, 3e-4, 3e-3, 1500, 500, 200, 0.1, 500)
+_SURCHARGES_START = surcharges.Surcharges(0.5, 100, 0.003, 0.02, 1, 500, 100, 0.003, 0.1)
 _PULL_TO_START = 0.01  # settles the rates that a sweep says little about
 
 
-Rates = TypeVar("Rates", cost.Rates, swapped_cost.SwappedRates)
+Rates = TypeVar("Rates", cost.Rates, swapped_cost.SwappedRates, surcharges.Surcharges)
 
 
 def fit(gpu: Gpu, sweeps: sweep.Sweeps) -> cost.Rates:
@@ -64,12 +66,25 @@ def fit_swapped(
     return _fitted(_SWAPPED_START, mixed, estimate, forgiven=1)
 
 
+def fit_surcharges(gpu: Gpu, sweeps: sweep.Sweeps) -> surcharges.Surcharges:
+    kernel_of = functools.cache(kernel_named)
+
+    def estimate(c: Candidate, problem: Problem, extra: surcharges.Surcharges) -> float:
+        if isinstance(kernel := kernel_of(c.kernel, problem), SwappedKernel):
+            rates = surcharges.swapped_rates(kernel, c.split, extra)
+            return swapped_cost.estimate_us(kernel, c.split, problem, gpu, rates)
+        return _persistent_us(c, problem, gpu, surcharges.persistent_rates(kernel, problem, extra))
+
+    return _fitted(_SURCHARGES_START, sweeps, estimate)
+
+
 def _persistent_us(c: Candidate, problem: Problem, gpu: Gpu, rates: cost.Rates) -> float:
     kernel = tiling_of(c)
     assert isinstance(kernel, PersistentKernel)
     if kernel.is_stream_k:
         return stream_k.estimate_us(stream_k.Cut.of(kernel, problem, c.split), problem, gpu, rates)
-    return cost.estimate_us(kernel, kernel.stages, c.swizzle, c.raster, problem, gpu, rates)
+    wide = problem.widened
+    return cost.estimate_us(kernel, kernel.stages, c.swizzle, c.raster, wide, gpu, rates)
 
 
 def _fitted(
@@ -105,10 +120,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     gpu, sweeps = sweep.load(parser.parse_args().file)
-    fits = {
-        "kernels/cost.py": asdict(fit(gpu, sweeps)),
-        "kernels/cute/swapped/cost.py": asdict(fit_swapped(gpu, sweeps, cost.RATES)),
-    }
+    if any(problem.epilogue for problem in sweeps):
+        fits = {"kernels/cute/surcharges.py": asdict(fit_surcharges(gpu, sweeps))}
+    else:
+        fits = {
+            "kernels/cost.py": asdict(fit(gpu, sweeps)),
+            "kernels/cute/swapped/cost.py": asdict(fit_swapped(gpu, sweeps, cost.RATES)),
+        }
     for module, rates in fits.items():
         print(f"# {module}", *(f"{name}: float = {x:.3g}" for name, x in rates.items()), sep="\n")
 

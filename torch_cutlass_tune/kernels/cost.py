@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..core.decision import Raster
+from ..core.epilogue import DTYPE_BYTES, STORE_BYTES, Epilogue
 from ..core.problem import ELEMENT_BYTES, Gpu, Problem
 from .tiling import Tiling
 
@@ -31,6 +32,8 @@ class Rates:
     power_per_cycle: float = 0.536
     power_per_line: float = 0.0317
     power_per_dram_byte: float = 7.76e-06
+    last_stores: float = 2
+    """In ping-pong, the time after the last main loop, as a multiple of a tile's stores."""
 
 
 RATES = Rates()
@@ -66,7 +69,7 @@ def estimate_us(
 
     epilogue = kernel.tile_m * kernel.tile_n * rates.stored_element
     if kernel.pingpong:  # half as many threads store a tile, but all but the last are hidden
-        busiest = max(main_loops + 2 * epilogue, (waves + 1) * epilogue)
+        busiest = max(main_loops + rates.last_stores * epilogue, (waves + 1) * epilogue)
     else:
         busiest = main_loops + waves * epilogue
 
@@ -114,6 +117,14 @@ def _dram_bytes(kernel: Tiling, swizzle: int, raster: Raster, problem: Problem, 
     # Bands that run at the same time share one sweep.
     sweeps = max(1.0, across / max(swizzle, kernel.clusters(problem, gpu.sms) / along))
     missed = max(0.0, 1 - gpu.l2_bytes / 3 / swept)  # each half of L2 keeps its own copy
-    return problem.batch * (
-        banded + swept * (1 + missed * (sweeps - 1)) + 2 * problem.m * problem.n
-    )
+    beside = _epilogue_bytes(problem.epilogue) * problem.m * problem.n
+    return problem.batch * (banded + swept * (1 + missed * (sweeps - 1)) + beside)
+
+
+def _epilogue_bytes(epilogue: Epilogue | None) -> float:
+    """That it writes and reads, for each element of a product."""
+    if epilogue is None:
+        return 2
+    written = sum(STORE_BYTES[dtype] for dtype, _ in epilogue.stores)
+    read = sum(DTYPE_BYTES[side.dtype] for side in epilogue.sides if all(side.strides[1:]))
+    return (written + read) / epilogue.products

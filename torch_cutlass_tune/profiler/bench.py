@@ -22,7 +22,7 @@ from .queue_timer import MAX_LAUNCHES
 from .timer import Timer
 from .workload import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Bind, Workload
 
-_FINAL_SAMPLE_US = 3000
+_FINAL_SAMPLE_US, _BRIEF_SAMPLE_US = 3000, 1500
 _SET_UP_S, _PREPARE_S = 0.2, 0.01
 _HOST_US = 25  # to queue one launch
 
@@ -39,14 +39,20 @@ def runoff_seconds(workload: Workload, level: Level) -> float:
 
 class GpuBench:
     def __init__(
-        self, workload: Workload, binary_of: Callable[[Candidate], Binary], timer: type[Timer[Any]]
+        self,
+        workload: Workload,
+        binary_of: Callable[[Candidate], Binary],
+        timer: type[Timer[Any]],
+        *,
+        is_brief: bool = False,
     ) -> None:
+        """A runoff that ``is_brief`` takes shorter samples."""
         self._workload = workload
         self._binary_of = binary_of
         sets = workload.make_sets(workload.rotation)
         self._rough, self._fine = (
             timer(sets, workload.launches(sample_us, len(sets)), workload.device)
-            for sample_us in (SCREEN_SAMPLE_US, _FINAL_SAMPLE_US)
+            for sample_us in (SCREEN_SAMPLE_US, _BRIEF_SAMPLE_US if is_brief else _FINAL_SAMPLE_US)
         )
 
     @property

@@ -231,7 +231,8 @@ class Tuning:
     ) -> Decision:
         try:
             with workload.real_tensors(), turn_on_gpu(workload, self._settings, deadline.left_s):
-                bench = GpuBench(workload, screen.binary_of, QueueTimer)
+                is_brief = self._plan.budget is not None
+                bench = GpuBench(workload, screen.binary_of, QueueTimer, is_brief=is_brief)
                 rivals = list(workload.rivals)
                 decision = decide(
                     self._plan, found, rivals, bench, lambda: deadline.left_s > self._runoff_s

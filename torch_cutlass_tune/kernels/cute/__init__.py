@@ -15,6 +15,7 @@ from .persistent import fused_space, launch, ranking, space, stream_k
 from .persistent.fused_kernel import FusedKernel
 from .persistent.kernel import PersistentKernel
 from .source import ARCH
+from .surcharges import swapped_rates
 from .swapped import cost as swapped_cost
 from .swapped import launch as swapped_launch
 from .swapped import space as swapped_space
@@ -54,13 +55,14 @@ class CuteFamily:
                 candidate = Candidate(
                     self.name, swapped.name, min(swizzles), "along_m", split=split
                 )
-                yield candidate, swapped_cost.estimate_us(swapped, split, problem, gpu)
+                rates = swapped_rates(swapped, split)
+                yield candidate, swapped_cost.estimate_us(swapped, split, problem, gpu, rates)
 
     def can_run(self, candidate: Candidate, problem: Problem, gpu: Gpu) -> bool:
         if self.refusal(problem, gpu) or problem.batch * problem.m >= fused_space.MAX_ROWS:
             return False
         try:
-            kernel = _parse(candidate.kernel, problem)
+            kernel = kernel_named(candidate.kernel, problem)
         except ValueError:  # it has another epilogue
             return False
         if isinstance(kernel, PersistentKernel) and kernel.bias != space.bias_kind(problem):
@@ -76,7 +78,7 @@ class CuteFamily:
         return candidate.split > 1
 
     def source(self, kernel: str, problem: Problem | None = None) -> Source:
-        return _parse(kernel, problem).source()
+        return kernel_named(kernel, problem).source()
 
     def tiling(self, kernel: str) -> Tiling:
         return SwappedKernel.parse(kernel) or FusedKernel.main_loop(kernel)
@@ -92,13 +94,15 @@ class CuteFamily:
 
     def plan(self, candidate: Candidate, problem: Problem, sms: int, all_sms: int) -> LaunchPlan:
         """For ``sms`` of a card's ``all_sms``."""
-        kernel = _parse(candidate.kernel, problem)
+        kernel = kernel_named(candidate.kernel, problem)
         if isinstance(kernel, SwappedKernel):
             return swapped_launch.plan(kernel, candidate, problem, sms, all_sms)
         return launch.plan(kernel, candidate, problem, sms)
 
 
-def _parse(name: str, problem: Problem | None) -> PersistentKernel | FusedKernel | SwappedKernel:
+def kernel_named(
+    name: str, problem: Problem | None
+) -> PersistentKernel | FusedKernel | SwappedKernel:
     if swapped := SwappedKernel.parse(name):
         kernel = swapped.with_epilogue_of(problem) if problem else swapped
         if kernel != swapped:

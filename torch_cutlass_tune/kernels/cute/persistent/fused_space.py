@@ -1,13 +1,12 @@
-"""Which fused kernels are worth trying on a problem, and about how long each takes."""
+"""Which fused kernels are worth trying on a problem."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ....core.epilogue import ROUNDINGS, SOURCES, Step
 from ....core.problem import Problem
-from ... import cost, operands
+from ... import operands
 from ..epilogue.program import Program
 from . import space
 from .fused_kernel import FusedKernel
@@ -17,16 +16,6 @@ MAX_ROWS = 2**32
 
 _MAX_ACCUMULATORS, _MAX_WITH_STRIDED_READS = 192, 128  # beyond these, an epilogue spills badly
 _MIN_STAGES = 3
-
-# Instructions per element, roughly; 1 for any other op. A special-function unit is 4 times slower.
-_SPECIAL = dict.fromkeys(("exp", "exp2", "sqrt", "rsqrt", "reciprocal", "div"), 5)
-_INSTRUCTIONS = {
-    **_SPECIAL,
-    **dict.fromkeys(("tanh", "sigmoid", "erf"), 10),
-    **dict.fromkeys(("log", "log2", "log1p", "expm1", "erfc"), 25),
-    **dict.fromkeys((*SOURCES, *ROUNDINGS, "neg", "mul"), 0.5),
-}
-_INSTRUCTION_NS = 0.003  # per element, with both consumer warpgroups at work
 
 
 def refusal(problem: Problem) -> str | None:
@@ -59,14 +48,6 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
         if kernel.piece_cols and kernel not in seen:
             seen.add(kernel)
             yield kernel
-
-
-def rates(program: Program) -> cost.Rates:
-    """The cost model's, with this epilogue's work in the cost of a stored element."""
-    work = sum(_INSTRUCTIONS.get(Step.parse(step).op, 1) for step in program.steps)
-    traffic = (sum(program.store_sizes) + sum(program.staged_sizes)) / 2
-    per_output = traffic * cost.RATES.stored_element + work * _INSTRUCTION_NS
-    return replace(cost.RATES, stored_element=per_output / program.products)
 
 
 def _has_slots_enough(kernel: FusedKernel) -> bool:

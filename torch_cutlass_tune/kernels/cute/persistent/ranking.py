@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ....core.decision import RASTERS, Candidate
 from ....core.problem import Gpu, Problem
 from ... import cost
-from ..epilogue.program import Program
+from ..surcharges import persistent_rates
 from . import fused_space, space, stream_k
 from .fused_kernel import FusedKernel
 from .kernel import PersistentKernel
@@ -16,15 +16,11 @@ from .kernel import PersistentKernel
 def estimates(
     family: str, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
 ) -> Iterator[tuple[Candidate, float]]:
-    kernels: Sequence[PersistentKernel | FusedKernel]
-    if problem.epilogue:
-        kernels, rates = list(fused_space.kernels(problem)), fused_space.rates(Program.of(problem))
-    else:
-        kernels, rates = list(space.kernels(problem)), cost.RATES
-
+    kernels: list[PersistentKernel | FusedKernel]
+    kernels = [*fused_space.kernels(problem)] if problem.epilogue else [*space.kernels(problem)]
     wide, best = problem.widened, float("inf")
     for kernel in kernels:
-        loop = kernel.plain
+        loop, rates = kernel.plain, persistent_rates(kernel, problem)
         across = dict(zip(RASTERS, reversed(loop.grid(wide)), strict=True))  # no band is wider
         widths = {(s, raster): min(s, across[raster]) for s in swizzles for raster in RASTERS}
         for swizzle, raster in loop.distinct_orders(widths, wide, gpu.sms):
@@ -34,6 +30,7 @@ def estimates(
 
     # Where whole tiles should be faster, a stream-K candidate would only cost a build.
     for kernel in (x.as_stream_k() for x in kernels if stream_k.suits(x.plain)):
+        rates = persistent_rates(kernel, problem)
         for cut in stream_k.cuts(kernel.plain, problem, gpu):
             candidate = Candidate(family, kernel.name, min(swizzles), "along_m", split=cut.split)
             if (time := stream_k.estimate_us(cut, problem, gpu, rates)) < best:

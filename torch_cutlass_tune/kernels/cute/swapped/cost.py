@@ -29,8 +29,13 @@ class SwappedRates:
 RATES = SwappedRates()
 
 
+def cycles_of(kernel: SwappedKernel) -> float:
+    """Of the tensor cores, for one step."""
+    return kernel.tile_n / 64 * max(2 * kernel.tile_m, 64 + kernel.tile_m)
+
+
 def estimate_us(
-    kernel: SwappedKernel, split: int, problem: Problem, gpu: Gpu, rates: SwappedRates = RATES
+    kernel: SwappedKernel, split: int, problem: Problem, gpu: Gpu, rates: SwappedRates
 ) -> float:
     wide = problem.widened
     blocks = kernel.items(wide) * split
@@ -42,7 +47,7 @@ def estimate_us(
 
     rows = kernel.rows_loaded(problem)
     lines = rows + kernel.tile_n
-    cycles = kernel.tile_n / 64 * max(2 * kernel.tile_m, 64 + kernel.tile_m)
+    cycles = cycles_of(kernel)
     k_bytes = problem.k * kernel.k_bytes / kernel.tile_k
     # Device memory is faster the more of a row is asked for at once.
     dram_byte = rates.dram_byte + rates.dram_visit / kernel.k_bytes

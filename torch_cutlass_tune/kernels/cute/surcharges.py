@@ -1,0 +1,96 @@
+"""How an epilogue, fp8 and a gradient's layout change the cost model's rates for one kernel.
+
+The rates themselves are those of 16-bit linear layers, which pay none of these.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+from ...core.epilogue import ROUNDINGS, SOURCES, Step
+from ...core.problem import Problem
+from .. import cost
+from ..elements import ELEMENTS
+from .epilogue.program import Program
+from .persistent.fused_kernel import FusedKernel
+from .persistent.kernel import PersistentKernel
+from .swapped import cost as swapped_cost
+from .swapped.kernel import SwappedKernel
+
+# Instructions per element, roughly; 1 for any other op. A special-function unit is 4 times slower.
+_INSTRUCTIONS = {
+    **dict.fromkeys(("exp", "exp2", "sqrt", "rsqrt", "reciprocal", "div"), 5),
+    **dict.fromkeys(("tanh", "sigmoid", "erf"), 10),
+    **dict.fromkeys(("log", "log2", "log1p", "expm1", "erfc"), 25),
+    **dict.fromkeys((*SOURCES, *ROUNDINGS, "neg", "mul"), 0.5),
+}
+
+
+@dataclass(frozen=True)
+class Surcharges:
+    """Times are in nanoseconds, and those of an epilogue are for each element."""
+
+    narrow_line: float = 0.518
+    """Of a line's cost, where an N-major weight is loaded in panels of half the width."""
+    promotion: float = 113
+    instruction: float = 0.000184
+    late_side_byte: float = 0.0235
+    """Of a side matrix, for the part that finds no slot during the main loop."""
+    fused_last_stores: float = 1.12
+    swapped_fused_launch: float = 1250
+    swapped_promotion: float = 222
+    swapped_instruction: float = 0.000845
+    swapped_side_byte: float = 0.0987
+
+
+SURCHARGES = Surcharges()
+
+
+def persistent_rates(
+    kernel: PersistentKernel | FusedKernel, problem: Problem, extra: Surcharges | None = None
+) -> cost.Rates:
+    loop, rates, extra = kernel.plain, cost.RATES, extra or SURCHARGES
+    if not loop.b_k_major and loop.tile_n // problem.products % 64:
+        of_a, of_b = loop.rows_loaded(problem) / loop.cluster_n, loop.tile_n / loop.cluster_m
+        factor = 1 + extra.narrow_line * of_b / (of_a + of_b)
+        rates = replace(
+            rates,
+            line_into_sm=rates.line_into_sm * factor,
+            line_from_l2=rates.line_from_l2 * factor,
+            power_per_line=rates.power_per_line * factor,
+        )
+    if not isinstance(kernel, FusedKernel):
+        return rates
+    program = kernel.program
+    late_bytes = sum(program.staged_sizes) * max(0, 1 - kernel.slots / kernel.pieces)
+    per_output = sum(program.store_sizes) / 2 * rates.stored_element
+    per_output += _instructions(program) * extra.instruction + late_bytes * extra.late_side_byte
+    return replace(
+        rates,
+        stage_handover=rates.stage_handover + ELEMENTS[loop.element].promotes * extra.promotion,
+        stored_element=per_output / program.products,
+        last_stores=extra.fused_last_stores,
+    )
+
+
+def swapped_rates(
+    kernel: SwappedKernel, split: int, extra: Surcharges | None = None
+) -> swapped_cost.SwappedRates:
+    rates, program, extra = swapped_cost.RATES, kernel.program, extra or SURCHARGES
+    if program is None:
+        return rates
+    per_output = _instructions(program) * extra.swapped_instruction
+    per_output += sum(program.staged_sizes) * extra.swapped_side_byte
+    promotion = ELEMENTS[kernel.element].promotes * extra.swapped_promotion
+    return replace(
+        rates,
+        mma_cycle=rates.mma_cycle + promotion / swapped_cost.cycles_of(kernel),
+        launch=rates.launch + extra.swapped_fused_launch,
+        summed_element=rates.summed_element + per_output / program.products / split,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(program: Program) -> float:
+    return sum(_INSTRUCTIONS.get(Step.parse(step).op, 1) for step in program.steps)
