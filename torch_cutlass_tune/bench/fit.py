@@ -12,7 +12,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,7 +26,8 @@ from ..kernels.cute.swapped import cost as swapped_cost
 from ..kernels.cute.swapped.kernel import SwappedKernel
 from . import sweep
 
-# The shipped rates, roughly. So a fit may keep a trace of the shapes that those have seen.
+# The first two are the shipped rates, roughly. So a fit may keep a trace of the shapes that those
+# have seen.
 _START = cost.Rates(0.6, 1, 0.005, 0.5, 500, 1, 0.05, 2000, 500, 3e-4, 0.5, 0.03, 1e-5, 2)
 _SWAPPED_START = swapped_cost.SwappedRates(0.6, 1, 0.02, 500, 3e-4, 3e-3, 1500, 500, 200, 0.1, 500)
 _SURCHARGES_START = surcharges.Surcharges(0.5, 100, 0.003, 0.02, 1, 500, 100, 0.003, 0.1)
@@ -37,14 +38,18 @@ Rates = TypeVar("Rates", cost.Rates, swapped_cost.SwappedRates, surcharges.Surch
 
 
 def fit(gpu: Gpu, sweeps: sweep.Sweeps) -> cost.Rates:
-    """Of the persistent kernels."""
+    """Of the persistent kernels. ``last_stores`` is fitted only as a surcharge."""
     persistent = {
         problem: {
             c: time for c, time in times.items() if isinstance(tiling_of(c), PersistentKernel)
         }
         for problem, times in sweeps.items()
     }
-    return _fitted(_START, persistent, lambda c, p, rates: _persistent_us(c, p, gpu, rates))
+
+    def estimate(c: Candidate, problem: Problem, rates: cost.Rates) -> float:
+        return _persistent_us(c, problem, gpu, replace(rates, last_stores=_START.last_stores))
+
+    return _fitted(_START, persistent, estimate)
 
 
 def fit_swapped(
