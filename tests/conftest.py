@@ -15,6 +15,10 @@ from torch_cutlass_tune.system import devices, journal
 
 SHARED = ("binaries", "locks")
 
+# The CPU stand-in's C++ compiles twice as fast unvectorised, and no process probes the CPU first.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+torch._inductor.config.cpp.vec_isa_ok = False
+
 settings.register_profile(
     "seeded",
     derandomize=True,

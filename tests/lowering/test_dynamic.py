@@ -14,7 +14,6 @@ from tests.helpers import (
     STOCK_FAILS_ON_A_SCALAR_BIAS,
     assert_matches,
     carve_out,
-    our_kernels_in,
     our_kernels_profiled,
 )
 from torch_cutlass_tune.build import pool
@@ -169,23 +168,20 @@ def test_under_cuda_graphs():
     assert our_kernels_profiled(lambda: compiled(x, w)) == {kernel_for(300)}
 
 
-@pytest.mark.gpu
 @pytest.mark.nvcc
-@pytest.mark.usefixtures("enabled")
-def test_fewer_rows_that_need_a_larger_stream_k_workspace():
-    w = new(2048, 2048).cuda()
+def test_rows_that_need_a_larger_stream_k_workspace(machine):
+    w = machine.new(512, 2048)
     compiled = torch.compile(linear, mode=MODE, dynamic=True)
     settings = {
-        "max_autotune_gemm_backends": "CUTLASS",
         "cutlass_tune_families": ["collective"],
         "cutlass.cutlass_op_allowlist_regex": "128x128x64_1x1_stream_k",
-        "cutlass_max_profiling_configs": 1,
         "cutlass_tune_dynamic_buckets": [],
     }
     with inductor.patch(settings):
-        for m in (4096, 4224, 1100, 7):
-            check(compiled, linear, x := new(m, 2048).cuda(), w)
-            assert our_kernels_in(lambda x=x: compiled(x, w)) == {kernel_for(m)}
+        for m in (100, 300, 1100, 7):
+            check(compiled, linear, x := machine.new(m, 2048), w)
+            assert machine.launched(compiled, x, w) == {kernel_for(m)}
+    assert tune.decisions()[0].candidate.split > 1
 
 
 def compiled_for(x, w, **bounds):
