@@ -33,9 +33,10 @@ SWEEPS = {
 def test_a_sweep_holds_every_candidate_of_its_layers(name):
     problems, search = SWEEPS[name]
     gpu, sweeps = recorded(name)
-    assert {
-        p: {c for c in times if "_streamk_" not in c.kernel} for p, times in sweeps.items()
-    } == {problem: set(generator.rank(problem, gpu, swept(search))) for problem in problems}
+    timed = {problem: set(times) for problem, times in sweeps.items()}
+    if name == "varied_cute":  # the only one with stream-K candidates
+        timed = {p: {c for c in own if "_streamk_" not in c.kernel} for p, own in timed.items()}
+    assert timed == {p: set(generator.rank(p, gpu, swept(search))) for p in problems}
 
 
 def assert_finds_nearly_the_best(name, **settings):
