@@ -38,7 +38,7 @@ Rates = TypeVar("Rates", cost.Rates, swapped_cost.SwappedRates, surcharges.Surch
 
 
 def fit(gpu: Gpu, sweeps: sweep.Sweeps) -> cost.Rates:
-    """Of the persistent kernels. ``last_stores`` is fitted only as a surcharge."""
+    """The persistent kernels' rates. It leaves ``last_stores`` as it is shipped."""
     persistent = {
         problem: {
             c: time for c, time in times.items() if isinstance(tiling_of(c), PersistentKernel)

@@ -1,4 +1,4 @@
-"""The GEMMs that sweeps time. Random ones are seeded, so a shorter list starts a longer one."""
+"""The GEMMs that sweeps time. The random ones are the same in every run."""
 
 from __future__ import annotations
 

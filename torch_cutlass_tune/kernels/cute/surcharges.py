@@ -29,15 +29,18 @@ _INSTRUCTIONS = {
 
 @dataclass(frozen=True)
 class Surcharges:
-    """Times are in nanoseconds, and those of an epilogue are for each element."""
+    """In nanoseconds, except the two ratios. The ``swapped_`` ones are for swapped kernels."""
 
     narrow_line: float = 0.518
-    """Of a line's cost, where an N-major weight is loaded in panels of half the width."""
+    """A ratio: how much more it costs to load an N-major weight in panels of 32 columns, not 64."""
     promotion: float = 113
+    """To add fp8 sums up again in float32, each time that a stage is used."""
     instruction: float = 0.000184
+    """For one instruction of an epilogue, on one element."""
     late_side_byte: float = 0.0235
-    """Of a side matrix, for the part that finds no slot during the main loop."""
+    """For a byte of a side matrix that shared memory has no room for during the main loop."""
     fused_last_stores: float = 1.12
+    """A ratio: what a fused kernel has in place of ``Rates.last_stores``."""
     swapped_fused_launch: float = 1250
     swapped_promotion: float = 222
     swapped_instruction: float = 0.000845

@@ -30,7 +30,7 @@ RATES = SwappedRates()
 
 
 def cycles_of(kernel: SwappedKernel) -> float:
-    """Of the tensor cores, for one step."""
+    """The tensor cores' cycles for one step of K."""
     return kernel.tile_n / 64 * max(2 * kernel.tile_m, 64 + kernel.tile_m)
 
 
