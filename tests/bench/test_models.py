@@ -28,7 +28,8 @@ def tiny(name):
     sizes |= {"intermediate_size": 128, "num_key_value_heads": 2, "vocab_size": 256}
     shape = (2, *model.shape[1:]) if name == "vit" else (1, 16)
     mask_length = 16 if name == "bert" else model.mask_length
-    return replace(model, shape=shape, config=model.config | sizes, mask_length=mask_length)
+    lengths = {"mask_length": mask_length, "first_length": model.first_length and 9}
+    return replace(model, shape=shape, config=model.config | sizes, **lengths)
 
 
 @pytest.mark.parametrize("name", MODELS)

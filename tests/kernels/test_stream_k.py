@@ -1,14 +1,12 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from tests.helpers import H100
 from tests.ops import OPS
 from torch_cutlass_tune.build.pool import build
 from torch_cutlass_tune.config.snapshot import current_settings
 from torch_cutlass_tune.core.calls import Call
-from torch_cutlass_tune.core.layouts import Layout
 from torch_cutlass_tune.core.problem import Problem
 from torch_cutlass_tune.core.settings import Search
 from torch_cutlass_tune.kernels import FAMILIES
@@ -45,10 +43,9 @@ def test_a_size_that_would_need_a_large_workspace_is_refused():
 def test_with_dynamic_shapes_it_is_not_taken_far_beyond_its_size():
     problem = Problem.linear(2048, 512, 16384)
     bucket = Bucket(problem, offered(problem)[0], limit=2048)
-    table = Table((bucket,), Call("mm", "bfloat16"), has_library=True)
+    table = Table((bucket,), "m", Call("mm", "bfloat16"), has_library=True)
     for m, is_ours in ((1500, True), (4096, True), (4100, False)):
-        a, b = (torch.empty(rows, 16384, dtype=torch.bfloat16, device="meta") for rows in (m, 512))
-        assert bool(table.look_up([Layout.of(a), Layout.of(b.T)], H100)) == is_ours
+        assert bool(table.look_up(replace(problem, m=m).sizes, H100)) == is_ours
 
 
 @pytest.mark.parametrize("sms", [132, 17, 2])

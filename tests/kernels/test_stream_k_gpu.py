@@ -1,5 +1,6 @@
 """The stream-K kernels against float64, launched as generated code launches them."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -97,12 +98,15 @@ def test_the_workspace_may_hold_anything(byte, monkeypatch):
 def test_one_kernel_serves_a_k_that_changes():
     a, b = inputs_for(KERNEL, 300, 520, 4000)
     bucket = Bucket(problem_of(a, b), Candidate("cute", KERNEL.name, 2, "along_m", split=33))
-    gemm = Gemm(Table((bucket,), Call("mm", "bfloat16"), "k").text)
+    gemm = Gemm(Table((bucket,), "k", Call("mm", "bfloat16")).text)
     out = torch.empty(300, 520, dtype=a.dtype, device="cuda")
     for k in (4000, 7, 130, 1001):
-        gemm(a[:, :k], b[:k], out=out.fill_(math.nan))
+        operands = a[:, :k], b[:k]
+        call = functools.partial(gemm, *operands, out=out, sizes=problem_of(*operands).sizes)
+        out.fill_(math.nan)
+        call()
         assert_matches(out, a[:, :k].double() @ b[:k].double())
-        assert our_kernels_in(lambda k=k: gemm(a[:, :k], b[:k], out=out)) == {KERNEL.name}
+        assert our_kernels_in(call) == {KERNEL.name}
 
 
 def test_batch_strides_of_zero_and_interleaved_batches():

@@ -24,7 +24,7 @@ from torch_cutlass_tune.build import machine as host
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.config.job import Rank, rank
 from torch_cutlass_tune.config.snapshot import current_settings
-from torch_cutlass_tune.lowering.gemm import buckets
+from torch_cutlass_tune.lowering import buckets
 from torch_cutlass_tune.offline.batch import work_through
 from torch_cutlass_tune.offline.shapes import Shape
 from torch_cutlass_tune.offline.tasks import Task

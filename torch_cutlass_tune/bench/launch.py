@@ -33,17 +33,20 @@ def main() -> None:
             for shape in ((m, k), (n, k), (m, n))
         )
 
-        call = Call("mm", "bfloat16")
-        tables = {
-            "static": Table.static(problem, candidate),
-            "dynamic": Table((Bucket(problem, candidate, limit=m),), call, has_library=True),
-            "dynamic, to ATen": Table((Bucket(problem, None, limit=m),), call, has_library=True),
+        gemms: dict[str, Callable[..., object]] = {
+            "torch.mm": torch.mm,
+            "static": Gemm(Table.static(problem, candidate).text),
+            "dynamic": _dynamic(Bucket(problem, candidate, limit=m)),
+            "dynamic, to ATen": _dynamic(Bucket(problem, None, limit=m)),
         }
-        gemms: dict[str, Callable[..., object]] = {"torch.mm": torch.mm}
-        gemms |= {name: Gemm(table.text) for name, table in tables.items()}
         timer = GraphTimer([(x, w.T, out)], 1, device)
         times = timer.host({name: functools.partial(_bind, gemm) for name, gemm in gemms.items()})
         print(f"{problem}:", "; ".join(f"{name} {time:.1f}" for name, time in times.items()))
+
+
+def _dynamic(bucket: Bucket) -> Callable[..., object]:
+    table = Table((bucket,), "m", Call("mm", "bfloat16"), has_library=True)
+    return functools.partial(Gemm(table.text), sizes=bucket.problem.sizes)
 
 
 def _bind(gemm: Callable[..., object], tensors: tuple[torch.Tensor, ...]) -> Callable[[], object]:

@@ -11,7 +11,7 @@ from typing import Any
 from .model_runner import ModelResult
 from .report import ratio_text, winner_of
 
-_ROW = "{:<18}{:<13}{:>9}{:>8}{:>10}{:>9}{:>11}{:>10}  {}"
+_ROW = "{:<20}{:<13}{:>9}{:>8}{:>10}{:>9}{:>11}{:>10}  {}"
 HEADER = _ROW.format(
     "model", "arm", "time ms", "ratio", "tokens/s", "error", "compile s", "tuning s", "winners"
 )

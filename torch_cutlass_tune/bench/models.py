@@ -42,6 +42,8 @@ class Model:
     """If given, it gets an attention mask, which a traced encoder needs for fused attention."""
     lora_rank: int | None = None
     """If given, only peft's adapters on the linear layers are trained."""
+    first_length: int | None = None
+    """If given, its length is dynamic, and it is compiled for so many tokens before it is timed."""
 
     def build(self, device: torch.device) -> tuple[Any, Tensor]:
         """The module in bfloat16, and its input. The same each time."""
@@ -76,7 +78,17 @@ class Model:
         if self.mask_length:
             mask = torch.ones(len(x), self.mask_length, dtype=torch.long, device=x.device)
             forward = functools.partial(forward, attention_mask=mask)
-        return functools.partial(step, forward, module, x)
+        if options is None or not self.first_length:
+            return functools.partial(step, forward, module, x)
+        waiting = [x[:, : self.first_length].clone()]
+        torch._dynamo.mark_dynamic(waiting[0], 1)
+
+        def at_another_length() -> Tensor:
+            if waiting:
+                step(forward, module, waiting.pop())
+            return step(forward, module, x)
+
+        return at_another_length
 
 
 def _with_lora(module: Any, rank: int) -> Any:
@@ -145,10 +157,19 @@ MODELS = {
         Model("bert", "BertModel", (32, 512), mask_length=512),
         Model("gpt2", "GPT2LMHeadModel", (8, 1024)),
         Model("gpt2_train", "GPT2LMHeadModel", (8, 1024), "training", _NO_DROPOUT),
+        Model(
+            "gpt2_train_dynamic",
+            "GPT2LMHeadModel",
+            (8, 1000),
+            "training",
+            _NO_DROPOUT,
+            first_length=600,
+        ),
         Model("llama_prefill", "LlamaModel", (1, 2048), config=_LLAMA_3_8B),
         Model("llama_decode", "LlamaModel", (1, 16), config=_LLAMA_3_8B),
         Model("llama_generate", "LlamaForCausalLM", (1, 32), "generate", _LLAMA_3_8B),
         Model("llama_1b_prefill", "LlamaModel", (1, 2048), config=_LLAMA_3_2_1B),
+        Model("llama_1b_dynamic", "LlamaModel", (1, 2000), config=_LLAMA_3_2_1B, first_length=1200),
         Model("llama_1b_decode", "LlamaModel", (8, 1), config=_LLAMA_3_2_1B),
         Model(
             "llama_1b_lora", "LlamaForCausalLM", (2, 1024), "training", _LLAMA_3_2_1B, lora_rank=16

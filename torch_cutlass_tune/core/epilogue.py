@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1}
 """What an epilogue can read."""
 
 STORE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
 """What it can write. An ``int32`` is an integer product itself, exactly."""
+
+Resize = Callable[[Any], Any]
+"""Gives a new value for each size, stride or offset of a record, in a fixed order."""
 
 MAX_STEPS, MAX_SIDES, MAX_STORES = 128, 6, 4
 
@@ -64,6 +67,10 @@ class Input:
     offset: int = 0
     aligned: bool = True
     """Whether the tensor starts on a 16-byte boundary."""
+
+    def resized(self, new: Resize) -> Input:
+        outer, row, col, period, offset = map(new, (*self.strides, self.period, self.offset))
+        return Input(self.dtype, (outer, row, col), period, offset, self.aligned)
 
 
 @dataclass(frozen=True)
@@ -125,6 +132,10 @@ class Epilogue:
     @property
     def parsed(self) -> list[Step]:
         return [Step.parse(text) for text in self.steps]
+
+    def resized(self, new: Resize) -> Epilogue:
+        sides = tuple(side.resized(new) for side in self.sides)
+        return replace(self, sides=sides, second_b=self.second_b and self.second_b.resized(new))
 
     def without_roundings(self) -> Epilogue:
         places: list[int] = []

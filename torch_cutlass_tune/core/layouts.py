@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from .epilogue import Input
+from .epilogue import Input, Resize
 from .problem import ALIGNMENT_BYTES, Operand
 
 
@@ -28,6 +28,9 @@ class Layout:
         is_aligned = address % ALIGNMENT_BYTES == 0
         return cls(tuple(tensor.shape), tuple(tensor.stride()), name_of(tensor.dtype), is_aligned)
 
+    def resized(self, new: Resize) -> Layout:
+        return replace(self, shape=(*map(new, self.shape),), strides=(*map(new, self.strides),))
+
     def as_operand(self) -> Operand:
         return Operand.broadcast(self.shape, self.strides, self.aligned)
 
@@ -39,6 +42,7 @@ class Layout:
         """When it is broadcast to ``frame``, which is then viewed as rows of ``width``.
 
         ``None`` if its columns are not evenly spaced, or its rows take more than two strides.
+        Sizes may be symbolic, so they are only ever compared for equality.
         """
         own = [0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True)]
         strides = [0] * (len(frame) - len(own)) + own
@@ -46,12 +50,12 @@ class Layout:
         for size, stride in zip(frame[::-1], strides[::-1], strict=False):
             if runs and stride == runs[-1][0] * runs[-1][1]:
                 runs[-1] = (runs[-1][0] * size, runs[-1][1])
-            elif size > 1:
+            elif size != 1:
                 runs.append((size, stride))
-        if not runs or runs[0][0] % width:
+        if not runs or runs[0][0] % width != 0:
             return None
         (length, col), *rows = runs
-        if length > width:
+        if length != width:
             rows.insert(0, (length // width, col * width))
 
         if len(rows) == 2:
@@ -59,5 +63,5 @@ class Layout:
             return Input(self.dtype, (outer, row, col), period, aligned=self.aligned)
         if len(rows) > 2:
             return None
-        row = rows[0][1] if rows and batch * m > 1 else 0
-        return Input(self.dtype, (m * row if batch > 1 else 0, row, col), m, aligned=self.aligned)
+        row = rows[0][1] if rows and batch * m != 1 else 0
+        return Input(self.dtype, (m * row if batch != 1 else 0, row, col), m, aligned=self.aligned)

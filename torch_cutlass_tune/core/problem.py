@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
-from .epilogue import Epilogue, Input
+from .epilogue import Epilogue, Input, Resize
 
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
@@ -31,6 +31,10 @@ class Operand:
         own = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
         batch, row, col = [0, 0, 0, *own][-3:]
         return cls((batch, row, col), aligned)
+
+    def resized(self, new: Resize) -> Operand:
+        batch, row, col = map(new, self.strides)
+        return Operand((batch, row, col), self.aligned)
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,25 @@ class Problem:
             Problem("mm", self.dtype, 1, m, k, n, Operand((0, n, 1)), by_rows),
             Problem("mm", self.dtype, 1, n, k, m, Operand((0, 1, n)), by_rows),
         )
+
+    def resized(self, new: Resize) -> Problem:
+        batch, m, n, k = map(new, (self.batch, self.m, self.n, self.k))
+        a, b = self.a.resized(new), self.b.resized(new)
+        bias = self.bias and self.bias.resized(new)
+        epilogue = self.epilogue and self.epilogue.resized(new)
+        return replace(self, batch=batch, m=m, n=n, k=k, a=a, b=b, bias=bias, epilogue=epilogue)
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """All its sizes, strides and offsets, in the order of ``resized``."""
+        found: list[Any] = []
+
+        def note(size: Any) -> Any:
+            found.append(size)
+            return size
+
+        self.resized(note)
+        return tuple(found)
 
     @property
     def batched(self) -> bool:

@@ -1,96 +1,116 @@
-"""Tunes a graph's static GEMMs and fusions before it is lowered, the heaviest first.
+"""Tunes a graph's GEMMs and fusions before it is lowered, the heaviest first.
 
-All their builds start at once, so each is timed while the next ones build. Lowering then finds the
-decisions made. A GEMM that Inductor lays out otherwise than it was traced is tuned when it comes.
+With dynamic shapes, all of them are tuned at the example's size before any at another. All builds
+start at once, so each problem is timed while the next ones build. Lowering then finds the decisions
+made. A GEMM that Inductor lays out otherwise than it was traced is tuned when it comes.
 """
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from torch._inductor import config
 
-from ..core.problem import Gpu, Problem
+from ..core.problem import Gpu
 from ..profiler import progress
 from ..system import devices
 from ..system.deadline import spending
 from . import fusion
 from .caches import compile_settings
 from .contest import Contest
+from .fusion import Fusion, outcome
 from .fusion.alternatives import lowered
-from .fusion.extract import Excerpt
+from .fusion.excerpt import Excerpt
 from .fusion.flow import value_of
 from .fusion.products import GemmNode
-from .fusion.request import outcome_of
 from .gemm import describe
 from .graph_state import GraphState
+from .ranges import Range
+
+_Entry = Fusion | GemmNode
+
+
+class _Turn(NamedTuple):
+    distance: int
+    """How many of its entry's buckets are nearer the example."""
+    entry: _Entry
+    contest: Contest
 
 
 def tune_ahead(lowering: Any) -> None:
     """``lowering`` is the current ``GraphLowering``, which has not run yet."""
     if not describe.is_autotuning() or getattr(config, "fallback_by_default", False):
         return
+    if describe.compile_refusal():
+        return
     gemms = list(filter(None, map(GemmNode.of, lowering.graph.nodes)))
     used = {value_of(gemm.node).device for gemm in gemms}
     gpus = {device: card for device in used if isinstance(card := devices.gpu_of(device), Gpu)}
-    if not gpus or describe.compile_refusal() or (state := GraphState.current()).is_lent:
+    if not gpus or (state := GraphState.current()).is_lent:
         return
     settings = compile_settings()
 
     fusions = fusion.find(lowering.graph, gpus, settings) if settings.fuse_epilogues else []
-    in_regions = {gemm.node for found in fusions for gemm in found.region.products.gemms}
+    in_regions = {gemm.node for found in fusions for gemm in found.gemms}
     plain = [x for x in gemms if x.node not in in_regions and value_of(x.node).device in gpus]
     for found in fusions:
-        state.shares.add(found.problem, [gemm.problem for gemm in found.region.products.gemms])
+        for region in found.regions:
+            state.shares.add(found.example, [gemm.example for gemm in region.products.gemms])
     for gemm in plain:
-        state.shares.add(gemm.problem)
+        state.shares.add(gemm.example)
 
-    distinct: dict[Problem, GemmNode] = {gemm.problem: gemm for gemm in plain}
     tunes_plain_ahead = len(state.shares) > 1 and not settings.why_not_tuning
-    entries: list[fusion.FusibleRegion | GemmNode] = [
-        *fusions,
-        *(distinct.values() if tunes_plain_ahead else ()),
-    ]
-    entries.sort(key=lambda entry: -state.shares.of(entry.problem))
-    contests = [
-        _previewed(entry) if isinstance(entry, GemmNode) else entry.contest(settings)
-        for entry in entries
-    ]
-    if tunes_plain_ahead:
-        _build_unfused_gemms(entries, contests)
+    entries: list[_Entry] = [*fusions, *(_distinct(plain) if tunes_plain_ahead else ())]
+    entries.sort(key=lambda entry: -state.shares.of(entry.example))
+    ranges = {entry: _range_of(entry) for entry in entries}
+    waiting = _started(ranges)
+    if tunes_plain_ahead:  # behind all others, the builds of the GEMMs that fusions may meet
+        meeting = (x.entry for x in waiting if x.contest.has_rivals_to_meet)
+        _started(_unfused(x for x in meeting if isinstance(x, Fusion) and x.is_static))
 
-    outcomes = {}
     with progress.bar(state.steps_left):
-        for entry, contest in zip(entries, contests, strict=True):
-            if contest and isinstance(entry, fusion.FusibleRegion):
-                outcomes[entry] = outcome_of(contest)
-            elif contest:
-                contest.decision()
-    fusion.apply(lowering, {found: outcomes[found] for found in fusions}, settings)
+        while waiting:
+            distance, entry, contest = waiting.pop(0)
+            is_lost = contest.decision().candidate is None and distance == 0
+            if is_lost and tunes_plain_ahead and isinstance(entry, Fusion) and entry.may_be_dropped:
+                waiting = _nearest_first([*waiting, *_started(_unfused([entry]))])
+    outcome.apply(lowering, {found: ranges[found] for found in fusions}, settings)
 
 
-def _build_unfused_gemms(
-    entries: list[fusion.FusibleRegion | GemmNode], contests: list[Contest | None]
-) -> None:
-    """Queues, behind all others, the builds of the plain GEMMs that fusions may compete with."""
-    unfused = {
-        gemm.problem: gemm
-        for entry, contest in zip(entries, contests, strict=True)
-        if isinstance(entry, fusion.FusibleRegion) and contest and contest.has_rivals_to_meet
-        for gemm in entry.region.products.gemms
-    }
-    for gemm in unfused.values():
-        _previewed(gemm)
+def _started(ranges: Mapping[Any, Range]) -> list[_Turn]:
+    requests = [
+        (distance, entry, request)
+        for entry, sizes in ranges.items()
+        for distance, request in enumerate(sizes.requests.values())
+    ]
+    requests.sort(key=lambda request: request[0])
+    return [_Turn(distance, entry, Contest(request)) for distance, entry, request in requests]
 
 
-def _previewed(gemm: GemmNode) -> Contest | None:
-    """Starts the GEMM's contest by lowering a copy, since only that shows Inductor's choices."""
+def _nearest_first(turns: Iterable[_Turn]) -> list[_Turn]:
+    return sorted(turns, key=lambda turn: turn.distance)
+
+
+def _distinct(gemms: Iterable[GemmNode]) -> Iterable[GemmNode]:
+    return {gemm.problem: gemm for gemm in gemms}.values()
+
+
+def _unfused(fusions: Iterable[Fusion]) -> dict[GemmNode, Range]:
+    gemms = _distinct(gemm for found in fusions for gemm in found.gemms)
+    return {gemm: _range_of(gemm) for gemm in gemms}
+
+
+def _range_of(entry: _Entry) -> Range:
+    """A GEMM's comes from lowering a copy, since only that shows Inductor's choices."""
+    if isinstance(entry, Fusion):
+        return entry.range(compile_settings())
     # Inductor raises many kinds of error. It meets them again in the user's graph.
     with (
         contextlib.suppress(Exception),
         spending(),
-        lowered(Excerpt.of(gemm.node), is_preview=True) as (_, state),
+        lowered(Excerpt.of(entry.node), is_preview=True) as (_, state),
     ):
-        return next(iter(state.contests()), None)
-    return None
+        return state.previews[0]
+    return Range({})

@@ -26,8 +26,11 @@ from .gemm.templates import TemplateQueue
 from .nodes import RUNTIME, write_at_top
 
 if TYPE_CHECKING:
-    from .contest import Contest, Request
+    from .buckets import Shapes
+    from .contest import Request
     from .gemm.site import Site
+    from .ranges import Range
+    from .symbols import Values
 
 PROVISIONAL = "# cutlass_tune: a later compile should tune what this one could not"
 NOT_FOR_RANKS = "# cutlass_tune: not for the ranks of a job, as others might not choose the same"
@@ -53,7 +56,9 @@ class GraphState:
         self._planned_kernels: set[str] = set()
         self.is_lent = False
         self.is_preview = False
-        """Whether the graph is lowered only to start its contests."""
+        """Whether the graph is lowered only to learn its requests, which go into ``previews``."""
+        self.previews: list[Range] = []
+        self._buckets: dict[object, tuple[dict[int, Values], ...]] = {}
         self.is_for_ranks = True
         """False if another rank could choose otherwise: by its first size, or Inductor's timer."""
         settings = compile_settings()
@@ -82,6 +87,14 @@ class GraphState:
                 self._plans[key] = plan_for(problem, gpu, settings)
         return self._plans[key]
 
+    def buckets(self, shapes: Shapes, limits: tuple[int, ...]) -> tuple[dict[int, Values], ...]:
+        """With the example's, and without it."""
+        if (key := (shapes, limits)) not in self._buckets:
+            self._buckets[key] = tuple(
+                shapes.buckets(limits, with_example=x) for x in (True, False)
+            )
+        return self._buckets[key]
+
     def tuning(self, request: Request, plan: SearchPlan) -> Tuning:
         workload, settings = request.workload, request.settings
         key = (workload.problem, workload.gpu, settings, frozenset(workload.rivals))
@@ -107,13 +120,10 @@ class GraphState:
     def add_settled(self, decision: Decision) -> None:
         self._gemms.append(decision)
 
-    def contests(self) -> list[Contest]:
-        return [gemm.contest for gemm in self._gemms if not isinstance(gemm, Decision)]
-
     def lend_to(self, graph: Any, *, is_preview: bool) -> GraphState:
         """For a graph that is not the user's. It shares our tunings, and records nothing."""
         state = copy.copy(self)
-        state._gemms, state.is_lent, state.is_preview = [], True, is_preview
+        state._gemms, state.previews, state.is_lent, state.is_preview = [], [], True, is_preview
         setattr(graph, _ATTRIBUTE, state)
         return state
 

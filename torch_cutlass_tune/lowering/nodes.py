@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch._inductor import ir
@@ -10,6 +11,7 @@ from torch._inductor.select_algorithm import ExternKernelCaller
 from ..runtime import gemm
 from ..runtime.table import Table
 from ..system.files import digest
+from .symbols import Size
 
 RUNTIME = "cutlass_tune_runtime"
 """The name under which generated code imports ``runtime.gemm``."""
@@ -24,10 +26,20 @@ def write_at_top(wrapper: Any, line: str) -> None:
 
 
 class CutlassGemm(ir.ExternKernelOut):
-    def __init__(self, layout: Any, inputs: list[Any], table: Table) -> None:
-        name = f"cutlass_tune_{digest(table.text)[:10]}"
-        super().__init__(layout, inputs, python_kernel_name=name)
-        self._definition = f"{name} = {RUNTIME}.Gemm({table.text!r})"
+    """``arguments`` are the sizes that a call passes, and ``unfused`` is a module's source."""
+
+    def __init__(
+        self,
+        layout: Any,
+        inputs: list[Any],
+        table: Table,
+        arguments: Mapping[str, tuple[Size, ...]],
+        unfused: str = "",
+    ) -> None:
+        name = f"cutlass_tune_{digest(table.text + unfused)[:10]}"
+        super().__init__(layout, inputs, kwargs=dict(arguments), python_kernel_name=name)
+        loaded = f", torch._inductor.codecache.PyCodeCache.load({unfused!r}).call" * bool(unfused)
+        self._definition = f"{name} = {RUNTIME}.Gemm({table.text!r}{loaded})"
 
     def define(self, wrapper: Any) -> None:
         write_at_top(wrapper, self._definition)
@@ -40,11 +52,19 @@ class CutlassGemm(ir.ExternKernelOut):
 class CutlassChoice(ExternKernelCaller):
     """An ``ExternKernelCaller``, because Inductor hands only those the operands' own views."""
 
-    def __init__(self, name: str, table: Table, input_nodes: list[Any], layout: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        table: Table,
+        input_nodes: list[Any],
+        layout: Any,
+        sizes: tuple[Size, ...] = (),
+    ) -> None:
         # The parent's constructor wants a function in Inductor's own table of library kernels.
         ir.ChoiceCaller.__init__(self, name, input_nodes, layout, name)
         self.has_out_variant = True
         self._table = table
+        self._arguments = {"sizes": sizes} if sizes else {}
 
     def __str__(self) -> str:
         return f"CutlassChoice({self.description})"
@@ -59,5 +79,5 @@ class CutlassChoice(ExternKernelCaller):
         return {"backend": "cutlass_tune", "kernel_call_name": self.name}
 
     def output_node(self) -> Any:
-        call = CutlassGemm(self.layout, self.input_nodes, self._table)
+        call = CutlassGemm(self.layout, self.input_nodes, self._table, self._arguments)
         return ir.TensorBox.create(call)

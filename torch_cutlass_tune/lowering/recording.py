@@ -17,6 +17,7 @@ from ..system.journal import warn_once
 from .backends import is_max_autotune
 from .caches import compile_settings
 from .gemm import describe
+from .symbols import Values
 
 
 def item_of(problem: Problem, **contest: Any) -> record.Item:
@@ -26,7 +27,7 @@ def item_of(problem: Problem, **contest: Any) -> record.Item:
     return record.Item(problem, backends, is_max_autotune(), devices.reserved_sms(), **contest)
 
 
-def item_of_gemm(gemm: describe.LoweredGemm, bucket: describe.Values | None = None) -> record.Item:
+def item_of_gemm(gemm: describe.LoweredGemm, bucket: Values | None = None) -> record.Item:
     contest = {"call": gemm.call, "operands": gemm.layouts(bucket), "is_bucket": bucket is not None}
     is_addmm = gemm.call.op == "addmm" and bucket is None
     first = getattr(V.graph.current_node, "args", ())[:1] if is_addmm else ()

@@ -54,7 +54,10 @@ def hold(item: Item, device: torch.device) -> list[Decision]:
             with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
                 if item.fusion is not None:
                     fusion = _fusion(item, item.fusion, device)
-                    return [outcome_of(Contest(fusion.request(gpu, compile_settings())))]
+                    request = fusion.request(
+                        gpu, compile_settings(), {} if item.is_bucket else None
+                    )
+                    return [outcome_of(Contest(request).decision())]
                 if item.call is not None and item.is_bucket:
                     return [_bucket(item, item.call, gpu, device)]
                 lowering.run(*examples)

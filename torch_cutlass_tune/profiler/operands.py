@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from ..core.epilogue import Resize
 from ..core.layouts import name_of
 from ..core.problem import FLOAT8, Problem
 
@@ -24,6 +25,10 @@ class View:
     offset: int = 0
     dtype: str | None = None
     """``None`` is the problem's."""
+
+    def resized(self, new: Resize) -> View:
+        shape, strides = tuple(map(new, self.shape)), tuple(map(new, self.strides))
+        return replace(self, shape=shape, strides=strides, offset=new(self.offset))
 
     @property
     def end(self) -> int:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ..core.calls import OPS, Call, in_launch_order
+from ..core.calls import Call
 from ..core.decision import Candidate
-from ..core.layouts import Layout
 from ..core.problem import Gpu, Problem
 from ..kernels import FAMILIES
 from . import library
@@ -36,10 +35,10 @@ class Table:
     """A static GEMM has one bucket, and none of the other fields."""
 
     buckets: tuple[Bucket, ...]
-    call: Call | None = None
-    """Gives the problem that the tensors of each call pose."""
-    axis: str = "m"
+    axis: str | None = None
     """The size that picks the bucket."""
+    call: Call | None = None
+    """What ATen runs in our place, unless work is fused."""
     has_library: bool = False
     """Whether ATen takes sizes far from the tuned ones, or only those that no kernel can run."""
 
@@ -51,19 +50,18 @@ class Table:
     def text(self) -> str:
         return msgspec.json.encode(self).decode()
 
-    def look_up(self, layouts: Sequence[Layout], gpu: Gpu) -> tuple[Bucket, Problem] | None:
-        """The bucket whose kernel runs these tensors, and their problem. ``None`` means ATen."""
-        if self.call is None:
-            (bucket,) = self.buckets
-            return (bucket, bucket.problem) if _lie_as_tuned(layouts, bucket.problem) else None
-        by_role = dict(zip(in_launch_order(OPS[self.call.op].arguments), layouts, strict=False))
-        if self.call.refusal(by_role):
-            return None
-        problem = self.call.problem(by_role)
-        size = getattr(problem, self.axis)
+    def look_up(self, sizes: Sequence[int], gpu: Gpu) -> tuple[Bucket, Problem] | None:
+        """The bucket whose kernel runs a call, and the call's problem. ``None`` means no kernel.
+
+        ``sizes`` are as in ``Problem.sizes``. A static GEMM's calls have none.
+        """
+        if self.axis is None:
+            return self.buckets[0], self.buckets[0].problem
+        size = getattr(_resized(self.buckets[0].problem, sizes), self.axis)
         bucket = next((b for b in self.buckets if size <= b.limit), self.buckets[-1])
         if (candidate := bucket.candidate) is None:
             return None
+        problem = _resized(bucket.problem, sizes)
         if self.has_library and library.can_run(problem) and not self._is_near(problem, bucket):
             return None
         can_run = FAMILIES[candidate.family].can_run(candidate, problem, gpu)
@@ -82,17 +80,10 @@ class Table:
     def _is_open_ended(self, bucket: Bucket) -> bool:
         """Whether its winner suits any larger size. A split of K does not suit a larger output."""
         is_split = bucket.candidate is not None and bucket.candidate.split > 1
-        is_large = getattr(bucket.problem, self.axis) >= FILLS_THE_GPU
+        is_large = getattr(bucket.problem, str(self.axis)) >= FILLS_THE_GPU
         return is_large and (self.axis == "k" or not is_split)
 
 
-def _lie_as_tuned(layouts: Sequence[Layout], problem: Problem) -> bool:
-    """A fusion's tensors may have any shape. Like Inductor, it trusts their planned strides."""
-    if problem.epilogue:
-        return True
-    for layout, x in zip(layouts, problem.inputs(), strict=True):
-        strides = zip(x.shape, layout.as_operand().strides, x.strides, strict=True)
-        has_shape = x.role == "side" or (1, *layout.shape)[-3:] == x.shape
-        if not has_shape or any(size > 1 and found != wanted for size, found, wanted in strides):
-            return False
-    return True
+def _resized(problem: Problem, sizes: Sequence[int]) -> Problem:
+    given = iter(sizes)
+    return problem.resized(lambda _: next(given))

@@ -73,7 +73,7 @@ class Item:
     bias_is_vector: bool = False
     """Whether the op was given it so, before any expansion. ATen's choices depend on that."""
     is_bucket: bool = False
-    """Whether it is one size of a GEMM with dynamic shapes, whose one rival is ATen."""
+    """Whether it is one size of a problem with dynamic shapes, whose one rival is ATen."""
     fusion: Fusion | None = None
     unsplit_dtypes: tuple[str, ...] = ()
     """Those for which the program forbids a split of K. Format 1 has none."""

@@ -140,8 +140,8 @@ def test_the_whole_decides_which_backend_runs_the_gemm(run, stand_in, monkeypatc
 def test_a_norm_that_follows_runs_in_every_alternative(run, monkeypatch):
     bind, ran = Alternative._bind, {}
 
-    def watched(self, operands):
-        call = bind(self, operands)
+    def watched(self, *arguments):
+        call = bind(self, *arguments)
         return lambda: ran.setdefault(self._backend, call())
 
     def with_norm(x, w, b):

@@ -250,7 +250,8 @@ def test_a_residual_is_read_and_not_summed_anew_and_every_layer_has_one_problem(
 
     traced = Traced(layers, X, W[:32])
     problems = {
-        r.traced_problem(Surroundings(r, traced.flow).description) for r in traced.regions[1:-1]
+        r.traced_problem(Surroundings(r, traced.flow).sequel.outline())
+        for r in traced.regions[1:-1]
     }
     assert (len(traced.regions), len(problems)) == (5, 1)
     assert len(problems.pop().epilogue.sides) == 1

@@ -37,7 +37,7 @@ class Traced:
 
     @property
     def followed_by(self):
-        return Surroundings(self.region, self.flow).description.rpartition(" ")[0]
+        return Surroundings(self.region, self.flow).sequel.outline().rpartition(" ")[0]
 
     def run(self):
         """With each value that a region writes taken from its epilogue."""

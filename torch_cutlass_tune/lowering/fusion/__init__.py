@@ -9,69 +9,82 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph
 
-from ...core.decision import Decision
 from ...core.problem import Gpu, Problem
 from ...core.settings import Settings
 from ...search import generator
 from ...system.journal import warn_once
-from ..contest import Contest
-from ..pins import MARK, Pin
-from .flow import Flow, value_of
+from ..buckets import Shapes
+from ..contest import competitors
+from ..ranges import Range
+from ..symbols import at
+from .alternatives import view_of
+from .extract import Surroundings
+from .flow import Flow, detach_sizes, value_of
+from .products import GemmNode
 from .regions import Region, find_regions
 from .request import FusionRequest
-from .rewrite import erase_replaced, rewrite
 
 
 @dataclass(frozen=True, eq=False)
-class FusibleRegion:
-    """A region that one of our kernels could run."""
+class Fusion:
+    """Regions that one of our kernels could run, and that are alike."""
 
-    region: Region
+    regions: dict[Region, Surroundings]
     request: FusionRequest
+    """The first region's, which stands for all."""
     gpu: Gpu
 
     @property
-    def problem(self) -> Problem:
-        return self.request.problem
+    def gemms(self) -> list[GemmNode]:
+        return [gemm for region in self.regions for gemm in region.products.gemms]
 
-    def contest(self, settings: Settings) -> Contest:
-        return Contest(self.request.request(self.gpu, settings))
+    @property
+    def example(self) -> Problem:
+        return self.request.problem.resized(at())
+
+    @property
+    def is_static(self) -> bool:
+        return self.request.is_static
+
+    @property
+    def may_be_dropped(self) -> bool:
+        """Whether one lost bucket can leave it unfused in all."""
+        return not self.is_static and self.request.sequel.computes
+
+    def range(self, settings: Settings) -> Range:
+        request = functools.partial(self.request.request, self.gpu, settings)
+        if self.is_static:
+            return Range.static(request())
+        views = tuple(map(view_of, self.request.tensors))
+        shapes = Shapes(self.request.problem, views, obeys_guards=True)
+        return Range.dynamic(shapes, settings, request)
 
 
-def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> list[FusibleRegion]:
+def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> list[Fusion]:
     def can_run(problem: Problem) -> bool:
-        return any(generator.rank(problem, gpu, settings.search) for gpu in gpus.values())
+        example = problem.resized(at())
+        return any(generator.rank(example, gpu, settings.search) for gpu in gpus.values())
 
     try:
+        detach_sizes(graph)
         flow = Flow(graph)
         regions = find_regions(graph, flow, functools.cache(can_run))
-    except Exception as error:  # any pass may have written the graph, and we have not changed it
+    except (
+        Exception
+    ) as error:  # any pass may have written the graph, and it still computes the same
         warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
         return []
-    return [
-        FusibleRegion(region, FusionRequest.of(region, flow), gpu)
-        for region in regions
-        if (gpu := gpus.get(value_of(region.inputs[0]).device))
-    ]
 
-
-def apply(lowering: Any, outcomes: dict[FusibleRegion, Decision], settings: Settings) -> None:
-    """``outcomes`` are in the order that ``find`` gave."""
-    graph = lowering.graph
-    # From the back, since a region's inputs may be nodes that an earlier one replaces.
-    for found, decision in reversed(outcomes.items()):
-        if decision.candidate is not None:
-            rewrite(graph, found.region, decision, found.gpu, settings.search)
-        else:
-            for gemm in found.region.products.gemms:
-                gemm.node.meta[MARK] = Pin(decision.winner, decision)
-    if winners := [found.region for found, decision in outcomes.items() if decision.candidate]:
-        erase_replaced(graph, winners)
-        stable_topological_sort(graph)
-        lowering.garbage_collect_values = False  # its list of last uses is out of date
+    meets_only_triton = competitors(settings) == ["triton"]  # which no bucket does
+    fusions: dict[object, Fusion] = {}
+    for region in regions:
+        around, device = Surroundings(region, flow), value_of(region.inputs[0]).device
+        request = FusionRequest.of(region, around)
+        if device in gpus and (request.is_static or (region.is_whole and not meets_only_triton)):
+            key = (device, request.problem, request.is_static)
+            fusions.setdefault(key, Fusion({}, request, gpus[device])).regions[region] = around
+    return list(fusions.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +22,9 @@ from ...system.deadline import spending
 from ..backends import is_max_autotune
 from ..graph_state import GraphState
 from ..nodes import CutlassGemm
-from .aten_ops import dtype_of
-from .extract import Excerpt
-from .flow import value_of
+from ..symbols import Values, at, size_at
+from .excerpt import Excerpt
+from .flow import layout_of, offset_of, shape_of, value_of
 
 # Pointwise kernels get the few configurations of a plain compile: tuning them takes many seconds.
 _SETTINGS = {
@@ -32,19 +33,21 @@ _SETTINGS = {
     "coordinate_descent_tuning": False,
     "graph_partition": False,
     "triton.cudagraphs": False,
+    "benchmark_harness": False,
 }
+_UNTUNED = {"max_autotune_gemm": False, "cutlass_tune_enabled": False}
 
 
 def view_of(node: Node) -> View:
-    value = value_of(node)
-    offset = int(value.storage_offset()) % ALIGNMENT_BYTES
-    return View(node.name, tuple(value.shape), tuple(value.stride()), offset, dtype_of(node))
+    """Its sizes may be symbolic. It is aligned as the example is."""
+    layout, offset = layout_of(node), size_at(offset_of(node)) % ALIGNMENT_BYTES
+    return View(node.name, layout.shape, layout.strides, offset, layout.dtype)
 
 
 @contextlib.contextmanager
 def lowered(excerpt: Excerpt, *, is_preview: bool = False) -> Iterator[tuple[Any, GraphState]]:
     """Lowers it as a graph of its own, which is the current one in the block."""
-    examples = list(map(value_of, excerpt.inputs))
+    examples = list(map(value_of, excerpt.graph.find_nodes(op="placeholder")))
     module = GraphModule({}, excerpt.graph)
     graph = GraphLowering(module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True)
     state = GraphState.current().lend_to(graph, is_preview=is_preview)
@@ -53,8 +56,16 @@ def lowered(excerpt: Excerpt, *, is_preview: bool = False) -> Iterator[tuple[Any
         yield graph, state
 
 
+def source_of(excerpt: Excerpt) -> str:
+    """A module whose ``call`` runs it, with its GEMMs on ATen. Its kernels are compiled now."""
+    with spending(), config.patch(_SETTINGS | _UNTUNED), lowered(excerpt) as (graph, _):
+        source: str = graph.codegen()[0].value
+        PyCodeCache.load(source)
+    return source
+
+
 class Alternative:
-    """An excerpt whose GEMMs, if it has any, go to ``backend``.
+    """An excerpt whose GEMMs go to the fastest kernel of ``backend``, or without one to ATen.
 
     It reads those of its inputs that are among ``written`` from the fused kernel's outputs.
     """
@@ -63,19 +74,23 @@ class Alternative:
         self, excerpt: Excerpt, backend: Backend | None = None, written: Sequence[Node] = ()
     ) -> None:
         self._excerpt, self._backend, self._written = excerpt, backend, list(written)
-        self._call: Callable[[list[Any]], object] | str = "it was not compiled"
+        self._call: Callable[[list[Any]], object] | str | None = None
         self._ordinary_launches = 0
 
-    @property
-    def runner(self) -> RivalRunner:
-        views = tuple(view_of(node) for node in self._excerpt.inputs if node not in self._written)
-        return RivalRunner(views, self._bind, lambda: self._ordinary_launches)
+    def runner(self, values: Values) -> RivalRunner:
+        inputs = (node for node in self._excerpt.inputs if node not in self._written)
+        views = tuple(view_of(node).resized(at(values)) for node in inputs)
+        return RivalRunner(
+            views, functools.partial(self._bind, values), lambda: self._ordinary_launches
+        )
 
     def compile(self) -> None:
-        """Tunes its GEMMs on the way. A failure is left to the contest, which records it."""
+        """Once, for all sizes. A failure is left to the contest, which records it."""
+        if self._call is not None:
+            return
+        tuning = {"max_autotune_gemm": is_max_autotune()} if self._backend else _UNTUNED
         try:
-            settings = {**_SETTINGS, "max_autotune_gemm": is_max_autotune()}
-            with config.patch(settings), lowered(self._excerpt) as (graph, state):
+            with config.patch(_SETTINGS | tuning), lowered(self._excerpt) as (graph, state):
                 for decision in state.decisions():
                     if decision.winner != self._backend:
                         self._call = f"{self._backend} has no kernel for it: {decision.reason}"
@@ -91,13 +106,15 @@ class Alternative:
         except Exception as error:  # Inductor and Triton raise many kinds
             self._call = f"Inductor could not compile it: {error!r}"
 
-    def _bind(self, operands: OperandSet) -> Callable[[], object]:
-        if isinstance(call := self._call, str):
-            raise LaunchError(call)
+    def _bind(self, values: Values, operands: OperandSet) -> Callable[[], object]:
+        if not callable(call := self._call):
+            raise LaunchError(call or "it was not compiled")
+        resize = at(values)
         tensors = [
-            operands.outputs[self._written.index(node)].view(value_of(node).shape)
+            operands.outputs[self._written.index(node)].view([*map(resize, shape_of(node))])
             if node in self._written
-            else operands.tensor(view_of(node))
+            else operands.tensor(view_of(node).resized(resize))
             for node in self._excerpt.inputs
         ]
-        return lambda: call(list(tensors))  # it empties the list
+        arguments = [*map(resize, self._excerpt.symbols), *tensors]
+        return lambda: call(list(arguments))  # it empties the list

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from ...core.epilogue import ARITY, DTYPE_BYTES, ROUNDINGS, Step
 from ...core.layouts import name_of
-from .flow import aten, is_static, may_be_mutated, op_of, value_of
+from .flow import aten, is_tensor, may_be_mutated, op_of, value_of
 
 _MAX_POWER = 8
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -33,7 +33,7 @@ def dtype_of(node: Node) -> str:
 def constant_of(node: Node) -> float | None:
     """The value that fills the whole tensor, if there is one."""
     place = {aten.full: 1, aten.scalar_tensor: 0}.get(op_of(node))
-    if place is None or not is_static(node) or may_be_mutated(node):
+    if place is None or not is_tensor(node) or may_be_mutated(node):
         return None
     fill = node.args[place]
     return _as_dtype(float(fill), value_of(node).dtype) if isinstance(fill, int | float) else None
@@ -89,7 +89,7 @@ class Steps:
 
 def translate(node: Node, steps: Steps, place_of: Callable[[Node], int]) -> int:
     """Raises ``UnknownError``. ``place_of`` gives the step of each tensor that it takes."""
-    if not is_static(node) or dtype_of(node) not in DTYPE_BYTES:
+    if not is_tensor(node) or dtype_of(node) not in DTYPE_BYTES:
         raise UnknownError
     is_aten = getattr(node.target, "namespace", None) == "aten"
     is_cast = op_of(node) is torch.ops.prims.convert_element_type

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch._inductor import config, ir
@@ -12,6 +12,7 @@ from torch._inductor.virtualized import V
 from ...runtime.table import Table
 from ..nodes import CutlassGemm
 from ..ownership import is_owned
+from ..symbols import Size
 from .flow import placement
 
 
@@ -28,10 +29,12 @@ class FusedCall(CutlassGemm):
         layout: Any,
         inputs: list[Any],
         table: Table,
+        arguments: Mapping[str, tuple[Size, ...]],
+        unfused: str,
         whole_sides: Sequence[int],
         also_writes: Sequence[Any],
     ) -> None:
-        super().__init__(layout, [*inputs, *also_writes], table)
+        super().__init__(layout, [*inputs, *also_writes], table, arguments, unfused)
         nothing = ir.NoneLayout(device=layout.device)
         self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in also_writes]
         self._whole_sides = whole_sides
@@ -44,10 +47,13 @@ class FusedCall(CutlassGemm):
         for index in self._whole_sides:
             if (buffer := self._dying_buffer(self.inputs[index], wrapper)) is not None:
                 self.define(wrapper)
-                args = self.codegen_args()
-                wrapper.writeline(
-                    f"{self.python_kernel_name}({', '.join(args)}, out={args[index]})"
-                )
+                args = [*self.codegen_args(), *self.codegen_kwargs()]
+                out = args[index]
+                if (
+                    self.kwargs and self.inputs[index].get_size() != self.get_size()
+                ):  # for unfused code
+                    out += f".view({wrapper.codegen_python_shape_tuple(self.get_size())})"
+                wrapper.writeline(f"{self.python_kernel_name}({', '.join(args)}, out={out})")
                 wrapper.codegen_inplace_reuse(buffer, self)
                 # Inductor drops a reuse that no line follows, even if the graph returns it.
                 wrapper.writeline(f"# {self.get_name()} was written in place")

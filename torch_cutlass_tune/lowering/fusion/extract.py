@@ -9,15 +9,26 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from ...system.files import digest
 from .aten_ops import constant_of
-from .flow import Flow, aten, is_fusible, is_static, is_stored, is_view, op_of, value_of
+from .excerpt import Excerpt, ExcerptBuilder
+from .flow import (
+    Flow,
+    aten,
+    is_fusible,
+    is_size,
+    is_stored,
+    is_tensor,
+    is_view,
+    numel_of,
+    op_of,
+    symbols_of,
+    value_of,
+)
 from .regions import Region
 
 _MAX_FOLLOWERS = 96
@@ -32,29 +43,6 @@ _SAFE_NAMES = (
     "select_scatter",
     "prepare_softmax_online",
 )
-
-
-@dataclass(frozen=True)
-class Excerpt:
-    graph: Graph
-    inputs: list[Node]
-    """The nodes of the whole graph that its placeholders stand for."""
-
-    @classmethod
-    def of(cls, node: Node) -> Excerpt:
-        """One node alone."""
-        graph, copies = Graph(), {}
-        for place, source in enumerate(node.all_input_nodes):
-            copies[source] = graph.placeholder(f"input_{place}")
-            copies[source].meta["val"] = value_of(source)
-        copy = graph.node_copy(node, copies.__getitem__)
-        copy.meta = {"val": value_of(node)}
-        graph.output((copy,))
-        return cls(graph, list(copies))
-
-    @property
-    def computes(self) -> bool:
-        return any(n.op == "call_function" and not is_view(n) for n in self.graph.nodes)
 
 
 class Surroundings:
@@ -76,25 +64,25 @@ class Surroundings:
         """What is left to do after the fused kernel."""
         return self._excerpt(self._inside - set(self._region.written), {})
 
-    @property
-    def description(self) -> str:
-        """Of the sequel. Contests that agree in this and in their problem have the same outcome."""
-        if not self.sequel.computes:
-            return ""
-        nodes = list(self.sequel.graph.nodes)
-        places = {node: place for place, node in enumerate(nodes)}
-        lines = [
-            (
-                str(node.target) if node.op == "call_function" else node.op,
-                str(torch.fx.map_arg((node.args, node.kwargs), lambda x: f"%{places[x]}")),
-                is_static(node) and str((value_of(node).shape, value_of(node).stride())),
-                is_static(node) and str(value_of(node).dtype),
-            )
-            for node in nodes
-        ]
-        tags = ((node, getattr(node.target, "tags", ())) for node in nodes)
-        names = [op_of(node).__name__ for node, own in tags if torch.Tag.reduction in own]
-        return f"{', '.join(dict.fromkeys(names)) or 'pointwise'} {digest(lines)[:8]}"
+    def unfused(self) -> Excerpt:
+        """The kernel's own work. It takes the kernel's inputs, and the outputs to fill."""
+        region, builder = self._region, ExcerptBuilder()
+        gemms = {gemm.node: gemm for gemm in region.products.gemms}
+        given = dict(zip(region.inputs, map(builder.new_input, region.inputs), strict=True))
+        outputs = list(map(builder.new_input, region.written))
+        computed = {*region.members, *region.absorbed, *gemms}
+
+        @functools.cache
+        def copy_of(node: Node) -> Node:
+            if gemm := gemms.get(node):
+                operands = {gemm.a: given[region.inputs[0]], gemm.b: given[gemm.b]}
+                return builder.copy(node, lambda x: operands.get(x) or copy_of(x))
+            is_computed = node in computed or (node not in given and constant_of(node) is not None)
+            return builder.copy(node, copy_of) if is_computed else given[node]
+
+        for node, output in zip(region.written, outputs, strict=True):
+            builder.call(aten.copy_.default, (output, copy_of(node)), like=node)
+        return builder.finish([])
 
     def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self._flow.place.__getitem__)
@@ -103,19 +91,21 @@ class Surroundings:
         flow, gemms = self._flow, self._region.products.gemms
         device, last = value_of(gemms[0].node).device, flow.place[gemms[-1].node]
         reached = set(self._region.members)
+        known = set(symbols_of([*self._region.inputs, *reached]))
         followers: list[Node] = []
         waiting = {user for node in reached for user in node.users} - reached
         while waiting and len(followers) < _MAX_FOLLOWERS:
             waiting.remove(node := min(waiting, key=flow.place.__getitem__))
-            others = [x for x in node.all_input_nodes if x not in reached]
+            others = [x for x in node.all_input_nodes if x not in reached and not is_size(x)]
             values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
             if (
                 _is_safe(node)
                 and flow.stretch[node] == flow.stretch[gemms[0].node]
                 and flow.last_kernel_before[node] <= last
                 and all(isinstance(value, torch.Tensor) for value in values)
-                and all(is_static(x) and value_of(x).device == device for x in others)
-                and all(value_of(x).numel() and not value_of(x).is_complex() for x in others)
+                and all(is_tensor(x) and value_of(x).device == device for x in others)
+                and all(numel_of(x) != 0 and not value_of(x).is_complex() for x in others)
+                and known.issuperset(symbols_of([node, *node.all_input_nodes]))
             ):
                 followers.append(node)
                 reached.add(node)
@@ -132,9 +122,9 @@ class Surroundings:
         for node in reversed(self._in_order([*region.members, *self._followers])):
             outside = [user for user in node.users if user not in self._inside]
             is_read = bool(outside) or any(user in taken for user in node.users)
-            if node in written or (is_static(node) and not is_view(node) and is_stored(node)):
+            if node in written or (is_tensor(node) and not is_view(node) and is_stored(node)):
                 ends |= {node: not is_stored(node)} if is_read else {}
-            elif node in region.members or is_view(node) or not is_static(node):
+            elif node in region.members or is_view(node) or not is_tensor(node):
                 taken |= {node} if is_read else set()
             elif is_read:
                 ends[node] = False
@@ -145,32 +135,24 @@ class Surroundings:
         }
 
     def _excerpt(self, inside: set[Node], marks: Mapping[str, object]) -> Excerpt:
-        gemms = self._region.products.gemms
-        graph = Graph()
-        inputs: list[Node] = []
+        gemms, builder = self._region.products.gemms, ExcerptBuilder()
         copies: dict[Node, Node] = {}
 
         def copy_of(node: Node) -> Node:
             node = gemms[0].a if node is gemms[-1].a else node
             if node not in copies:
-                with graph.inserting_before(next(iter(graph.nodes), None)):
-                    copies[node] = graph.placeholder(f"input_{len(inputs)}")
-                copies[node].meta["val"] = value_of(node)
-                inputs.insert(0, node)
+                copies[node] = builder.new_input(node, is_first=True)
             return copies[node]
 
         for node in self._in_order(_ancestors(self._ends, inside)):
-            copies[node] = graph.node_copy(node, copy_of)
-            copies[node].meta = {"val": node.meta.get("val")}
+            copies[node] = builder.copy(node, copy_of)
             copies[node].meta |= marks if any(node is gemm.node for gemm in gemms) else {}
-        outputs = []
-        for node, is_copied in self._ends.items():
-            outputs.append(copy_of(node))
-            if is_copied:
-                outputs[-1] = graph.call_function(aten.clone.default, (outputs[-1],))
-                outputs[-1].meta["val"] = value_of(node)
-        graph.output(tuple(outputs))
-        return Excerpt(graph, inputs)
+        return builder.finish(
+            builder.call(aten.clone.default, (copy_of(node),), like=node)
+            if is_copied
+            else copy_of(node)
+            for node, is_copied in self._ends.items()
+        )
 
 
 def _is_safe(node: Node) -> bool:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch._inductor import lowering
+from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
-from ...core.layouts import Layout
+from ...core.layouts import Layout, name_of
+from ...core.problem import ALIGNMENT_BYTES
+from ..symbols import Size, product, size_at, size_of, strides_of, symbols_in
 
 aten = torch.ops.aten
 
@@ -19,6 +23,7 @@ _GEMMS = (aten.addmm, aten.baddbmm, aten._scaled_mm)
 
 _RESHAPES = {aten.reshape, aten.view, aten._unsafe_view, aten.alias}
 _RESHAPES |= {aten.squeeze, aten.unsqueeze, aten.expand}
+_SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 
 
 def op_of(node: Node) -> Any:
@@ -27,24 +32,72 @@ def op_of(node: Node) -> Any:
 
 
 def value_of(node: Any) -> torch.Tensor:
-    """The fake tensor of a node for which ``is_static`` holds."""
+    """The fake tensor of a node for which ``is_tensor`` holds. Comparing its sizes adds guards."""
     value: torch.Tensor = node.meta["val"]
     return value
 
 
+def shape_of(node: Any) -> tuple[Size, ...]:
+    return tuple(map(size_of, value_of(node).shape))
+
+
+def numel_of(node: Any) -> Size:
+    return product(shape_of(node))
+
+
+def offset_of(node: Node) -> Size:
+    return size_of(value_of(node).storage_offset())
+
+
 def layout_of(node: Node) -> Layout:
-    return Layout.of(value_of(node))
+    """It is aligned if the example is."""
+    value, shape = value_of(node), shape_of(node)
+    is_aligned = size_at(offset_of(node)) * value.itemsize % ALIGNMENT_BYTES == 0
+    return Layout(shape, strides_of(shape, value.stride()), name_of(value.dtype), is_aligned)
 
 
-def is_static(node: Any) -> bool:
-    """Whether it is an ordinary tensor whose sizes and strides are known."""
+def is_contiguous(node: Node) -> bool:
+    shape, strides = shape_of(node), layout_of(node).strides
+    return all(size == 1 or strides[i] == product(shape[i + 1 :]) for i, size in enumerate(shape))
+
+
+def is_tensor(node: Any) -> bool:
+    """Whether it is an ordinary one."""
     value = node.meta.get("val") if isinstance(node, Node) else None
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
         and not (value.is_nested or value.is_neg())
-        and all(type(x) is int for x in (*value.shape, *value.stride(), value.storage_offset()))
     )
+
+
+def is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
+
+
+def symbols_of(nodes: Iterable[Node]) -> list[Any]:
+    """Those in their values, or in the sizes, strides and offsets of those."""
+    sizes: list[Any] = []
+    for value in torch.utils._pytree.tree_leaves([node.meta.get("val") for node in nodes]):
+        if isinstance(value, torch.Tensor):
+            sizes += (*value.shape, *value.stride(), value.storage_offset())
+        elif isinstance(value, torch.SymInt):
+            sizes.append(value)
+    return symbols_in(map(size_of, sizes))
+
+
+def detach_sizes(graph: Graph) -> None:
+    """Makes each query of a size stand alone, so that it keeps no tensor in the graph."""
+    for node in graph.nodes:
+        if op_of(node) in _SIZE_QUERIES and is_size(node) and is_tensor(node.args[0]):
+            node.target, node.args, node.kwargs = _traced_size, (), {}
+
+
+def _traced_size() -> Any:
+    return V.graph.current_node.meta["val"].node.expr
+
+
+_traced_size._inductor_lowering_function = True  # type: ignore[attr-defined]
 
 
 def first_input(node: Node) -> Node:
@@ -59,10 +112,9 @@ def is_view(node: Node) -> bool:
 
 def is_reshape(node: Node) -> bool:
     """Whether it gives the same elements in the same order."""
-    if op_of(node) not in _RESHAPES or not is_static(node) or not is_static(node.args[0]):
+    if op_of(node) not in _RESHAPES or not is_tensor(node) or not is_tensor(old := node.args[0]):
         return False
-    new, old = value_of(node), value_of(node.args[0])
-    return new.numel() == old.numel() and new.dtype == old.dtype
+    return numel_of(node) == numel_of(old) and value_of(node).dtype == value_of(old).dtype
 
 
 def is_fusible(node: Node) -> bool:
@@ -111,6 +163,11 @@ def _is_barrier(node: Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator) or node.is_impure(False)
 
 
+def _is_arithmetic(node: Node) -> bool:
+    """On sizes, which the host does."""
+    return is_size(node) and all(map(is_size, node.all_input_nodes))
+
+
 def may_be_mutated(node: Node) -> bool:
     """If so, its op does not tell its value: readers after the mutation still refer to it."""
     return any(may_be_mutated(user) if is_view(user) else _is_barrier(user) for user in node.users)
@@ -134,7 +191,7 @@ class Flow:
             stretch += here != before or _is_barrier(node)
             self.stretch[node] = stretch
             stretch += _is_barrier(node)
-            if node.op == "call_function" and not is_fusible(node):
+            if node.op == "call_function" and not (is_fusible(node) or _is_arithmetic(node)):
                 is_item = node.target is operator.getitem
                 self.last_kernel_before[node] = self.place[first_input(node)] if is_item else place
             else:

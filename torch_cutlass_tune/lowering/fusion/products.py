@@ -13,17 +13,22 @@ from ...core.problem import Problem
 from ...kernels import operands
 from ...system.files import digest
 from ...system.switches import allows_tf32
+from ..symbols import Size, at, product, size_of
 from .aten_ops import dtype_of
 from .flow import (
     Flow,
     aten,
+    is_contiguous,
     is_fusible,
-    is_static,
+    is_size,
+    is_tensor,
     is_view,
     layout_of,
     may_be_mutated,
+    numel_of,
+    offset_of,
     op_of,
-    value_of,
+    shape_of,
     viewed_by,
 )
 
@@ -43,7 +48,7 @@ class GemmNode:
     scales: tuple[Node, ...]
     call: Call
     problem: Problem
-    """Of the GEMM alone, as it was traced."""
+    """Of the GEMM alone, as it was traced. Its sizes may be symbolic."""
 
     @classmethod
     def of(cls, node: Node) -> GemmNode | None:
@@ -57,7 +62,7 @@ class GemmNode:
         names = (*OPS[op].arguments, "scale_result")
         values = (given.get(x.name) for x in schema.arguments if "Tensor" in str(x.type))
         nodes: dict[str, Any] = {k: v for k, v in zip(names, values, strict=False) if v is not None}
-        if not all(is_static(x) and value_of(x).numel() for x in (node, *nodes.values())):
+        if not all(is_tensor(x) and numel_of(x) != 0 for x in (node, *nodes.values())):
             return None
         alpha, beta = (given.get(name, 1) for name in ("alpha", "beta"))
         if not (isinstance(alpha, int | float) and isinstance(beta, int | float)) or alpha == 0:
@@ -65,16 +70,22 @@ class GemmNode:
         fast_accum = bool(given.get("use_fast_accum"))
         call = Call(op, dtype_of(node), alpha, beta, fast_accum, allows_tf32())
         layouts = {role: layout_of(x) for role, x in nodes.items()}
-        if call.refusal(layouts) or operands.refusal(problem := call.problem(layouts)):
+        if call.refusal(layouts):
+            return None
+        if operands.refusal((problem := call.problem(layouts)).resized(at())):
             return None
         scales = tuple(nodes[role] for role in SCALES if role in nodes)
         bias = nodes.get("bias") if beta else None
         return cls(node, _unpadded(node), nodes["a"], nodes["b"], bias, scales, call, problem)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def example(self) -> Problem:
+        return self.problem.resized(at())
+
+    @property
+    def shape(self) -> tuple[Size, Size, Size]:
         """Batch, M and N."""
-        batch, m, n = (1, *value_of(self.result).shape)[-3:]
+        batch, m, n = (1, *shape_of(self.result))[-3:]
         return batch, m, n
 
     def sibling_key(self, flow: Flow) -> object:
@@ -91,9 +102,13 @@ class Products:
     stacked: bool = False
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[Size, Size, Size]:
         batch, m, n = self.gemms[0].shape
-        return batch, m, n // 2 if self.stacked else n
+        return batch, m, size_of(n // 2) if self.stacked else n
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
 
     @property
     def weights(self) -> list[Node]:
@@ -101,40 +116,42 @@ class Products:
 
     def half_taken_by(self, node: Node) -> int | None:
         """Which half of a stacked result's columns it is, if it is one."""
-        if not (self.stacked and is_static(node) and is_view(node)):
+        if not (self.stacked and is_tensor(node) and is_view(node)):
             return None
         (batch, m, n), whole = self.shape, viewed_by(node)
-        if op_of(node) is aten.as_strided or not is_static(whole):
+        if op_of(node) is aten.as_strided or not is_tensor(whole):
             return None
-        part, both = value_of(node), value_of(whole)
-        if not (both.is_contiguous() and both.numel() == 2 * part.numel() == 2 * batch * m * n):
+        halves = (numel_of(node), self.numel)
+        if not (is_contiguous(whole) and all(numel_of(whole) == 2 * half for half in halves)):
             return None
         found = layout_of(node)
-        wanted = Layout(self.shape, (2 * m * n, 2 * n, 1), dtype_of(whole), found.aligned)
+        wanted = Layout(self.shape, (product((2, m, n)), 2 * n, 1), dtype_of(whole), found.aligned)
         if found.as_side(found.shape, batch, m, n) != wanted.as_side(self.shape, batch, m, n):
             return None
-        return {0: 0, n: 1}.get(int(part.storage_offset() - both.storage_offset()))
+        return {0: 0, n: 1}.get(size_of(offset_of(node) - offset_of(whole)))
 
     def is_glu(self, node: Node) -> bool:
         """Whether it is torch's own gate, on the halves of a stacked result."""
         if not self.stacked or node.target is not aten.glu.default:
             return False
         width = self.shape[2]
-        return (value_of(node).shape[-1], value_of(node.args[0]).shape[-1]) == (width, 2 * width)
+        return (shape_of(node)[-1], shape_of(node.args[0])[-1]) == (width, 2 * width)
 
     def halves_joined_by(self, node: Node) -> list[Node]:
         """If it sets two tensors of the output's shape side by side, as a stacked gradient is."""
         parts: Any = node.args[0] if op_of(node) is aten.cat else ()
-        if len(parts) != 2 or not all(map(is_static, parts)) or dtype_of(node) == "int32":
+        if len(parts) != 2 or not all(map(is_tensor, parts)) or dtype_of(node) == "int32":
             return []
-        half = (*value_of(node).shape[:-1], self.shape[2])
-        is_even = all(value_of(part).shape == half for part in parts)
+        half = (*shape_of(node)[:-1], self.shape[2])
+        is_even = all(shape_of(part) == half for part in parts)
         is_uncast = all(dtype_of(part) == dtype_of(node) for part in parts)
         return list(parts) if is_even and is_uncast else []
 
 
 def _recipe(node: Node, flow: Flow, depth: int) -> str:
     """Equal for nodes that compute the same. Random ones do not, nor any across a mutation."""
+    if is_size(node):
+        return str(size_of(node.meta["val"]))
     if depth == 0 or not is_fusible(node) or node.is_impure() or may_be_mutated(node):
         return node.name
     args = map_arg((node.args, node.kwargs), lambda arg: _recipe(arg, flow, depth - 1))
@@ -142,9 +159,9 @@ def _recipe(node: Node, flow: Flow, depth: int) -> str:
 
 
 def _unpadded(node: Node) -> Node:
-    (user, *others), value = node.users or [node], value_of(node)
-    if others or op_of(user) is not aten.slice or not is_static(user) or value.dim() != 2:
+    user, *others = node.users or [node]
+    if others or op_of(user) is not aten.slice or not is_tensor(user) or len(shape_of(node)) != 2:
         return node
-    part = value_of(user)
-    is_top = part.storage_offset() == 0 and part.stride() == value.stride()
-    return user if is_top and part.shape[1] == value.shape[1] and part.numel() else node
+    part, whole = layout_of(user), layout_of(node)
+    is_top = offset_of(user) == 0 and part.strides == whole.strides
+    return user if is_top and part.shape[1] == whole.shape[1] and numel_of(user) != 0 else node

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ...core.epilogue import Resize
 from ...store.record import RecordedGraph, RecordedOp
-from .extract import Excerpt
+from .excerpt import Excerpt, resized
 from .flow import is_fusible
 from .products import GEMMS
 
@@ -20,9 +21,9 @@ _TORCH_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 _TARGET = re.compile(r"(aten|prims)\.(\w+)\.(\w+)", re.ASCII)
 
 
-def program_of(excerpt: Excerpt, places: Mapping[Node, int]) -> RecordedGraph:
+def program_of(excerpt: Excerpt, places: Mapping[Node, int], resize: Resize) -> RecordedGraph:
     """``ValueError`` if it has an argument that a record cannot hold."""
-    *nodes, output = excerpt.graph.nodes
+    *nodes, output = excerpt.nodes
     values = {node: place for place, node in enumerate(nodes)}
 
     def plain(x: Any) -> Any:
@@ -40,17 +41,16 @@ def program_of(excerpt: Excerpt, places: Mapping[Node, int]) -> RecordedGraph:
             return x
         raise ValueError(f"an argument of type {type(x).__name__} cannot be recorded")
 
+    results: Any = output.args[0]
     ops = [
         RecordedOp(
             "getitem" if node.target is operator.getitem else str(node.target),
-            plain(node.args),
-            {name: plain(x) for name, x in node.kwargs.items()},
+            plain(resized(node.args, resize)),
+            {name: plain(resized(x, resize)) for name, x in node.kwargs.items()},
         )
         for node in nodes[len(excerpt.inputs) :]
     ]
-    return RecordedGraph(
-        [places[x] for x in excerpt.inputs], ops, [values[x] for x in output.args[0]]
-    )
+    return RecordedGraph([places[x] for x in excerpt.inputs], ops, [values[x] for x in results])
 
 
 def excerpt_of(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -14,14 +13,15 @@ from torch.fx import Graph, Node
 from ...core.epilogue import MAX_SIDES, MAX_STEPS, MAX_STORES, Epilogue, Input, Output, Step
 from ...core.layouts import Layout
 from ...core.problem import Problem
+from ..symbols import product, size_at
 from .aten_ops import UnknownError, dtype_of
-from .flow import Flow, is_static, is_stored, is_view, layout_of, value_of
+from .flow import Flow, is_contiguous, is_stored, is_tensor, is_view, layout_of, numel_of, value_of
 from .products import GemmNode, Products
 from .rounding import Rounding
 from .translate import MAX_DEPTH, GraphFacts, Side, Translator
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     products: Products
     members: tuple[Node, ...]
@@ -43,6 +43,11 @@ class Region:
         """What it writes besides the GEMMs' own results."""
         return set(self.written) - {gemm.result for gemm in self.products.gemms}
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether its ops take only ``inputs``. Those lack a bias that ``beta=0`` ignores."""
+        return all(gemm.call.beta != 0 for gemm in self.products.gemms)
+
     def problem(self, layouts: Sequence[Layout], followed_by: str = "") -> Problem | None:
         """Given how ``inputs`` lie in memory, unless a side input cannot be read so."""
         gemm, (_, m, n) = self.products.gemms[0], self.products.shape
@@ -56,7 +61,7 @@ class Region:
         k, second_b = a.shape[-1], None
         for layout in second:
             strides = layout.as_operand().strides
-            offset = n * strides[2] if self.products.stacked else 0
+            offset = product((n, strides[2])) if self.products.stacked else 0
             second_b = Input(layout.dtype, strides, k, offset, layout.aligned)
         epilogue = Epilogue(
             self.steps, (*filter(None, sides),), self.outputs, second_b, followed_by
@@ -127,15 +132,14 @@ def _grow(products: Products, facts: GraphFacts) -> list[Node]:
     members = dict.fromkeys(gemm.result for gemm in products.gemms)
     flow, translator = facts.flow, Translator(products, members, facts)
     stretch = flow.stretch[products.gemms[0].node]
-    size = math.prod(products.shape)
+    size = products.numel
 
     def fits(node: Node) -> bool:
-        if not is_static(node):  # a split into halves
+        if not is_tensor(node):  # a split into halves
             return bool(node.users) and None not in map(products.half_taken_by, node.users)
-        value = value_of(node)
-        if value.numel() not in (size, 2 * size):
+        if numel_of(node) not in (size, 2 * size):
             return False
-        if not (is_view(node) or value.is_contiguous()):
+        if not (is_view(node) or is_contiguous(node)):
             return False
         try:
             translator.places(node)
@@ -192,7 +196,7 @@ def _cheapest_to_write(
         can_write = node in results or (is_plain and node not in barred)
         if can_write and is_stored(node):
             required.add(node)
-        cost = {"capacity": 0 if node in required else value_of(node).nbytes} if can_write else {}
+        cost = {"capacity": 0 if node in required else _bytes_of(node)} if can_write else {}
         network.add_edge((node, "in"), (node, "out"), **cost)
         for user in node.users:
             network.add_edge((node, "out"), (user, "in") if user in inside else "users")
@@ -200,6 +204,10 @@ def _cheapest_to_write(
     _, (before, _) = networkx.minimum_cut(network, "GEMM", "users")
     cut = {node for node in members if (node, "in") in before and (node, "out") not in before}
     return tuple(node for node in members if node in cut | required)
+
+
+def _bytes_of(node: Node) -> int:
+    return size_at(numel_of(node)) * value_of(node).itemsize
 
 
 def _mixes_products(region: Region) -> bool:

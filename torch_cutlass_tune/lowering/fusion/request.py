@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,13 +17,15 @@ from ...profiler.workload import Workload
 from ...search.runoff import Rival
 from ...store import record
 from .. import recording
-from ..contest import Contest, Request, competitors
+from ..contest import Request, competitors
 from ..graph_state import GraphState
 from ..pins import MARK, Pin
+from ..symbols import Values, at
 from .alternatives import Alternative, view_of
 from .bound import bound_of
-from .extract import Excerpt, Surroundings
-from .flow import Flow, layout_of, value_of
+from .excerpt import Excerpt
+from .extract import Surroundings
+from .flow import layout_of, symbols_of, value_of
 from .programs import program_of
 from .regions import Region
 
@@ -32,64 +35,89 @@ class FusionRequest:
     """All that the contest needs of the graph, whether that is being compiled or was recorded."""
 
     problem: Problem
+    """Its sizes may be symbolic."""
     operands: Sequence[Node]
     written: Sequence[Node]
     whole: Callable[[Mapping[str, object]], Excerpt]
     sequel: Excerpt
 
     @classmethod
-    def of(cls, region: Region, flow: Flow) -> FusionRequest:
-        around = Surroundings(region, flow)
-        problem = region.traced_problem(around.description)
+    def of(cls, region: Region, around: Surroundings) -> FusionRequest:
+        problem = region.traced_problem(around.sequel.outline())
         return cls(problem, region.inputs, region.written, around.whole, around.sequel)
 
-    def recorded(self) -> record.Item:
-        whole = self.whole({})
-        nodes = dict.fromkeys([*self.operands, *self.written, *whole.inputs, *self.sequel.inputs])
-        places = {node: place for place, node in enumerate(nodes)}
+    @functools.cached_property
+    def tensors(self) -> list[Node]:
+        """All that any form of it takes, the operands first."""
+        return [*self.operands, *self.written, *self.whole({}).inputs, *self.sequel.inputs]
+
+    @functools.cached_property
+    def is_static(self) -> bool:
+        return not symbols_of([*self.operands, *self.written])
+
+    def problem_at(self, bucket: Values | None) -> Problem:
+        if self.is_static:
+            return self.problem
+        problem = self.problem.resized(at(bucket))
+        epilogue = replace(problem.full_epilogue, followed_by=self.sequel.outline(at(bucket)))
+        return replace(problem, epilogue=epilogue)
+
+    def recorded(self, bucket: Values | None) -> record.Item:
+        places, resize = {x: i for i, x in enumerate(dict.fromkeys(self.tensors))}, at(bucket)
         fusion = record.Fusion(
-            list(map(layout_of, nodes)),
+            [layout_of(node).resized(resize) for node in places],
             [places[node] for node in self.operands],
             [places[node] for node in self.written],
-            program_of(whole, places),
-            program_of(self.sequel, places),
+            program_of(self.whole({}), places, resize),
+            program_of(self.sequel, places, resize),
         )
-        return recording.item_of(self.problem, fusion=fusion)
+        return recording.item_of(
+            self.problem_at(bucket), fusion=fusion, is_bucket=bucket is not None
+        )
 
-    def request(self, gpu: Gpu, settings: Settings) -> Request:
-        unfused: list[Backend] = ["cutlass", *competitors(settings, self.problem)]
+    def request(self, gpu: Gpu, settings: Settings, bucket: Values | None = None) -> Request:
+        """A ``bucket`` has one rival: ATen, and Inductor's code for all sizes after it."""
+        problem, values = self.problem_at(bucket), bucket or {}
+        unfused: list[Backend] = ["cutlass", *competitors(settings, problem)]
         rivals = {
-            Rival(backend, f"{backend} + pointwise"): Alternative(
-                self.whole({MARK: Pin(backend)}), backend
-            )
-            for backend in ([] if settings.fuse_epilogues == "always" else unfused)
+            Rival(x, f"{x} + pointwise"): self._whole_on(x) if bucket is None else self._untuned
+            for x in unfused
+            if settings.fuse_epilogues != "always" and (bucket is None or x == "aten")
         }
-        has_sequel = bool(rivals) and self.sequel.computes
-        sequel = Alternative(self.sequel, written=self.written) if has_sequel else None
+        sequel = self._sequel if rivals and self.sequel.computes else None
 
         def compile_rivals() -> None:
             for alternative in (*rivals.values(), *filter(None, [sequel])):
                 alternative.compile()
 
-        views, bound = list(map(view_of, self.operands)), None
-        runners = {rival: alternative.runner for rival, alternative in rivals.items()}
+        views, bound = [view_of(node).resized(at(values)) for node in self.operands], None
+        runners = {rival: alternative.runner(values) for rival, alternative in rivals.items()}
         # Triton can fuse too, so the bound does not hold for it.
-        has_bound = {rival.backend for rival in rivals} == {"cutlass", "aten"}
-        if (
-            has_bound
-            and LEVELS[settings.search.level].is_frugal
-            and self.problem.dtype in ROUNDINGS
-        ):
-            bound, runner = bound_of(self.problem, views, needs_kernel=not has_sequel)
+        has_bound = {rival.backend for rival in rivals} - {"cutlass"} == {"aten"}
+        if has_bound and LEVELS[settings.search.level].is_frugal and problem.dtype in ROUNDINGS:
+            bound, runner = bound_of(problem, views, needs_kernel=sequel is None)
             runners[bound] = runner
-        device, after = value_of(self.operands[0]).device, sequel.runner if sequel else None
-        workload = Workload(self.problem, gpu, device, views, runners, after, bound)
-        share = GraphState.current().shares.of(self.problem)
-        return Request(workload, settings, self.recorded, (), compile_rivals, share)
+        device, after = value_of(self.operands[0]).device, sequel.runner(values) if sequel else None
+        workload = Workload(problem, gpu, device, views, runners, after, bound)
+        share, as_recorded = (
+            GraphState.current().shares.of(problem),
+            functools.partial(self.recorded, bucket),
+        )
+        return Request(workload, settings, as_recorded, (), compile_rivals, share)
+
+    def _whole_on(self, backend: Backend) -> Alternative:
+        return Alternative(self.whole({MARK: Pin(backend)}), backend)
+
+    @functools.cached_property
+    def _untuned(self) -> Alternative:
+        return Alternative(self.whole({}))
+
+    @functools.cached_property
+    def _sequel(self) -> Alternative:
+        return Alternative(self.sequel, written=self.written)
 
 
-def outcome_of(contest: Contest) -> Decision:
-    """It has a ``candidate`` if the fused kernel has won."""
-    decision = contest.decision()
+def outcome_of(decision: Decision) -> Decision:
+    """A fusion's decision as users see it. It has a ``candidate`` if the fused kernel has won."""
     fused = decision.problem.full_epilogue.ops if decision.candidate else ()
     return replace(decision, fused=fused, alternatives=decision.finalists)

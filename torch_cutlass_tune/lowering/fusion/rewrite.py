@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from ...core.decision import Decision
 from ...core.layouts import Layout
@@ -18,16 +18,22 @@ from ...runtime.table import Table
 from ...store.recall import is_offered
 from ..gemm import describe
 from ..graph_state import GraphState
+from ..symbols import Size
 from .call import FusedCall
-from .flow import is_fusible, layout_of, value_of
+from .excerpt import Excerpt
+from .flow import is_fusible, layout_of, shape_of, value_of
 from .regions import Region
 
+Lowering = Callable[..., list[Any]]
+"""From a region's inputs to what it writes, as Inductor's IR."""
 
-def rewrite(graph: Graph, region: Region, decision: Decision, gpu: Gpu, search: Search) -> None:
+
+def rewrite(graph: Graph, region: Region, lower: Lowering) -> None:
     """The new node may come before its inputs, so the graph must be sorted afterwards."""
     first = region.products.gemms[0].node
+    lower._inductor_lowering_function = True  # type: ignore[attr-defined]
     with graph.inserting_before(first):
-        fused = graph.call_function(_lowering(region, decision, gpu, search), (*region.inputs,))
+        fused = graph.call_function(lower, (*region.inputs,))
         fused.meta = {**first.meta, "val": tuple(map(value_of, region.written))}
         for index, old in enumerate(region.written):
             new = graph.call_function(operator.getitem, (fused, index))
@@ -49,14 +55,11 @@ def erase_replaced(graph: Graph, regions: Sequence[Region]) -> None:
             graph.erase_node(node)
 
 
-def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> Callable[..., Any]:
+def lowering_of_static(region: Region, decision: Decision, gpu: Gpu, search: Search) -> Lowering:
     tuned, candidate = decision.problem, decision.candidate
     assert candidate is not None
     followed_by = tuned.full_epilogue.followed_by
     traced = list(map(layout_of, region.inputs))
-    written = list(map(value_of, region.written))
-    sides = enumerate(region.sides, len(region.inputs) - len(region.sides))
-    whole_sides = [index for index, side in sides if not side.is_broadcast]
 
     def cutlass_tune_fused(*boxes: Any) -> list[Any]:
         GraphState.current().add_settled(decision)
@@ -72,18 +75,52 @@ def _lowering(region: Region, decision: Decision, gpu: Gpu, search: Search) -> C
                 for node, has, wanted in zip(inputs, found, traced, strict=True)
             ]
         assert problem is not None
+        return _call(region, inputs, Table.static(problem, candidate, decision.built_by))
 
-        *others, last = written
-        results = [
-            lowering.empty_strided(x.shape, None, dtype=x.dtype, device=x.device) for x in others
-        ]
-        layout = ir.FixedLayout(last.device, last.dtype, list(last.shape))
-        table = Table.static(problem, candidate, decision.built_by)
-        kernel = FusedCall(layout, inputs, table, whole_sides, results)
-        return [*results, ir.TensorBox.create(kernel)]
-
-    cutlass_tune_fused._inductor_lowering_function = True  # type: ignore[attr-defined]
     return cutlass_tune_fused
+
+
+def lowering_of_dynamic(
+    region: Region, table: Table, decisions: Sequence[Decision], unfused: Excerpt, source: str
+) -> Lowering:
+    """``source`` is ``unfused``, compiled. Both forms take their inputs as those were traced."""
+    arguments = {"sizes": region.traced_problem().sizes, "symbols": tuple(unfused.symbols)}
+    # Unfused code would first copy a side that is written over. With one output, not writing over
+    # it takes no more memory than Inductor does.
+    is_always_fused = all(bucket.candidate for bucket in table.buckets)
+    in_place = is_always_fused or len(region.written) > 1
+
+    def cutlass_tune_fused(*boxes: Any) -> list[Any]:
+        for decision in decisions:
+            GraphState.current().add_settled(decision)
+        inputs = [_as_traced(box, node) for box, node in zip(boxes, region.inputs, strict=True)]
+        return _call(region, inputs, table, arguments, source, in_place=in_place)
+
+    return cutlass_tune_fused
+
+
+def _call(
+    region: Region,
+    inputs: list[Any],
+    table: Table,
+    arguments: Mapping[str, tuple[Size, ...]] | None = None,
+    unfused: str = "",
+    *,
+    in_place: bool = True,
+) -> list[Any]:
+    *others, (shape, last) = ((list(shape_of(x)), value_of(x)) for x in region.written)
+    results = [lowering.empty_strided(s, None, dtype=x.dtype, device=x.device) for s, x in others]
+    sides = enumerate(region.sides, len(region.inputs) - len(region.sides))
+    whole_sides = [index for index, side in sides if in_place and not side.is_broadcast]
+    layout = ir.FixedLayout(last.device, last.dtype, shape)
+    kernel = FusedCall(layout, inputs, table, arguments or {}, unfused, whole_sides, results)
+    return [*results, ir.TensorBox.create(kernel)]
+
+
+def _as_traced(box: Any, traced: Node) -> Any:
+    node = ir.ExternKernel.realize_input(box)
+    exact = ir.ExternKernel.require_exact_strides(node, value_of(traced).stride())
+    return ir.ExternKernel.realize_input(exact)
 
 
 def _in_memory(box: Any, traced: Layout) -> Any:

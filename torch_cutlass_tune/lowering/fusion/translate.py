@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -11,6 +10,7 @@ from torch.fx import Node
 
 from ...core.epilogue import DTYPE_BYTES, Input
 from ...core.layouts import Layout
+from ..symbols import Size, product, size_at
 from . import aten_ops
 from .aten_ops import Steps, UnknownError, constant_of, dtype_of
 from .flow import (
@@ -19,10 +19,13 @@ from .flow import (
     first_input,
     is_fusible,
     is_reshape,
-    is_static,
+    is_size,
     is_stored,
+    is_tensor,
     is_view,
     layout_of,
+    numel_of,
+    shape_of,
     value_of,
     viewed_by,
 )
@@ -32,7 +35,7 @@ from .rounding import Rounding
 MAX_DEPTH = 64
 """Of a chain. Each link takes several of Python's frames."""
 
-Frame = tuple[int, ...]
+Frame = tuple[Size, ...]
 """The shape, of as many elements as the product, to which a tensor is broadcast."""
 
 Half = int | None
@@ -47,12 +50,12 @@ class Side:
 
     @property
     def is_broadcast(self) -> bool:
-        return value_of(self.node).numel() != math.prod(self.frame)
+        return numel_of(self.node) != product(self.frame)
 
-    def as_input(self, layout: Layout, shape: tuple[int, int, int]) -> Input | None:
+    def as_input(self, layout: Layout, shape: tuple[Size, Size, Size]) -> Input | None:
         batch, m, n = shape
         found = layout.as_side(self.frame, batch, m, n if self.half is None else 2 * n)
-        return found and replace(found, offset=(self.half or 0) * n * found.strides[2])
+        return found and replace(found, offset=product((self.half or 0, n, found.strides[2])))
 
 
 @dataclass(frozen=True)
@@ -79,17 +82,17 @@ class Translator:
 
     def places(self, member: Node) -> tuple[int, ...]:
         """One step, or one for each half. Raises ``UnknownError``."""
-        is_wide = value_of(member).numel() > math.prod(self._products.shape)
+        is_wide = numel_of(member) != self._products.numel
         return tuple(self._in_own_frame(member, half) for half in ((0, 1) if is_wide else (None,)))
 
     def _in_own_frame(self, node: Node, half: Half) -> int:
-        return self._place(node, tuple(value_of(node).shape), half)
+        return self._place(node, shape_of(node), half)
 
     def _place(self, node: Node, frame: Frame, half: Half) -> int:
-        if not is_static(node) or self._depth > MAX_DEPTH:
+        if not is_tensor(node) or self._depth > MAX_DEPTH:
             raise UnknownError
-        if value_of(node).numel() == math.prod(frame):
-            frame = tuple(value_of(node).shape)
+        if numel_of(node) == product(frame):
+            frame = shape_of(node)
         elif node in self._members:
             raise UnknownError  # the product itself would be broadcast
         if (node, frame, half) not in self._places:
@@ -115,7 +118,7 @@ class Translator:
         return self._computed(node, frame, half)
 
     def _result(self, gemm: GemmNode, product: int, half: Half) -> int:
-        steps, frame = self.steps, tuple(value_of(gemm.node).shape)
+        steps, frame = self.steps, shape_of(gemm.node)
         place = steps.scaled(steps.source("product", product), gemm.call.alpha)
         for scale in gemm.scales:
             place = steps.add("mul", place, self._place(scale, frame, half))
@@ -126,7 +129,7 @@ class Translator:
         return steps.rounded(place, gemm.call.out_dtype)
 
     def _computed(self, node: Node, frame: Frame, half: Half) -> int:
-        if is_reshape(node) and tuple(value_of(node).shape) == frame:
+        if is_reshape(node) and shape_of(node) == frame:
             return self._place(first_input(node), frame, half)
         place = aten_ops.translate(node, self.steps, lambda arg: self._place(arg, frame, half))
         return (
@@ -172,7 +175,7 @@ class Translator:
 
     def _is_worth_absorbing(self, node: Node, frame: Frame) -> bool:
         if is_view(node):
-            return is_reshape(node) and tuple(value_of(node).shape) == frame
+            return is_reshape(node) and shape_of(node) == frame
         if not self._is_lazy(node) or self._flow.stretch[node] != self._flow.stretch[self._first]:
             return False
         # Otherwise a residual would be summed anew from all the layers before it.
@@ -190,7 +193,9 @@ class Translator:
         return self._flow.first_kernel_after[node] <= self._flow.place[self._first]
 
     def _is_large(self, node: Node) -> bool:
-        return not is_static(node) or value_of(node).numel() >= math.prod(self._products.shape)
+        if not is_tensor(node):
+            return not is_size(node)
+        return size_at(numel_of(node)) >= size_at(self._products.numel)
 
     def _has_one_large_source(self, node: Node) -> bool:
         waiting, seen, sources = [node], {node}, 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -19,11 +19,7 @@ from ...core.problem import ALIGNMENT_BYTES, Problem
 from ...profiler.operands import View
 from ...system import switches
 from ..backends import is_max_autotune
-
-Values = Mapping[sympy.Symbol, int]
-"""For some symbols. Any other has its example value."""
-
-UNKNOWN_SIZE = 1024  # stands for a size that depends on data, and so has no example
+from ..symbols import Values, at, simplified, size_at, size_of
 
 
 @dataclass(frozen=True)
@@ -59,12 +55,24 @@ class LoweredGemm:
     def views(self, values: Values | None = None) -> list[View]:
         return [view_of(node, values) for node in self.nodes.values()]
 
+    def symbolic_views(self) -> list[View]:
+        return list(map(_symbolic_view, self.nodes.values()))
+
+    def symbolic_problem(self) -> Problem:
+        return self.call.problem(self._symbolic_layouts())
+
+    def _symbolic_layouts(self) -> dict[str, Layout]:
+        pairs = zip(self.layouts().items(), self.symbolic_views(), strict=True)
+        return {
+            role: replace(x, shape=view.shape, strides=view.strides) for (role, x), view in pairs
+        }
+
     def refusal(self) -> str | None:
         """Why this GEMM, or this kind of compile, is left to stock Inductor whatever its layout."""
         if not all(map(_has_layout, self.nodes.values())):
-            is_empty = any(value_of(node.get_numel()) == 0 for node in self.nodes.values())
+            is_empty = any(size_at(node.get_numel()) == 0 for node in self.nodes.values())
             return "the GEMM is empty" if is_empty else "Inductor has not yet laid out an input"
-        return self.call.refusal(self.layouts()) or compile_refusal()
+        return self.call.refusal(self._symbolic_layouts()) or compile_refusal()
 
     def freeze_layouts(self) -> None:
         """Until this is done, Inductor may still change the strides that a kernel is chosen for."""
@@ -77,17 +85,17 @@ class LoweredGemm:
 
 
 def strides_of(node: Any) -> tuple[int, ...]:
-    return tuple(map(value_of, node.get_stride()))
+    return tuple(map(size_at, node.get_stride()))
 
 
 def view_of(node: Any, values: Values | None = None) -> View:
-    return View(
-        node.get_name(),
-        tuple(value_of(size, values) for size in node.get_size()),
-        tuple(value_of(stride, values) for stride in node.get_stride()),
-        value_of(node.get_layout().offset, values),
-        name_of(node.get_dtype()),
-    )
+    return _symbolic_view(node).resized(at(values))
+
+
+def _symbolic_view(node: Any) -> View:
+    shape, strides, offset = node.get_size(), node.get_stride(), node.get_layout().offset
+    view = View(node.get_name(), shape, strides, offset, name_of(node.get_dtype()))
+    return view.resized(lambda size: size_of(simplified(size)))
 
 
 def is_static(node: Any) -> bool:
@@ -121,17 +129,6 @@ def compile_refusal() -> str | None:
     return None
 
 
-def simplified(value: Any) -> Any:
-    return V.graph.sizevars.simplify(sympy.sympify(int(value) if type(value) is bool else value))
-
-
-def value_of(size: Any, values: Values | None = None) -> int:
-    """It adds no guard."""
-    size, hint = simplified(size), V.graph.sizevars.optimization_hint
-    known = {symbol: hint(symbol, fallback=UNKNOWN_SIZE) for symbol in size.free_symbols}
-    return int(size.xreplace({s: sympy.Integer(v) for s, v in {**known, **(values or {})}.items()}))
-
-
 def is_aligned(node: Any) -> bool:
     """Whether a tensor of static layout can be expected on a 16-byte boundary. Calls check it.
 
@@ -159,7 +156,7 @@ def _has_layout(node: Any) -> bool:
 def _layout_of(node: Any, values: Values | None) -> Layout:
     dtype = node.get_dtype()
     if not _has_layout(node):
-        shape = tuple(map(value_of, node.get_size()))
+        shape = tuple(map(size_at, node.get_size()))
         return Layout(shape, (0,) * len(shape), name_of(dtype), aligned=True)
     view = view_of(node, values)
     if is_static(node):

@@ -28,6 +28,7 @@ from ..caches import compile_settings
 from ..contest import Contest, Request, competitors, leaves_out_triton
 from ..graph_state import GraphState
 from ..pins import MARK, Pin
+from ..ranges import Range
 from . import describe, dynamic, rivals
 from .deferred import DeferredChoice, can_defer
 from .site import Site
@@ -118,7 +119,7 @@ def _choices(entry: Placeholder, stock: list[Any]) -> list[Any]:
         return untuned
     if gemm.is_static:
         return _contest(entry, gpu, contenders, stock) or untuned
-    return dynamic.choices(gemm, entry.layout, gpu, settings, aten) or untuned
+    return dynamic.choices(gemm, entry.layout, gpu, settings, aten, entry.pin) or untuned
 
 
 def _contest(
@@ -130,11 +131,12 @@ def _contest(
     workload = Workload(gemm.problem(), gpu, entry.layout.device, gemm.views(), runners)
     state, as_recorded = GraphState.current(), functools.partial(recording.item_of_gemm, gemm)
     share = state.shares.of(workload.problem)
-    contest = Contest(Request(workload, settings, as_recorded, contenders, share=share))
-    site = Site(entry, workload, named, contest)
-    state.add(site)
+    request = Request(workload, settings, as_recorded, contenders, share=share)
     if state.is_preview:
+        state.previews.append(Range.static(request))
         return None
+    site = Site(entry, workload, named, contest := Contest(request))
+    state.add(site)
     is_open = not (contest.is_declined or entry.pin.backend or settings.deterministic)
     if can_defer(contenders) and is_open:
         return [DeferredChoice(site, stock)]

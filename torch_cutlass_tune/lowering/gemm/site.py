@@ -28,7 +28,7 @@ class Site:
         self.layout = entry.layout
         self.may_time = entry.settings.search.level > 0
         self.workload = workload
-        self.contest = contest
+        self._contest = contest
         self.outcome: Decision | None = None
         """What is lowered here. It stays ``None`` if the GEMM turns out to be unused."""
         self._operands = list(entry.gemm.nodes.values())
@@ -37,7 +37,7 @@ class Site:
 
     @functools.cached_property
     def _decision(self) -> Decision:
-        alone = self.contest.decision()
+        alone = self._contest.decision()
         usable = functools.partial(
             usable_finalists, alone, self.workload.gpu, self._rivals, self._search
         )

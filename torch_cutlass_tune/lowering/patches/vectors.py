@@ -17,6 +17,7 @@ from ...search import generator
 from ...system import devices, switches
 from ..fusion.flow import base_of
 from ..gemm import describe
+from ..symbols import UNKNOWN_SIZE
 
 
 def decompose_unless_ours(
@@ -48,11 +49,7 @@ def _is_computed(weight: torch.Tensor) -> bool:
 
 def _example(tensor: torch.Tensor) -> Layout:
     def value(size: Any) -> int:
-        return (
-            int(size.node.hint or describe.UNKNOWN_SIZE)
-            if isinstance(size, torch.SymInt)
-            else int(size)
-        )
+        return int(size.node.hint or UNKNOWN_SIZE) if isinstance(size, torch.SymInt) else int(size)
 
     shape, strides = (tuple(map(value, sizes)) for sizes in (tensor.shape, tensor.stride()))
     is_aligned = value(tensor.storage_offset()) * tensor.element_size() % ALIGNMENT_BYTES == 0

@@ -1,0 +1,108 @@
+"""The contests of one GEMM or fusion: one for each bucket of its sizes, or just one if static."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from ..core.calls import Call
+from ..core.decision import Decision
+from ..core.settings import Settings
+from ..profiler import progress
+from ..runtime.table import AXES, FILLS_THE_GPU, Bucket, Table
+from ..store import recall
+from ..tuning import ranks, recheck
+from .buckets import Shapes
+from .contest import Contest, Request
+from .graph_state import GraphState
+from .symbols import Values, at, size_at
+
+# Of the example's share, for a size that may never come. It leaves a search up to four candidates,
+# mostly kernels that other buckets need too, and the winner of the bucket before.
+_UNSEEN = 0.035
+
+Decisions = Mapping[int, Decision]
+"""By limit, in the order of a range's requests."""
+
+
+@dataclass(frozen=True)
+class Range:
+    requests: Mapping[int, Request]
+    """By their buckets' limits: the example's first, and then outwards."""
+    axis: str | None = None
+    is_listed: bool = False
+    """Whether the user has named the buckets."""
+
+    @classmethod
+    def static(cls, request: Request) -> Range:
+        return cls({0: request})
+
+    @classmethod
+    def dynamic(
+        cls, shapes: Shapes, settings: Settings, request_at: Callable[[Values], Request]
+    ) -> Range:
+        state = GraphState.current()
+        requests = _requests(shapes, settings, request_at)
+        example = max(1, size_at(shapes.size, shapes.example))
+        outwards = sorted(requests, key=lambda limit: abs(math.log(limit / example)))
+        is_listed = settings.buckets != Settings.buckets
+        share = state.shares.of(shapes.problem.resized(at()))
+        shares = itertools.chain([share], itertools.repeat(share if is_listed else share * _UNSEEN))
+        weighed = {limit: replace(requests[limit], share=next(shares)) for limit in outwards}
+        return cls(weighed, shapes.axis, is_listed)
+
+    def decisions(self) -> Decisions:
+        """All builds start before the first contest does."""
+        contests = {limit: Contest(request) for limit, request in self.requests.items()}
+        with progress.bar(GraphState.current().steps_left):
+            return {limit: contest.decision() for limit, contest in contests.items()}
+
+    def table(self, decisions: Decisions, call: Call | None = None) -> Table:
+        rows = {run[-1]: decisions[run[-1]] for run in self._runs(decisions)}
+        buckets = (Bucket(d.problem, d.candidate, d.built_by, limit) for limit, d in rows.items())
+        has_library = any(request.workload.rivals for request in self.requests.values())
+        return Table(tuple(buckets), self.axis, call, has_library)
+
+    def listed(self, decisions: Decisions) -> Iterator[Decision]:
+        """For ``decisions()``. Of the default buckets, a run has the one nearest the example."""
+        if self.axis is None:
+            yield from decisions.values()
+            return
+        name = self.axis.upper() if len(self.axis) == 1 else f"a {self.axis}"
+        for run in [[x] for x in sorted(decisions)] if self.is_listed else self._runs(decisions):
+            decision = decisions[min(run, key=list(decisions).index)]
+            yield replace(decision, reason=f"for {name} up to {run[-1]}: {decision.reason}")
+
+    def _runs(self, decisions: Decisions) -> list[list[int]]:
+        """The limits of neighbours that have one winner, and differ in no other size."""
+
+        def outcome(limit: int) -> object:
+            decision = decisions[limit]
+            others = [getattr(decision.problem, axis) for axis in AXES if axis != self.axis]
+            return decision.winner, decision.candidate, decision.built_by, others
+
+        return [list(run) for _, run in itertools.groupby(sorted(decisions), outcome)]
+
+
+def _requests(
+    shapes: Shapes, settings: Settings, request_at: Callable[[Values], Request]
+) -> dict[int, Request]:
+    """Those that the example's size adds are left out where other runs could not match them."""
+    every, usual = GraphState.current().buckets(shapes, settings.buckets)
+    added = every.keys() - usual.keys()
+    is_needed = not added or max(usual, default=0) < min(size_at(shapes.size), FILLS_THE_GPU)
+    if not is_needed and not ranks.is_in_job():
+        GraphState.current().is_for_ranks = False
+        is_needed = bool(settings.record_file) or not settings.why_not_tuning
+        if not is_needed:
+            stored = {x: every[x] for x in added if _is_stored(request_at(every[x]))}
+            usual = {**usual, **stored}
+    return {limit: request_at(values) for limit, values in (every if is_needed else usual).items()}
+
+
+def _is_stored(request: Request) -> bool:
+    workload = request.workload
+    contest = (workload.problem, workload.gpu, list(workload.rivals), request.settings)
+    return bool(recall.is_stored(*contest) or recheck.due(*contest))
