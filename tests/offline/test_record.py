@@ -11,6 +11,7 @@ from torch._inductor import config as inductor
 import torch_cutlass_tune as tune
 from tests.helpers import ROOT, carve_out
 from tests.lowering.fusion import models
+from tests.lowering.fusion.chains import assert_agrees
 from tests.ops import OPS, tf32
 from torch_cutlass_tune.store import record
 
@@ -62,6 +63,23 @@ def round_trip(run, path):
         assert {decision.source for decision in tune.decisions()} == {"stored"}
         assert tune.stats().timings == 0
     return tune.decisions()
+
+
+@pytest.mark.parametrize("name", ["gated", "before_a_norm"])
+def test_a_dynamic_fusion_finds_every_bucket_that_was_tuned_from_its_record(
+    name, machine, rivals, tmp_path
+):
+    function, (_, *shapes) = PROGRAMS[name]
+    inputs = [machine.new(*shape) for shape in ((3, 16, 64), *shapes)]
+    torch._dynamo.mark_dynamic(inputs[0], [0, 1])
+
+    def run():
+        assert_agrees(torch.compile(function, mode=MODE)(*inputs), function, inputs)
+
+    with inductor.patch(cutlass_tune_dynamic_buckets=[16, 256]):
+        decisions = round_trip(run, tmp_path / "record.json")
+    assert [decision.problem.m for decision in decisions] == [15, 48, 255]
+    assert machine.device == "cuda" or all(decision.fused for decision in decisions)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

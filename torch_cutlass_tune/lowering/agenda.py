@@ -72,10 +72,13 @@ def tune_ahead(lowering: Any) -> None:
 
     with progress.bar(state.steps_left):
         while waiting:
-            distance, entry, contest = waiting.pop(0)
-            is_lost = contest.decision().candidate is None and distance == 0
-            if is_lost and tunes_plain_ahead and isinstance(entry, Fusion) and entry.may_be_dropped:
-                waiting = _nearest_first([*waiting, *_started(_unfused([entry]))])
+            _, entry, contest = waiting.pop(0)
+            contest.decision()
+            if isinstance(entry, Fusion) and outcome.is_dropped(entry, contest):
+                ranges[entry] = Range.static(contest.request)
+                waiting = [turn for turn in waiting if turn.entry is not entry]
+                waiting += _started(_unfused([entry] if tunes_plain_ahead else []))
+                waiting.sort(key=lambda turn: turn.distance)
     outcome.apply(lowering, {found: ranges[found] for found in fusions}, settings)
 
 
@@ -87,10 +90,6 @@ def _started(ranges: Mapping[Any, Range]) -> list[_Turn]:
     ]
     requests.sort(key=lambda request: request[0])
     return [_Turn(distance, entry, Contest(request)) for distance, entry, request in requests]
-
-
-def _nearest_first(turns: Iterable[_Turn]) -> list[_Turn]:
-    return sorted(turns, key=lambda turn: turn.distance)
 
 
 def _distinct(gemms: Iterable[GemmNode]) -> Iterable[GemmNode]:
@@ -105,7 +104,11 @@ def _unfused(fusions: Iterable[Fusion]) -> dict[GemmNode, Range]:
 def _range_of(entry: _Entry) -> Range:
     """A GEMM's comes from lowering a copy, since only that shows Inductor's choices."""
     if isinstance(entry, Fusion):
-        return entry.range(compile_settings())
+        sizes = entry.range(compile_settings())
+        # A compile that dropped it has stored no further bucket, and had another order.
+        stored = sizes.stored() if entry.may_be_dropped else ()
+        lost = (Range.static(x) for x in stored if outcome.is_dropped(entry, Contest(x)))
+        return next(lost, sizes)
     # Inductor raises many kinds of error. It meets them again in the user's graph.
     with (
         contextlib.suppress(Exception),

@@ -63,7 +63,7 @@ class Contest:
     """
 
     def __init__(self, request: Request) -> None:
-        self._request, self._state = request, GraphState.current()
+        self.request, self._state = request, GraphState.current()
         workload, settings = request.workload, request.settings
         plan = self._state.plan(workload.problem, workload.gpu, settings)
         if isinstance(plan, str):
@@ -87,14 +87,14 @@ class Contest:
     def has_rivals_to_meet(self) -> bool:
         """Whether it is still undecided, and its runoff will have rivals."""
         is_open = self._tuning is not None and self._tuning.decision is None
-        return is_open and bool(self._request.workload.rivals)
+        return is_open and bool(self.request.workload.rivals)
 
     def decision(self) -> Decision:
         if self._tuning is None:
-            return Decision.skipped(self._request.workload.problem, self._refusal)
+            return Decision.skipped(self.request.workload.problem, self._refusal)
         return self._tuning.finish(self._compile_rivals)
 
     def _compile_rivals(self) -> None:
-        if self._request.stock_choices:
-            self._state.templates.compile(self._request.settings)
-        self._request.compile_rivals()
+        if self.request.stock_choices:
+            self._state.templates.compile(self.request.settings)
+        self.request.compile_rivals()

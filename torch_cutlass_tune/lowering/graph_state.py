@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch._inductor.virtualized import V
 
+from ..build.source import BuildError
 from ..core.decision import Decision
 from ..core.problem import Gpu, Problem
 from ..core.settings import Settings
@@ -49,6 +50,7 @@ class GraphState:
 
     def __init__(self, graph: Any) -> None:
         self._plans: dict[object, SearchPlan | str] = {}
+        self._obstacles: dict[str, BuildError | None] = {}
         self._tunings: dict[object, Tuning] = {}
         self.templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
@@ -84,7 +86,7 @@ class GraphState:
         key = (problem, gpu, settings)
         if key not in self._plans:
             with spending():
-                self._plans[key] = plan_for(problem, gpu, settings)
+                self._plans[key] = plan_for(problem, gpu, settings, self._obstacles)
         return self._plans[key]
 
     def buckets(self, shapes: Shapes, limits: tuple[int, ...]) -> tuple[dict[int, Values], ...]:

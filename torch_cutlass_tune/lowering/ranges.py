@@ -53,6 +53,9 @@ class Range:
         weighed = {limit: replace(requests[limit], share=next(shares)) for limit in outwards}
         return cls(weighed, shapes.axis, is_listed)
 
+    def stored(self) -> Iterator[Request]:
+        return filter(_is_stored, self.requests.values())
+
     def decisions(self) -> Decisions:
         """All builds start before the first contest does."""
         contests = {limit: Contest(request) for limit, request in self.requests.items()}

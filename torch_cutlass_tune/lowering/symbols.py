@@ -42,10 +42,15 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def strides_of(shape: Sequence[Size], strides: Iterable[Any]) -> tuple[Size, ...]:
     """Without torch's ``Max(1, size)``, which matters only while the tensor is empty."""
-    floors = {Max(1, size): size for size in shape if type(size) is not int}
+    floors = {_at_least_one(size): size for size in shape if type(size) is not int}
     return tuple(
         x if type(x) is int else size_of(x.xreplace(floors)) for x in map(size_of, strides)
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _at_least_one(size: sympy.Expr) -> sympy.Expr:
+    return Max(1, size)
 
 
 def symbols_in(sizes: Iterable[Size]) -> list[sympy.Symbol]:

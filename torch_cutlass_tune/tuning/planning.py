@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .. import store
 from ..build import pool
-from ..build.source import RejectedError
+from ..build.source import BuildError, RejectedError
 from ..core.decision import Candidate
 from ..core.problem import Gpu, Problem
 from ..core.settings import Settings
@@ -15,8 +15,13 @@ from ..store import recall
 from ..system import journal
 
 
-def plan_for(problem: Problem, gpu: Gpu, settings: Settings) -> SearchPlan | str:
-    """The plan of the search, or why the problem cannot be tuned here under these settings."""
+def plan_for(
+    problem: Problem, gpu: Gpu, settings: Settings, obstacles: dict[str, BuildError | None]
+) -> SearchPlan | str:
+    """The plan of the search, or why the problem cannot be tuned here under these settings.
+
+    A graph's plans share ``obstacles``, so that each kernel is looked up once.
+    """
     search = settings.search
     looks_up = search.level == 0 and settings.use_store
     if looks_up and store.entries(settings.cache_dir, recall.key_of(problem, gpu)):
@@ -34,7 +39,9 @@ def plan_for(problem: Problem, gpu: Gpu, settings: Settings) -> SearchPlan | str
     rejections: list[str] = []
 
     def can_build(candidate: Candidate) -> bool:
-        obstacle = pool.obstacle(source_of(candidate, problem), settings)
+        if candidate.kernel not in obstacles:
+            obstacles[candidate.kernel] = pool.obstacle(source_of(candidate, problem), settings)
+        obstacle = obstacles[candidate.kernel]
         if isinstance(obstacle, RejectedError):
             rejections.append(str(obstacle).partition("\n")[0])
         elif obstacle is not None:

@@ -128,9 +128,7 @@ def test_a_size_that_depends_on_data(machine):
         for count in (0, 40, 1, 499):
             inputs = x, w, torch.arange(500, device=machine.device) < count
             assert_agrees(compiled(*inputs), function, inputs)
-            call = functools.partial(
-                compiled, *inputs
-            )  # it cannot be captured
+            call = functools.partial(compiled, *inputs)  # it cannot be captured
             on_gpu = machine.device == "cuda"
             kernels = our_kernels_profiled(call) if on_gpu else machine.launched(call)
             assert ["_fused_" in kernel for kernel in kernels] == [True] * (count > 0)
@@ -251,6 +249,16 @@ def test_work_that_a_norm_would_take_in_is_fused_at_all_sizes_or_at_none(sized, 
     assert any("not fused with add" in d.reason for d in tune.decisions()) != is_kept
 
 
+def test_such_work_is_tuned_no_further_once_a_bucket_is_lost_and_is_served_so(sized):
+    sized.fused_us = lambda m: 12.0 if m == 256 else 5.0
+    for length, on_miss in ((100, "tune"), (5, "error")):
+        torch.compiler.reset()
+        with inductor.patch(cutlass_tune_on_miss=on_miss):
+            compiled = torch.compile(FUNCTIONS["norm"], mode=MODE)
+            assert sized.forms(FUNCTIONS["norm"], compiled, [length]) == [[False]]
+    assert [problem.m for problem in sized.tuned if problem.epilogue] == [200, 256]
+
+
 def test_a_fusion_that_loses_everywhere_leaves_its_gemm_to_be_tuned(sized):
     sized.fused_us = lambda m: 20.0
     compiled = torch.compile(FUNCTIONS["gelu"], mode=MODE)
@@ -273,6 +281,21 @@ def test_default_buckets_share_a_few_kernels_and_neighbours_merge(sized):
     assert len(sized.tuned) == 11 > len(tune.decisions())
     assert tune.stats().timings <= 24 + 10 * 4
     assert tune.decisions()[-1].reason.startswith("for M up to 8192: ")
+
+
+def test_the_static_compiles_winner_is_tried_when_a_length_changes(sized, stand_in):
+    def time_of(candidate):
+        return 5.0 if "_128x128x64_1x1_pingpong" in candidate.kernel else 6.0
+
+    stand_in.time_of, w = time_of, sized.new(256, K)
+    compiled = torch.compile(lambda x: F.linear(x, w).relu(), mode=MODE)
+    with inductor.patch(cutlass_max_profiling_configs=1000):
+        compiled(sized.new(300, K))
+    (static,) = tune.decisions(reset=True)
+    compiled(sized.new(400, K))
+    assert {decision.candidate.kernel for decision in tune.decisions()[1:]} == {
+        static.candidate.kernel
+    }
 
 
 def test_stored_buckets_serve_another_first_size_and_a_cached_graph_has_its_unfused_code(sized):

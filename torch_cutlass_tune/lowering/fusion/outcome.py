@@ -13,7 +13,7 @@ from ...core.decision import Decision
 from ...core.settings import Settings
 from ...store.recall import usable_finalists
 from ...system.journal import warn_once
-from ..contest import Request
+from ..contest import Contest, Request
 from ..pins import MARK, Pin
 from ..ranges import Decisions, Range
 from . import Fusion
@@ -27,6 +27,7 @@ _TOLERATED, _TOLERATED_US = 1.02, 1.0
 
 
 def apply(lowering: Any, ranges: Mapping[Fusion, Range], settings: Settings) -> None:
+    """Of a fusion that ``is_dropped``, the range holds only the bucket that showed it."""
     winners: dict[Region, Lowering] = {}
     for fusion, sizes in ranges.items():
         if decisions := sizes.decisions():
@@ -42,6 +43,13 @@ def apply(lowering: Any, ranges: Mapping[Fusion, Range], settings: Settings) -> 
     erase_replaced(graph, list(winners))
     stable_topological_sort(graph)
     lowering.garbage_collect_values = False  # its list of last uses is out of date
+
+
+def is_dropped(fusion: Fusion, contest: Contest) -> bool:
+    """Whether this bucket's contest leaves the fusion unfused in all."""
+    if not fusion.may_be_dropped:
+        return False
+    return _kept_if_close(contest.decision(), contest.request).winner == "aten"
 
 
 def _settle_static(
@@ -60,8 +68,6 @@ def _settle_dynamic(
         return _pinned(fusion, Pin(contest=outcome_of(next(iter(decisions.values())))))
     if fusion.may_be_dropped:
         decisions = {x: _kept_if_close(d, sizes.requests[x]) for x, d in decisions.items()}
-        if lost := next((d for d in decisions.values() if d.winner == "aten"), None):
-            return _pinned(fusion, Pin(contest=outcome_of(lost)))
 
     outcomes = {limit: outcome_of(decision) for limit, decision in decisions.items()}
     table, listed = sizes.table(outcomes), list(sizes.listed(outcomes))
