@@ -35,8 +35,8 @@ class Gemm:
     """A tuned GEMM, called as ``gemm(*inputs, *other_outputs, out=last_output)``.
 
     With dynamic shapes, a call also gives its problem's ``sizes``, and the ``symbols`` that any
-    ``unfused`` code takes. A call never builds or times anything. What its kernels cannot take runs
-    as that code, or else on ATen.
+    ``unfused`` code takes. Only the first call may wait for a build or a timing. What the kernels
+    cannot take runs as that code, or else on ATen.
     """
 
     def __init__(self, table: str, unfused: Compiled | None = None) -> None:

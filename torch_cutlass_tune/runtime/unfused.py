@@ -20,10 +20,14 @@ class Unfused:
         self._is_warm = False
 
     def warm_up(self, symbols: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
-        """Its first run loads and tunes Triton's kernels, which a graph's capture cannot hold."""
+        """Its first run loads and tunes Triton's kernels, which a graph's capture cannot hold.
+
+        The fused kernel then writes the outputs again, so the inputs must stay as they are.
+        """
         if not self._is_warm and tensors[-1].numel() and not devices.is_capturing():
-            scratch = map(torch.empty_like, tensors[self._inputs :])
-            self.run(symbols, [*tensors[: self._inputs], *scratch])
+            *others, out = tensors
+            is_reused = any(x.data_ptr() == out.data_ptr() for x in others)
+            self.run(symbols, [*others, torch.empty_like(out) if is_reused else out])
 
     def run(self, symbols: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
         """Inductor's code takes inputs to be aligned, and to lie apart from the outputs."""

@@ -155,6 +155,46 @@ def test_sizes_that_are_equal_only_in_the_example_are_not_confused(machine):
         assert runs_fused(machine, compiled, *inputs)
 
 
+def test_regions_that_differ_only_in_the_symbols_of_an_offset(machine):
+    def ends(x, w):
+        return F.linear(x[0], w).tanh(), F.linear(x[-1], w).tanh()
+
+    compiled = torch.compile(ends, mode=MODE, dynamic=True)
+    for n in (N, 99):
+        assert_agrees(
+            compiled(*(inputs := (machine.new(3, 21, K), machine.new(n, K)))), ends, inputs
+        )
+        assert runs_fused(machine, compiled, *inputs) == (n == N)
+
+
+def test_a_size_that_is_checked_against_one_that_the_fusion_lacks(machine):
+    def function(x, w, count):
+        torch._check((n := count.item()) >= 0)
+        torch._check(n <= len(x))
+        return F.linear(x[:n], w).tanh()
+
+    inputs = machine.new(2000, K), machine.new(N, K), torch.tensor(30)
+    torch._dynamo.mark_dynamic(inputs[0], 0)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = torch.compile(function, mode=MODE, fullgraph=True)
+        assert_agrees(compiled(*inputs), function, inputs)
+        assert runs_fused(machine, compiled, *inputs)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="there, plain torch.compile gets it wrong")
+def test_an_input_whose_padding_is_nil_only_in_the_example(machine):
+    def function(x, w, v):
+        y = x.cos()
+        return y @ v, (y @ w).relu()
+
+    compiled = torch.compile(function, mode=MODE, dynamic=True)
+    for k in (128, 72, 136):
+        inputs = machine.new(40, k), machine.new(k, N), machine.new(k, 16)
+        with inductor.patch(pad_dynamic_shapes=True, disable_padding_cpu=False):
+            assert_agrees(compiled(*inputs), function, inputs)
+        assert runs_fused(machine, compiled, *inputs)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama", "phi3"])
 def test_training_is_fused_forward_and_backward(machine, name):
     model = models.mlp(name, K).to(machine.device, torch.bfloat16)

@@ -50,6 +50,7 @@ def lowered(excerpt: Excerpt, *, is_preview: bool = False) -> Iterator[tuple[Any
     examples = list(map(value_of, excerpt.graph.find_nodes(op="placeholder")))
     module = GraphModule({}, excerpt.graph)
     graph = GraphLowering(module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True)
+    graph.ras_by_symbol = {}  # the user's graph makes these checks, and has their other symbols
     state = GraphState.current().lend_to(graph, is_preview=is_preview)
     with V.set_graph_handler(graph):
         graph.run(*examples)

@@ -71,16 +71,16 @@ def _settle_dynamic(
 
     outcomes = {limit: outcome_of(decision) for limit, decision in decisions.items()}
     table, listed = sizes.table(outcomes), list(sizes.listed(outcomes))
-    winners, sources = {}, dict[str, str]()
+    winners, sources = {}, dict[object, str]()
     for region, around in fusion.regions.items():
         try:
             excerpt = around.unfused()
-            if (outline := excerpt.outline()) not in sources:
-                sources[outline] = source_of(excerpt)
+            if (key := (excerpt.outline(), *excerpt.symbols)) not in sources:
+                sources[key] = source_of(excerpt)
         except Exception as error:  # Inductor and Triton raise many kinds
             warn_once(f"{fusion.example} is not fused: Inductor could not compile it: {error!r}")
             return {}
-        winners[region] = lowering_of_dynamic(region, table, listed, excerpt, sources[outline])
+        winners[region] = lowering_of_dynamic(region, table, listed, excerpt, sources[key])
     return winners
 
 

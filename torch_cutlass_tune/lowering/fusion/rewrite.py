@@ -18,7 +18,7 @@ from ...runtime.table import Table
 from ...store.recall import is_offered
 from ..gemm import describe
 from ..graph_state import GraphState
-from ..symbols import Size
+from ..symbols import Size, simplified, strides_of
 from .call import FusedCall
 from .excerpt import Excerpt
 from .flow import is_fusible, layout_of, shape_of, value_of
@@ -118,9 +118,13 @@ def _call(
 
 
 def _as_traced(box: Any, traced: Node) -> Any:
-    node = ir.ExternKernel.realize_input(box)
-    exact = ir.ExternKernel.require_exact_strides(node, value_of(traced).stride())
-    return ir.ExternKernel.realize_input(exact)
+    node, wanted = ir.ExternKernel.realize_input(box), layout_of(traced)
+    node = ir.ExternKernel.require_exact_strides(node, value_of(traced).stride())
+    node = ir.ExternKernel.realize_input(node)
+    # Inductor is content with strides that agree in the example.
+    found = strides_of(wanted.shape, map(simplified, node.get_stride()))
+    triples = zip(wanted.shape, found, wanted.strides, strict=True)
+    return node if all(size == 1 or x == y for size, x, y in triples) else _copied(node, wanted)
 
 
 def _in_memory(box: Any, traced: Layout) -> Any:
