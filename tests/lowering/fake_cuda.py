@@ -19,6 +19,7 @@ import torch_cutlass_tune as tune
 from tests.search.recorded import RecordedBench, RecordedScreen
 from torch_cutlass_tune.core.decision import Candidate
 from torch_cutlass_tune.lowering.gemm import deferred, rivals
+from torch_cutlass_tune.profiler import bench
 from torch_cutlass_tune.profiler.workload import Workload
 from torch_cutlass_tune.system import devices
 from torch_cutlass_tune.tuning import tuner
@@ -73,7 +74,7 @@ def lower(stand_in, monkeypatch):
             return cutlass if isinstance(contestant, Candidate) else times[contestant.backend]
 
         monkeypatch.setattr(tuner, "WorkerScreen", lambda *_: RecordedScreen(time_of))
-        monkeypatch.setattr(tuner, "GpuBench", lambda *_, **__: RecordedBench(time_of))
+        monkeypatch.setattr(bench, "GpuBench", lambda *_: RecordedBench(time_of))
         monkeypatch.setattr(Scheduler, "benchmark_codegened_module", lambda *_: (fused / 1000, ""))
         shape_env = ShapeEnv()
         with FakeTensorMode(shape_env=shape_env) as mode:

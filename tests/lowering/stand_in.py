@@ -17,11 +17,10 @@ from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.nvcc_toolchain import Nvcc
 from torch_cutlass_tune.build.toolchain import Toolchain
 from torch_cutlass_tune.kernels import FAMILIES
-from torch_cutlass_tune.profiler import stage, worker, workload
+from torch_cutlass_tune.profiler import bench, stage, worker, workload
 from torch_cutlass_tune.profiler.operands import View
 from torch_cutlass_tune.runtime import binaries, evaluate
 from torch_cutlass_tune.system import devices
-from torch_cutlass_tune.tuning import tuner
 
 
 class StandIn:
@@ -51,7 +50,7 @@ class StandIn:
         monkeypatch.setattr(binaries, "build", lambda source, settings: built)
         for family in FAMILIES.values():
             monkeypatch.setattr(type(family), "load", lambda _, c, p, *rest: self.load(c, p))
-        for module, timer in ((stage, "GraphTimer"), (tuner, "QueueTimer")):
+        for module, timer in ((stage, "GraphTimer"), (bench, "QueueTimer")):
             monkeypatch.setattr(module, timer, lambda sets, *rest: Timer(self, sets))
         monkeypatch.setattr(workload, "sets_to_rotate", lambda *_: 2)
 
@@ -138,7 +137,7 @@ class Timer:
     def launch_gap_us(self):
         return self.stand_in.launch_gap_us
 
-    def host(self, binds):
+    def host(self, binds, rounds):
         ours = {key: self.stand_in.launches_of(bind(self.sets[0])) for key, bind in binds.items()}
         return {key: self.stand_in.host_us if ours[key] else 1.0 for key in binds}
 

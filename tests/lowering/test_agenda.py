@@ -9,7 +9,7 @@ import torch_cutlass_tune as tune
 from tests.helpers import H100
 from torch_cutlass_tune.core.problem import Problem
 from torch_cutlass_tune.lowering.backends import DEFAULT_LIST
-from torch_cutlass_tune.profiler import stage
+from torch_cutlass_tune.profiler import bench, stage
 from torch_cutlass_tune.search.shares import Shares
 from torch_cutlass_tune.system import deadline
 from torch_cutlass_tune.tuning import processes, tuner
@@ -61,10 +61,10 @@ def test_the_heaviest_comes_first_and_a_negligible_one_gets_one_candidate(run):
 
 
 def test_only_a_narrowed_search_has_a_brief_runoff(run, monkeypatch):
-    briefs, bench = [], tuner.GpuBench
-    monkeypatch.setattr(tuner, "GpuBench", lambda *a, **k: briefs.append(k) or bench(*a, **k))
+    timed, made = [], bench.GpuBench
+    monkeypatch.setattr(bench, "GpuBench", lambda x, *rest: timed.append(x) or made(x, *rest))
     run(512, 8192)
-    assert briefs == [{"is_brief": False}, {"is_brief": True}]
+    assert [workload.sampling.final_us for workload in timed] == [3000, 1500]
 
 
 def test_a_problem_weighs_as_often_as_it_occurs(run):

@@ -29,7 +29,8 @@ def tuned(cache_dir, **changes):
     settings = Settings(replace(Search(4), **changes), cache_dir, 1)
     operands = [View(x.role, x.shape, x.strides) for x in PROBLEM.inputs()]
     workload = Workload(PROBLEM, H100, torch.device("cpu"), operands)
-    return Tuning(workload, SearchPlan.make(PROBLEM, H100, settings.search), settings).finish()
+    plan = SearchPlan.make(PROBLEM, H100, settings.search)
+    return Tuning(workload, plan, settings, set()).finish()
 
 
 def in_processes(body, cache_dir):

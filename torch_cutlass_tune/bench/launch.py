@@ -20,6 +20,7 @@ from ..search import generator
 from .sweep import the_gpu
 
 _LAYERS = ((16, 4096, 4096), (2048, 2048, 512))
+_ROUNDS = 101
 
 
 def main() -> None:
@@ -40,7 +41,8 @@ def main() -> None:
             "dynamic, to ATen": _dynamic(Bucket(problem, None, limit=m)),
         }
         timer = GraphTimer([(x, w.T, out)], 1, device)
-        times = timer.host({name: functools.partial(_bind, gemm) for name, gemm in gemms.items()})
+        binds = {name: functools.partial(_bind, gemm) for name, gemm in gemms.items()}
+        times = timer.host(binds, _ROUNDS)
         print(f"{problem}:", "; ".join(f"{name} {time:.1f}" for name, time in times.items()))
 
 

@@ -38,14 +38,14 @@ def workload_layers() -> list[Problem]:
     return [Problem.linear(c.m, c.n, c.k) for c in load_cases() if c.op == "linear"]
 
 
-def random_layers(count: int = RANDOM_LAYERS, seed: int = 0) -> list[Problem]:
+def random_layers() -> list[Problem]:
     """Log-uniform sizes: M from 8 to 16384, and N and K from 512 to 16384 in steps of 64."""
-    return list(itertools.islice(_linear_layers(seed), count))
+    return list(itertools.islice(_linear_layers(seed=0), RANDOM_LAYERS))
 
 
-def varied_layers(count: int = VARIED_LAYERS, seed: int = 1) -> list[Problem]:
+def varied_layers() -> list[Problem]:
     """Fused, 8-bit and gradient GEMMs in turns, each made from a random layer."""
-    layers = (layer for layer in _linear_layers(seed) if weight_us(layer) <= _LONGEST_US)
+    layers = (layer for layer in _linear_layers(seed=1) if weight_us(layer) <= _LONGEST_US)
     in_training = (layer for layer in layers if layer.m >= _FEWEST_TRAINING_ROWS)
     kinds: list[tuple[Callable[[Problem], Problem], Iterator[Problem]]] = [
         (lambda p: _fused(p, _GELU, [_bias(p)]), layers),
@@ -58,7 +58,8 @@ def varied_layers(count: int = VARIED_LAYERS, seed: int = 1) -> list[Problem]:
         (lambda p: p.gradients()[0], in_training),
         (lambda p: p.gradients()[1], in_training),
     ]
-    return [make(next(source)) for make, source in itertools.islice(itertools.cycle(kinds), count)]
+    turns = itertools.islice(itertools.cycle(kinds), VARIED_LAYERS)
+    return [make(next(source)) for make, source in turns]
 
 
 def _linear_layers(seed: int) -> Iterator[Problem]:

@@ -66,9 +66,13 @@ def tune_ahead(lowering: Any) -> None:
     entries.sort(key=lambda entry: -state.shares.of(entry.example))
     ranges = {entry: _range_of(entry) for entry in entries}
     waiting = _started(ranges)
+    undecided = {x.entry for x in waiting if x.contest.has_rivals_to_meet}
+    meeting = [x for x in entries if isinstance(x, Fusion) and x in undecided]
     if tunes_plain_ahead:  # behind all others, the builds of the GEMMs that fusions may meet
-        meeting = (x.entry for x in waiting if x.contest.has_rivals_to_meet)
-        _started(_unfused(x for x in meeting if isinstance(x, Fusion) and x.is_static))
+        _started(_unfused(x for x in meeting if x.is_static))
+    for found in meeting:
+        if not found.is_static and settings.total_time_limit_s is None:  # or the search is first
+            found.generate_code()
 
     with progress.bar(state.steps_left):
         while waiting:

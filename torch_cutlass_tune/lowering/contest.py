@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.calls import is_tuned
@@ -11,6 +11,7 @@ from ..core.decision import Backend, Decision
 from ..core.levels import LEVELS
 from ..core.problem import Problem
 from ..core.settings import Settings
+from ..profiler.screen import Checked
 from ..profiler.workload import Workload
 from ..runtime import library
 from ..search.shares import weight_us
@@ -54,6 +55,10 @@ class Request:
     """For rivals of another kind."""
     share: float = 1.0
     """Of its graph's GEMM time."""
+    is_unseen: bool = False
+    """Whether it is for a size that no call has had, and that the user has not listed."""
+    checked: Checked = field(default_factory=set)
+    """The requests of a range share it."""
 
 
 class Contest:

@@ -11,6 +11,7 @@ from ..core.calls import Call
 from ..core.decision import Decision
 from ..core.settings import Settings
 from ..profiler import progress
+from ..profiler.screen import Checked
 from ..runtime.table import AXES, FILLS_THE_GPU, Bucket, Table
 from ..store import recall
 from ..tuning import ranks, recheck
@@ -18,10 +19,6 @@ from .buckets import Shapes
 from .contest import Contest, Request
 from .graph_state import GraphState
 from .symbols import Values, at, size_at
-
-# Of the example's share, for a size that may never come. It leaves a search up to four candidates,
-# mostly kernels that other buckets need too, and the winner of the bucket before.
-_UNSEEN = 0.035
 
 Decisions = Mapping[int, Decision]
 """By limit, in the order of a range's requests."""
@@ -49,8 +46,10 @@ class Range:
         outwards = sorted(requests, key=lambda limit: abs(math.log(limit / example)))
         is_listed = settings.buckets != Settings.buckets
         share = state.shares.of(shapes.problem.resized(at()))
-        shares = itertools.chain([share], itertools.repeat(share if is_listed else share * _UNSEEN))
-        weighed = {limit: replace(requests[limit], share=next(shares)) for limit in outwards}
+        checked: Checked = set()
+        weighed = {x: replace(requests[x], share=share, checked=checked) for x in outwards}
+        for limit in () if is_listed else outwards[1:]:
+            weighed[limit] = replace(weighed[limit], is_unseen=True)
         return cls(weighed, shapes.axis, is_listed)
 
     def stored(self) -> Iterator[Request]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..build.source import Binary, BuildError
 from ..core.decision import Candidate, Failure
 from ..core.levels import Level
+from ..core.settings import Settings
 from ..kernels import tiling_of
 from ..kernels.family import LaunchError
 from ..runtime.gemm import Gemm
@@ -18,23 +20,34 @@ from ..search.runoff import RIVALS_PER_BACKEND, Contestant, Rival, Samples
 from ..system import devices
 from .failures import failure_of
 from .operands import OperandSet
-from .queue_timer import MAX_LAUNCHES
+from .queue_timer import MAX_LAUNCHES, QueueTimer
+from .screen import turn_on_gpu
 from .timer import Timer
-from .workload import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Bind, Workload
+from .workload import SCREEN_ROUNDS, Bind, Workload
 
-_FINAL_SAMPLE_US, _BRIEF_SAMPLE_US = 3000, 1500
 _SET_UP_S, _PREPARE_S = 0.2, 0.01
 _HOST_US = 25  # to queue one launch
 
 
 def runoff_seconds(workload: Workload, level: Level) -> float:
     """About how long the screening of the rivals and one pass take."""
-    launches = min(workload.launches(_FINAL_SAMPLE_US, workload.rotation), MAX_LAUNCHES)
+    launches = min(workload.launches(workload.sampling.final_us, workload.rotation), MAX_LAUNCHES)
     sample_s = launches * max(workload.guess_us, _HOST_US) / 1e6
     finalists = level.finalists + min(len(workload.rivals), 2 * RIVALS_PER_BACKEND)
     prepared = len(workload.rivals) + 2 * finalists
     samples = len(workload.rivals) * SCREEN_ROUNDS + 2 * finalists * level.rounds
     return _SET_UP_S + prepared * (_PREPARE_S + sample_s) + samples * sample_s
+
+
+@contextlib.contextmanager
+def in_this_process(
+    workload: Workload,
+    settings: Settings,
+    binary_of: Callable[[Candidate], Binary],
+    patience_s: float,
+) -> Iterator[GpuBench]:
+    with workload.real_tensors(), turn_on_gpu(workload, settings, patience_s):
+        yield GpuBench(workload, binary_of, QueueTimer)
 
 
 class GpuBench:
@@ -43,16 +56,13 @@ class GpuBench:
         workload: Workload,
         binary_of: Callable[[Candidate], Binary],
         timer: type[Timer[Any]],
-        *,
-        is_brief: bool = False,
     ) -> None:
-        """A runoff that ``is_brief`` takes shorter samples."""
         self._workload = workload
         self._binary_of = binary_of
         sets = workload.make_sets(workload.rotation)
         self._rough, self._fine = (
             timer(sets, workload.launches(sample_us, len(sets)), workload.device)
-            for sample_us in (SCREEN_SAMPLE_US, _BRIEF_SAMPLE_US if is_brief else _FINAL_SAMPLE_US)
+            for sample_us in (workload.sampling.screen_us, workload.sampling.final_us)
         )
 
     @property
@@ -84,7 +94,8 @@ class GpuBench:
         }
 
     def host(self, contestants: Sequence[Contestant]) -> dict[Contestant, float]:
-        return self._fine.host({c: self._as_generated(c) for c in contestants})
+        binds = {c: self._as_generated(c) for c in contestants}
+        return self._fine.host(binds, self._workload.sampling.host_rounds)
 
     def _gaps(self, contestant: Contestant, spaced: bool) -> int:
         """How many launch gaps a stream adds to one call, compared with a CUDA graph.

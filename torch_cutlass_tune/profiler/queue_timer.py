@@ -23,6 +23,8 @@ _TRIES = 2
 _GAP_ROUNDS = 7
 _MAX_GAP_US = 2.0  # any more is from other work on the card
 
+_gaps_us: dict[torch.device, float] = {}
+
 
 class QueueTimer(Timer[Inputs]):
     def __init__(self, sets: Sequence[Inputs], launches: int, device: torch.device) -> None:
@@ -47,10 +49,15 @@ class QueueTimer(Timer[Inputs]):
     def launch_gap_us(self) -> float:
         if self.includes_host or not self._empty_launches:
             return 0.0
-        timer = QueueTimer([None], MAX_LAUNCHES, self._device)
-        samples = {call: ([call], False) for call in self._empty_launches}
-        ordinary, dependent = map(min, timer.race(samples, _GAP_ROUNDS).values())
-        return 0.0 if timer.includes_host else min(max(0.0, ordinary - dependent), _MAX_GAP_US)
+        if self._device not in _gaps_us:
+            timer = QueueTimer([None], MAX_LAUNCHES, self._device)
+            samples = {call: ([call], False) for call in self._empty_launches}
+            ordinary, dependent = map(min, timer.race(samples, _GAP_ROUNDS).values())
+            gap_us = 0.0 if timer.includes_host else ordinary - dependent
+            if not 0 < gap_us < _MAX_GAP_US:  # disturbed, so the next runoff measures it again
+                return min(max(0.0, gap_us), _MAX_GAP_US)
+            _gaps_us[self._device] = gap_us
+        return _gaps_us[self._device]
 
     def _run(self, sample: Any) -> Span:
         """A sample that the host could not queue in time is taken again, and then made shorter."""

@@ -31,6 +31,9 @@ _TURN_PATIENCE_S = 5
 
 OUT_OF_MEMORY = "there is not enough free GPU memory to time it"
 
+Checked = set[tuple[str, int]]
+"""The kernels, each with its split of K, that have passed their check at some size of a range."""
+
 
 def turn_on_gpu(
     workload: Workload, settings: Settings, patience_s: float
@@ -48,6 +51,7 @@ class WorkerScreen:
         settings: Settings,
         deadline: Deadline,
         advance: Callable[[], None],
+        checked: Checked,
     ) -> None:
         self.trouble: str | None = None
         """Why nothing more can be timed, if the cause is not the deadline."""
@@ -57,6 +61,7 @@ class WorkerScreen:
         self._settings = settings
         self._deadline = deadline
         self._advance = advance
+        self._checked = checked
         self._binaries: dict[str, Future[Binary]] = {}
         self._is_set_up = False
         self._vetted: set[Candidate] = set()
@@ -88,6 +93,8 @@ class WorkerScreen:
         if self._is_set_up:
             with contextlib.suppress(WorkerError):
                 worker.shared.call(stage.clear, timeout_s=TIMEOUT_S)
+        self._is_set_up = False
+        self._vetted.clear()
 
     def _build(self, candidate: Candidate) -> Future[Binary]:
         if candidate.kernel not in self._binaries:
@@ -148,9 +155,10 @@ class WorkerScreen:
             failure = Failure(str(candidate), error.kind, str(error))
         if failure is None:
             self._vetted.add(candidate)
+            self._checked.add((candidate.kernel, candidate.split))
         else:
             self._restart()  # its context or its memory may be ruined
-            self._report(failure)
+            self._report(candidate, failure)
         return failure
 
     def _race(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
@@ -184,11 +192,12 @@ class WorkerScreen:
         if not culprits:
             self.was_hindered |= len(suspects) > 1
             culprits = {c: Failure(str(c), error.kind, str(error)) for c in suspects}
-        for failure in culprits.values():
-            self._report(failure)
+        for culprit, failure in culprits.items():
+            self._report(culprit, failure)
         return culprits
 
-    def _report(self, failure: Failure) -> None:
+    def _report(self, candidate: Candidate, failure: Failure) -> None:
+        self._checked.discard((candidate.kernel, candidate.split))
         if failure.kind != "launch":  # which is usual for a kernel that a card has no room for
             journal.warn_once(
                 f"{failure.name} is not used for {self._workload.problem}: "

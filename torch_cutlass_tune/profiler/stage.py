@@ -20,7 +20,7 @@ from .failures import failure_of
 from .graph_timer import GraphTimer
 from .guards import GuardedOutputs
 from .operands import OperandSet, make_inputs
-from .workload import SCREEN_ROUNDS, SCREEN_SAMPLE_US, Workload
+from .workload import SCREEN_ROUNDS, Workload
 
 _current: list[_Stage] = []
 
@@ -63,7 +63,7 @@ class _Stage:
         self._outputs = GuardedOutputs(workload.problem, workload.device, len(inputs))
         self._sets = list(map(OperandSet, inputs, self._outputs.tensors))
         check.prepare(workload.problem, [inputs[0][view.buffer] for view in workload.operands])
-        launches = workload.launches(SCREEN_SAMPLE_US, len(self._sets))
+        launches = workload.launches(workload.sampling.screen_us, len(self._sets))
         self._timer = GraphTimer(self._sets, launches, workload.device)
         self._samples: dict[Candidate, Any] = {}
         self._checksums = self._sum_inputs()

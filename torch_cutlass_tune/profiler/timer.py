@@ -21,7 +21,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 _MIN_LAUNCHES = 3
 _MAX_LAUNCHES = 256
-_HOST_LAUNCHES, _HOST_ROUNDS = 16, 15  # too few in a row to fill the driver's queue
+_HOST_LAUNCHES = 16  # too few in a row to fill the driver's queue
 
 
 def guess_us(flops: float, bytes_moved: float) -> float:
@@ -98,13 +98,13 @@ class Timer(abc.ABC, Generic[Inputs]):
         return calls
 
     def host(
-        self, binds: Mapping[Key, Callable[[Inputs], Callable[[], object]]]
+        self, binds: Mapping[Key, Callable[[Inputs], Callable[[], object]]], rounds: int
     ) -> dict[Key, float]:
         """Microseconds in which the host makes one launch, in the least disturbed round."""
         seconds: dict[Key, list[float]] = {key: [] for key in binds}
         with self._on_side_stream():
             calls = {key: bind(self._sets[0]) for key, bind in binds.items()}
-            for _ in range(_HOST_ROUNDS):
+            for _ in range(rounds):
                 for key, call in calls.items():
                     start = time.perf_counter()
                     for _ in range(_HOST_LAUNCHES):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,15 +17,32 @@ from ..core.decision import Candidate
 from ..core.problem import ELEMENT_BYTES, Gpu, Problem
 from ..kernels import FAMILIES
 from ..kernels.family import Launcher, LaunchError
+from ..search.plan import SearchPlan
 from ..search.runoff import Rival
 from ..system import devices
 from .operands import OperandSet, View, make_sets, sets_to_rotate
 from .timer import guess_us, launches_per_sample
 
-SCREEN_SAMPLE_US, SCREEN_ROUNDS = 1000, 3
+SCREEN_ROUNDS = 3
 _OF_NOMINAL_BANDWIDTH = 0.93  # what a plain read reaches on an H100
 
 Bind = Callable[[OperandSet], Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How long a sample is in the search and in the runoff, and how often the host is timed."""
+
+    screen_us: float = 1000
+    final_us: float = 3000
+    most_launches: int = sys.maxsize
+    host_rounds: int = 15
+
+    @classmethod
+    def of(cls, plan: SearchPlan) -> Sampling:
+        if plan.is_survey:
+            return cls(300, 400, most_launches=16, host_rounds=4)
+        return cls() if plan.budget is None else cls(final_us=1500)
 
 
 @dataclass(frozen=True)
@@ -49,6 +67,7 @@ class Workload:
     """Runs after each of our candidates: what the rivals do, beyond the problem itself."""
     bound: Rival | None = None
     """One of ``rivals`` that none of the others can beat, and that runs no ``sequel``."""
+    sampling: Sampling = field(default_factory=Sampling)
 
     @property
     def rotation(self) -> int:
@@ -66,7 +85,7 @@ class Workload:
         return self._work[1] / (_OF_NOMINAL_BANDWIDTH * bandwidth) if bandwidth else 0.0
 
     def launches(self, sample_us: float, sets: int) -> int:
-        return launches_per_sample(sample_us, *self._work, sets)
+        return min(launches_per_sample(sample_us, *self._work, sets), self.sampling.most_launches)
 
     def make_sets(self, count: int) -> list[OperandSet]:
         runners = [*self.rivals.values(), *filter(None, [self.sequel])]

@@ -22,6 +22,7 @@ _PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
 # From which share of a graph's GEMM time a problem gets how many candidates. On the recorded
 # sweeps, 12, 8, 4 and 1 come within about 0.2%, 0.5%, 1.5% and 4% of the best kernel, on average.
 _BUDGETS = ((0.6, None), (0.15, 12), (0.04, 8), (0.005, 4), (0.0, 1))
+_SURVEY_BUDGETS = ((0.15, 4), (0.0, 2))
 _SHARED = 0.4  # multiplies the place in the ranking of a kernel that is built anyway
 
 
@@ -55,6 +56,8 @@ class SearchPlan:
     """What is timed, in order, if nothing fails. Refinement replaces some of the last."""
     budget: int | None = None
     """The length of the opening, if ``narrowed`` has cut it."""
+    is_survey: bool = False
+    """Whether it is for a size that may never come, of a range that has had a search."""
 
     @classmethod
     def make(
@@ -104,18 +107,24 @@ class SearchPlan:
         most = LEVELS[self.search.level].finalists
         return most if self.budget is None else min(most, round(math.sqrt(self.budget)))
 
-    def narrowed(self, share: float, shared: Collection[str] = ()) -> SearchPlan:
+    def narrowed(
+        self, share: float, shared: Collection[str] = (), *, is_survey: bool = False
+    ) -> SearchPlan:
         """For a problem that takes this share of its graph's GEMM time.
 
-        Kernels that are ``shared`` with other problems move up, since they cost no build.
+        Kernels that are ``shared`` with other problems move up, since they cost no build. A
+        survey's last place is for one of those, and mostly goes to the nearest size's winner.
         """
-        budget = next(budget for least, budget in _BUDGETS if share >= least)
+        budgets = _SURVEY_BUDGETS if is_survey else _BUDGETS
+        budget = next(budget for least, budget in budgets if share >= least)
         if budget is None or budget >= len(self.opening):
             return self
         places = {c: i * (_SHARED if c.kernel in shared else 1) for i, c in enumerate(self.ranked)}
         ranked = sorted(places, key=places.__getitem__)
-        opening = _opening(ranked, replace(self.search, cap=budget))
-        return replace(self, opening=opening, budget=budget)
+        opening = _opening(ranked, replace(self.search, cap=budget - is_survey))
+        free = (c for c in ranked if is_survey and c.kernel in shared and c not in opening)
+        opening |= dict.fromkeys(itertools.islice(free, 1), "ranked")
+        return replace(self, opening=opening, budget=budget, is_survey=is_survey)
 
     def warm_started(self, precedents: Iterable[Candidate]) -> SearchPlan:
         """With the first of these that suits the problem timed early.
@@ -155,8 +164,8 @@ def _opening(ranked: list[Candidate], search: Search) -> dict[Candidate, Phase]:
                 opening.setdefault(candidate, phase)
 
     take(ranked[:1], "ranked")
-    if search.basin_probes:
+    if search.basin_probes and (probes := int(cap * _PROBE_SHARE)):
         fresh = (probe for probe in geometry.probes(ranked) if probe not in opening)
-        take(itertools.islice(fresh, int(cap * _PROBE_SHARE)), "probe", share_of_builds=0.6)
+        take(itertools.islice(fresh, probes), "probe", share_of_builds=0.6)
     take(ranked, "ranked")
     return opening

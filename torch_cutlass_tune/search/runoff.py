@@ -139,7 +139,7 @@ def _race(
 ) -> dict[Finalist, Contestant]:
     """A runoff gets further passes while noise could decide whether the library stays."""
     level = LEVELS[plan.search.level]
-    passes = [level.rounds] * (MAX_PASSES if plan.search.runoff else 1)
+    passes = [level.rounds] * (MAX_PASSES if plan.search.runoff and not plan.is_survey else 1)
     if has_first_look := level.is_frugal and plan.search.runoff:
         passes[:1] = _FIRST_LOOK, level.rounds - _FIRST_LOOK
     samples = {contestant: Samples() for contestant in entered}

@@ -40,16 +40,13 @@ def directory_of(cache_dir: Path, key: Key) -> Path:
 
 def entries(cache_dir: Path, key: Key) -> list[Entry]:
     """Those for one key, under any conditions."""
-    listed = _listing(cache_dir, directory_of(cache_dir, key), ".json")
-    found = (_read(cache_dir, path) for path, _ in listed)
-    return [entry for entry in found if entry is not None and entry.key == key]
+    return [x for x in _entries_in(cache_dir, directory_of(cache_dir, key)) if x.key == key]
 
 
 def recent_entries(cache_dir: Path) -> list[Entry]:
     """Those of the keys that were written last."""
     directories = sorted(_listing(cache_dir, cache_dir / "decisions"), key=lambda item: -item[1])
-    recent = (f for path, _ in directories[:_RECENT] for f in _listing(cache_dir, path, ".json"))
-    return [entry for file in recent if (entry := _read_once(cache_dir, *file)) is not None]
+    return [entry for item in directories[:_RECENT] for entry in _read_once(cache_dir, *item)]
 
 
 def files(cache_dir: Path) -> list[Path]:
@@ -103,6 +100,11 @@ def _read(cache_dir: Path, path: Path) -> Entry | None:
     return None
 
 
+def _entries_in(cache_dir: Path, directory: Path) -> list[Entry]:
+    found = (_read(cache_dir, path) for path, _ in _listing(cache_dir, directory, ".json"))
+    return [entry for entry in found if entry is not None]
+
+
 @functools.lru_cache(maxsize=4 * _RECENT)
-def _read_once(cache_dir: Path, path: Path, changed: int) -> Entry | None:
-    return _read(cache_dir, path)
+def _read_once(cache_dir: Path, directory: Path, changed: int) -> list[Entry]:
+    return _entries_in(cache_dir, directory)

@@ -17,10 +17,10 @@ from ..core.levels import LEVELS
 from ..core.settings import Settings
 from ..kernels import source_of
 from ..profiler import progress, worker
-from ..profiler.bench import GpuBench, runoff_seconds
-from ..profiler.queue_timer import QueueTimer
-from ..profiler.screen import OUT_OF_MEMORY, WorkerScreen, turn_on_gpu
-from ..profiler.workload import Workload
+from ..profiler.bench import in_this_process, runoff_seconds
+from ..profiler.screen import OUT_OF_MEMORY, Checked, WorkerScreen
+from ..profiler.survey import SurveyScreen
+from ..profiler.workload import Sampling, Workload
 from ..search.explore import Findings, explore
 from ..search.plan import SearchPlan
 from ..search.runoff import decide
@@ -39,13 +39,16 @@ _OVERRUN_S = 10  # by which the holder of a lock may pass its limit, finishing w
 class Tuning:
     """One problem. Its builds start at once, and ``finish`` does the rest."""
 
-    def __init__(self, workload: Workload, plan: SearchPlan, settings: Settings) -> None:
+    def __init__(
+        self, workload: Workload, plan: SearchPlan, settings: Settings, checked: Checked
+    ) -> None:
         self._was_hindered = False
         self._has_unfinished_rival = False
         self._compile_rivals: Callable[[], object] = lambda: None
         self._on_rivals_s = 0.0
         self._steps_done = 0
-        self._workload = workload
+        self._workload = workload = replace(workload, sampling=Sampling.of(plan))
+        self._checked = checked
         self._plan = plan
         self._settings = settings
         self._runoff_s = runoff_seconds(workload, LEVELS[plan.search.level])
@@ -114,7 +117,7 @@ class Tuning:
         """The stored decision, with those of its kernels that pass their check."""
         # The time limits are for searches. A limit of 0 must not cost a decision that is stored.
         deadline = Deadline.starting_now(LEVELS[0].slow_time_limit_s, None)
-        screen = WorkerScreen(self._workload, self._settings, deadline, lambda: None)
+        screen = WorkerScreen(self._workload, self._settings, deadline, lambda: None, set())
         if due.candidates and not devices.is_capturing():
             torch.cuda.empty_cache()
         with worker.shared.in_use():
@@ -187,7 +190,8 @@ class Tuning:
         torch.cuda.empty_cache()  # what this process has set aside, the worker cannot use
         limit_us = workload.least_us if settings.search.may_stop_short else 0.0
         with progress.bar(self.steps_left):
-            screen = WorkerScreen(workload, settings, for_search, self._advance)
+            kind = SurveyScreen if plan.is_survey else WorkerScreen
+            screen = kind(workload, settings, for_search, self._advance, self._checked)
             with worker.shared.in_use():
                 found = explore(plan, screen, self._unfinished, limit_us)
                 screen.close()
@@ -229,10 +233,9 @@ class Tuning:
     def _race(
         self, workload: Workload, found: Findings, screen: WorkerScreen, deadline: Deadline
     ) -> Decision:
+        settings = self._settings
         try:
-            with workload.real_tensors(), turn_on_gpu(workload, self._settings, deadline.left_s):
-                is_brief = self._plan.budget is not None
-                bench = GpuBench(workload, screen.binary_of, QueueTimer, is_brief=is_brief)
+            with in_this_process(workload, settings, screen.binary_of, deadline.left_s) as bench:
                 rivals = list(workload.rivals)
                 decision = decide(
                     self._plan, found, rivals, bench, lambda: deadline.left_s > self._runoff_s

@@ -6,6 +6,7 @@ A region that loses stays as it is, and its GEMMs are pinned to the backend that
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +22,8 @@ from ..buckets import Shapes
 from ..contest import competitors
 from ..ranges import Range
 from ..symbols import at
-from .alternatives import view_of
+from .alternatives import source_of, view_of
+from .excerpt import Excerpt
 from .extract import Surroundings
 from .flow import Flow, detach_sizes, value_of
 from .products import GemmNode
@@ -62,6 +64,23 @@ class Fusion:
         views = tuple(map(view_of, self.request.tensors))
         shapes = Shapes(self.request.problem, views, obeys_guards=True)
         return Range.dynamic(shapes, settings, request)
+
+    @functools.cached_property
+    def unfused(self) -> dict[Region, tuple[Excerpt, str]]:
+        """For the sizes at which no fused kernel runs: each region's work, and its source."""
+        found, sources = {}, dict[object, str]()
+        for region, around in self.regions.items():
+            excerpt = around.unfused()
+            if (key := (excerpt.outline(), *excerpt.symbols)) not in sources:
+                sources[key] = source_of(excerpt)
+            found[region] = excerpt, sources[key]
+        return found
+
+    def generate_code(self) -> None:
+        """That which a dynamic fusion will probably need, so that it compiles in the background."""
+        self.request.generate_rivals_of_buckets()
+        with contextlib.suppress(Exception):  # it is met again, and reported, if the fusion wins
+            _ = self.unfused
 
 
 def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> list[Fusion]:

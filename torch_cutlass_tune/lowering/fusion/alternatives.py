@@ -58,10 +58,9 @@ def lowered(excerpt: Excerpt, *, is_preview: bool = False) -> Iterator[tuple[Any
 
 
 def source_of(excerpt: Excerpt) -> str:
-    """A module whose ``call`` runs it, with its GEMMs on ATen. Its kernels are compiled now."""
+    """A module whose ``call`` runs it, with its GEMMs on ATen."""
     with spending(), config.patch(_SETTINGS | _UNTUNED), lowered(excerpt) as (graph, _):
         source: str = graph.codegen()[0].value
-        PyCodeCache.load(source)
     return source
 
 
@@ -75,7 +74,9 @@ class Alternative:
         self, excerpt: Excerpt, backend: Backend | None = None, written: Sequence[Node] = ()
     ) -> None:
         self._excerpt, self._backend, self._written = excerpt, backend, list(written)
-        self._call: Callable[[list[Any]], object] | str | None = None
+        self._load: Callable[[], Any] | None = None
+        self._call: Callable[[list[Any]], object] | None = None
+        self._failure = ""
         self._ordinary_launches = 0
 
     def runner(self, values: Values) -> RivalRunner:
@@ -85,31 +86,44 @@ class Alternative:
             views, functools.partial(self._bind, values), lambda: self._ordinary_launches
         )
 
-    def compile(self) -> None:
-        """Once, for all sizes. A failure is left to the contest, which records it."""
-        if self._call is not None:
+    def generate(self) -> None:
+        """Once, for all sizes. Inductor's workers then compile its kernels in the background."""
+        if self._load or self._failure:
             return
-        tuning = {"max_autotune_gemm": is_max_autotune()} if self._backend else _UNTUNED
-        try:
-            with config.patch(_SETTINGS | tuning), lowered(self._excerpt) as (graph, state):
-                for decision in state.decisions():
-                    if decision.winner != self._backend:
-                        self._call = f"{self._backend} has no kernel for it: {decision.reason}"
-                        return
-                with spending():
-                    code, _ = graph.codegen()
-                    key, path = PyCodeCache.write(code.value)
-                    self._call = PyCodeCache.load_by_key_path(key, path, attrs=graph.constants).call
+        with self._compiling(), lowered(self._excerpt) as (graph, state):
+            for decision in state.decisions():
+                if decision.winner != self._backend:
+                    self._failure = f"{self._backend} has no kernel for it: {decision.reason}"
+                    return
+            with spending():
+                file = PyCodeCache.write(graph.codegen()[0].value)
             self._ordinary_launches = sum(
                 not isinstance(step.node, CutlassGemm | ir.NopKernel | ir.MultiOutput)
                 for step in graph.scheduler.nodes
             )
+            self._load = functools.partial(
+                PyCodeCache.load_by_key_path, *file, attrs=graph.constants
+            )
+
+    def compile(self) -> None:
+        self.generate()
+        if self._load and not (self._call or self._failure):
+            with self._compiling(), spending():
+                self._call = self._load().call
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """A failure is left to the contest, which records it."""
+        tuning = {"max_autotune_gemm": is_max_autotune()} if self._backend else _UNTUNED
+        try:
+            with config.patch(_SETTINGS | tuning):
+                yield
         except Exception as error:  # Inductor and Triton raise many kinds
-            self._call = f"Inductor could not compile it: {error!r}"
+            self._failure = f"Inductor could not compile it: {error!r}"
 
     def _bind(self, values: Values, operands: OperandSet) -> Callable[[], object]:
-        if not callable(call := self._call):
-            raise LaunchError(call or "it was not compiled")
+        if (call := self._call) is None:
+            raise LaunchError(self._failure or "it was not compiled")
         resize = at(values)
         tensors = [
             operands.outputs[self._written.index(node)].view([*map(resize, shape_of(node))])

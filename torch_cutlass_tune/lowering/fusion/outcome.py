@@ -7,17 +7,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.pattern_matcher import stable_topological_sort
 
 from ...core.decision import Decision
 from ...core.settings import Settings
 from ...store.recall import usable_finalists
+from ...system.deadline import spending
 from ...system.journal import warn_once
 from ..contest import Contest, Request
 from ..pins import MARK, Pin
 from ..ranges import Decisions, Range
 from . import Fusion
-from .alternatives import source_of
 from .regions import Region
 from .request import outcome_of
 from .rewrite import Lowering, erase_replaced, lowering_of_dynamic, lowering_of_static, rewrite
@@ -71,17 +72,14 @@ def _settle_dynamic(
 
     outcomes = {limit: outcome_of(decision) for limit, decision in decisions.items()}
     table, listed = sizes.table(outcomes), list(sizes.listed(outcomes))
-    winners, sources = {}, dict[object, str]()
-    for region, around in fusion.regions.items():
-        try:
-            excerpt = around.unfused()
-            if (key := (excerpt.outline(), *excerpt.symbols)) not in sources:
-                sources[key] = source_of(excerpt)
-        except Exception as error:  # Inductor and Triton raise many kinds
-            warn_once(f"{fusion.example} is not fused: Inductor could not compile it: {error!r}")
-            return {}
-        winners[region] = lowering_of_dynamic(region, table, listed, excerpt, sources[key])
-    return winners
+    try:
+        with spending():
+            for source in {source for _, source in fusion.unfused.values()}:
+                PyCodeCache.load(source)  # or a failure would be the user's graph's
+    except Exception as error:  # Inductor and Triton raise many kinds
+        warn_once(f"{fusion.example} is not fused: Inductor could not compile it: {error!r}")
+        return {}
+    return {x: lowering_of_dynamic(x, table, listed, *code) for x, code in fusion.unfused.items()}
 
 
 def _kept_if_close(decision: Decision, request: Request) -> Decision:

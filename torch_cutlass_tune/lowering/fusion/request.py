@@ -105,6 +105,11 @@ class FusionRequest:
         )
         return Request(workload, settings, as_recorded, (), compile_rivals, share)
 
+    def generate_rivals_of_buckets(self) -> None:
+        self._untuned.generate()
+        if self.sequel.computes:
+            self._sequel.generate()
+
     def _whole_on(self, backend: Backend) -> Alternative:
         return Alternative(self.whole({MARK: Pin(backend)}), backend)
 
