@@ -117,6 +117,24 @@ def test_a_kernel_that_is_built_anyway_moves_up_but_not_from_far_behind():
     assert (next(iter(opening)), near in opening, far in opening) == (plan.ranked[0], True, False)
 
 
+@pytest.mark.parametrize(("share", "builds", "length"), [(1, 4, 7), (0.3, 2, 5), (0.01, 1, 2)])
+def test_a_survey_needs_few_builds_and_times_each_kernel_once(share, builds, length):
+    whole = SearchPlan.make(LARGE, H100, Search())
+    assert len(whole.as_survey(share).opening) == builds
+    shared = {c.kernel for c in whole.ranked} - {c.kernel for c in whole.ranked[:12]}
+    kernels = [c.kernel for c in whole.as_survey(share, shared).opening]
+    assert len(kernels) == len(set(kernels)) == length
+    assert kernels[0] == whole.ranked[0].kernel
+    assert len(set(kernels) - shared) <= builds
+
+
+def test_a_survey_stays_under_the_levels_cap_and_tries_more_than_one_schedule():
+    whole = SearchPlan.make(LARGE, H100, Search(level=1))
+    opening = whole.as_survey(1, {c.kernel for c in whole.ranked}).opening
+    assert len(opening) == 6
+    assert len({geometry.kind_of(candidate) for candidate in opening}) > 1
+
+
 def test_a_kernel_that_cannot_be_built_gives_up_its_place():
     first, *rest = generator.rank(LARGE, H100, Search())
     plan = SearchPlan.make(

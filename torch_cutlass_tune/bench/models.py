@@ -80,8 +80,9 @@ class Model:
             forward = functools.partial(forward, attention_mask=mask)
         if options is None or not self.first_length:
             return functools.partial(step, forward, module, x)
-        waiting = [x[:, : self.first_length].clone()]
-        torch._dynamo.mark_dynamic(waiting[0], 1)
+        waiting, x = [x[:, : self.first_length].clone()], x.clone()
+        for tokens in (*waiting, x):  # both, in case one of Inductor's guards asks for a new graph
+            torch._dynamo.mark_dynamic(tokens, 1)
 
         def at_another_length() -> Tensor:
             if waiting:
@@ -163,7 +164,7 @@ MODELS = {
             (8, 1000),
             "training",
             _NO_DROPOUT,
-            first_length=600,
+            first_length=900,
         ),
         Model("llama_prefill", "LlamaModel", (1, 2048), config=_LLAMA_3_8B),
         Model("llama_decode", "LlamaModel", (1, 16), config=_LLAMA_3_8B),

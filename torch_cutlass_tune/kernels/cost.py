@@ -95,7 +95,7 @@ def rough_estimate_us(
 
 def slowest(*times: float) -> float:
     """A soft maximum: resources that are nearly as slow still get in each other's way."""
-    return float(sum(time**6 for time in times) ** (1 / 6))
+    return float(sum([time**6 for time in times]) ** (1 / 6))
 
 
 def _lines_beyond_edge(kernel: Tiling, problem: Problem) -> float:

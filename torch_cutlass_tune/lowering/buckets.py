@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from ..core.problem import Problem
 from ..profiler.operands import View
 from ..runtime.table import AXES
-from .symbols import UNKNOWN_SIZE, Size, Values, at, size_at, substituted, symbols_in
+from .symbols import UNKNOWN_SIZE, Size, Values, at, simplified, size_at, substituted, symbols_in
 
 # What sympy raises for a size such as s // (s // 32), at a value that the model never has.
 _UNDEFINED = (ArithmeticError, AssertionError, TypeError, ValueError)
@@ -116,11 +116,19 @@ def _size_at(size: Size, values: Values) -> int:
 
 
 def _largest_within(size: Size, limit: int) -> Values:
-    """Moves one symbol after the other, the largest first, each within its range."""
-    values: dict[sympy.Symbol, int] = {}
-    for symbol in sorted(symbols_in([size]), key=lambda symbol: -size_at(symbol)):
+    symbols = []
+    for symbol in symbols_in([size := simplified(size)]):
         bounds = V.graph.sizevars.shape_env.bound_sympy(symbol)
         allowed = range(int(max(bounds.lower, 1)), int(min(bounds.upper, _LARGEST)) + 1)
+        symbols.append((symbol, size_at(symbol), allowed))
+    return _moved(size, limit, *symbols)
+
+
+@functools.lru_cache(maxsize=1024)
+def _moved(size: Size, limit: int, *symbols: tuple[sympy.Symbol, int, range]) -> Values:
+    """Moves one symbol after the other from its example, the largest first, within its range."""
+    values: dict[sympy.Symbol, int] = {}
+    for symbol, _, allowed in sorted(symbols, key=lambda item: -item[1]):
         if allowed:
             fitting = bisect.bisect_right(
                 allowed, limit, key=lambda value: _size_at(size, {**values, symbol: value})

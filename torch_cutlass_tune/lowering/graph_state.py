@@ -102,9 +102,8 @@ class GraphState:
         key = (workload.problem, workload.gpu, settings, frozenset(workload.rivals))
         if key not in self._tunings:
             if settings.search.may_stop_short:
-                plan = plan.narrowed(
-                    request.share, self._planned_kernels, is_survey=request.is_unseen
-                )
+                narrowed = plan.as_survey if request.is_unseen else plan.narrowed
+                plan = narrowed(request.share, self._planned_kernels)
             self._planned_kernels.update(candidate.kernel for candidate in plan.certain)
             self._tunings[key] = Tuning(workload, plan, settings, request.checked)
             if self._tunings[key].decision is None:

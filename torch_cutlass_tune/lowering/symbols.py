@@ -37,6 +37,11 @@ def _expanded(expression: sympy.Expr) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
+    return _product(*sizes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _product(*sizes: Size) -> Size:
     return size_of(math.prod(sizes))
 
 

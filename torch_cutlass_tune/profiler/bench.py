@@ -59,6 +59,7 @@ class GpuBench:
     ) -> None:
         self._workload = workload
         self._binary_of = binary_of
+        self._samples: dict[tuple[Timer[OperandSet], Contestant], dict[bool, Any]] = {}
         sets = workload.make_sets(workload.rotation)
         self._rough, self._fine = (
             timer(sets, workload.launches(sample_us, len(sets)), workload.device)
@@ -113,6 +114,11 @@ class GpuBench:
             ordinary += not is_dependent
         return ordinary + (spaced and not is_dependent)
 
+    def _bind_of(self, contestant: Contestant) -> Bind:
+        if isinstance(contestant, Rival):
+            return self._workload.rivals[contestant].bind
+        return self._workload.load(contestant, self._binary_of(contestant))
+
     def _as_generated(self, contestant: Contestant) -> Bind:
         """Our kernels are called as generated code calls them, lookups included."""
         workload = self._workload
@@ -136,11 +142,12 @@ class GpuBench:
             # Some Triton templates always fail on a given card, each with an exception of its own.
             expected = Exception if isinstance(contestant, Rival) else (BuildError, LaunchError)
             try:
-                if isinstance(contestant, Rival):
-                    bind = self._workload.rivals[contestant].bind
-                else:
-                    bind = self._workload.load(contestant, self._binary_of(contestant))
-                samples |= {(contestant, way): timer.prepare(bind, spaced=way) for way in ways}
+                if (timer, contestant) not in self._samples:
+                    bind = self._bind_of(contestant)
+                    self._samples[timer, contestant] = {
+                        x: timer.prepare(bind, spaced=x) for x in ways
+                    }
+                samples |= {(contestant, x): self._samples[timer, contestant][x] for x in ways}
             except expected as error:
                 if devices.is_out_of_memory(error):
                     raise  # a runoff that someone could not enter for that reason proves nothing

@@ -58,6 +58,12 @@ def mismatch(
     return f"{count} of {total} elements differ from the reference" if count else None
 
 
+def rehearse(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
+    """Loads cuBLAS for the reference, and finds memory for it, which is no candidate's fault."""
+    block = next(_blocks(problem))
+    evaluate.results(problem.full_epilogue, *evaluate.inputs_of_block(problem, inputs, block))
+
+
 def _blocks(problem: Problem) -> Iterator[evaluate.Block]:
     side = max(1, min(_BLOCK_SIDE, _BLOCK_ELEMENTS // problem.k))
     rows, cols = min(side, problem.m), min(side, problem.n)

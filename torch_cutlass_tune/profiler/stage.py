@@ -65,11 +65,11 @@ class _Stage:
         check.prepare(workload.problem, [inputs[0][view.buffer] for view in workload.operands])
         launches = workload.launches(workload.sampling.screen_us, len(self._sets))
         self._timer = GraphTimer(self._sets, launches, workload.device)
+        self._inputs = list(map(self._sets[0].tensor, workload.operands))
         self._samples: dict[Candidate, Any] = {}
         self._checksums = self._sum_inputs()
         self._known_good: list[torch.Tensor] = []
-        # Loading cuBLAS for the reference, and finding memory for it, is no candidate's fault.
-        self._mismatch()
+        check.rehearse(workload.problem, self._inputs)
 
     def vet(self, candidate: Candidate, binary: Binary) -> Failure | None:
         """Checks one launch alone, and then many from a graph, as they overlap in a model."""
@@ -95,17 +95,12 @@ class _Stage:
         outputs = self._sets[0].outputs
         if self._known_good and all(map(torch.equal, outputs, self._known_good)):
             return None
-        if fault := self._mismatch():
+        if fault := check.mismatch(self._workload.problem, self._inputs, outputs):
             return Failure(str(candidate), "wrong_result", fault)
         if not self._known_good:
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._known_good = [out.clone() for out in outputs]
         return None
-
-    def _mismatch(self) -> str | None:
-        operands = self._sets[0]
-        inputs = list(map(operands.tensor, self._workload.operands))
-        return check.mismatch(self._workload.problem, inputs, operands.outputs)
 
     def _sum_inputs(self) -> list[int]:
         return [int(buffer.view(torch.int64).sum()) for buffer in self._sets[0].buffers.values()]

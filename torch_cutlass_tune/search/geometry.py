@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from ..core.decision import Candidate
@@ -38,6 +38,16 @@ def probes(ranked: Sequence[Candidate]) -> list[Candidate]:
     chosen = {members[0] for members in _by(kind_of, inside).values()}
     chosen.update([c for c in inside if tiling_of(c).tile_n >= _WIDE][:1])
     return [candidate for candidate in inside if candidate in chosen]
+
+
+def unlike(chosen: Iterable[Candidate], ranked: Sequence[Candidate]) -> list[Candidate]:
+    """The best-ranked of each kind and tile area that none of those ``chosen`` has."""
+
+    def shape(candidate: Candidate) -> Hashable:
+        return kind_of(candidate), _area(candidate)
+
+    known = set(map(shape, chosen))
+    return [members[0] for own, members in _by(shape, ranked).items() if own not in known]
 
 
 def counterpart(like: Candidate, options: Sequence[Candidate]) -> Candidate:
@@ -104,7 +114,8 @@ def _width(candidate: Candidate) -> int:
 
 
 def _area(candidate: Candidate) -> int:
-    return _height(candidate) * _width(candidate)
+    tiling = tiling_of(candidate)
+    return tiling.tile_m * tiling.tile_n
 
 
 def _by(

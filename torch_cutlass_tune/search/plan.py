@@ -22,7 +22,8 @@ _PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
 # From which share of a graph's GEMM time a problem gets how many candidates. On the recorded
 # sweeps, 12, 8, 4 and 1 come within about 0.2%, 0.5%, 1.5% and 4% of the best kernel, on average.
 _BUDGETS = ((0.6, None), (0.15, 12), (0.04, 8), (0.005, 4), (0.0, 1))
-_SURVEY_BUDGETS = ((0.15, 4), (0.0, 2))
+# As that, for a survey: the candidates that may need a build, and the further ones that need none.
+_SURVEYS = ((0.6, 4, 3), (0.15, 2, 3), (0.0, 1, 1))
 _SHARED = 0.4  # multiplies the place in the ranking of a kernel that is built anyway
 
 
@@ -107,24 +108,33 @@ class SearchPlan:
         most = LEVELS[self.search.level].finalists
         return most if self.budget is None else min(most, round(math.sqrt(self.budget)))
 
-    def narrowed(
-        self, share: float, shared: Collection[str] = (), *, is_survey: bool = False
-    ) -> SearchPlan:
+    def narrowed(self, share: float, shared: Collection[str] = ()) -> SearchPlan:
         """For a problem that takes this share of its graph's GEMM time.
 
-        Kernels that are ``shared`` with other problems move up, since they cost no build. A
-        survey's last place is for one of those, and mostly goes to the nearest size's winner.
+        Kernels that are ``shared`` with other problems move up, since they cost no build.
         """
-        budgets = _SURVEY_BUDGETS if is_survey else _BUDGETS
-        budget = next(budget for least, budget in budgets if share >= least)
+        budget = next(budget for least, budget in _BUDGETS if share >= least)
         if budget is None or budget >= len(self.opening):
             return self
+        opening = _opening(self._preferring(shared), replace(self.search, cap=budget))
+        return replace(self, opening=opening, budget=budget)
+
+    def as_survey(self, share: float, shared: Collection[str] = ()) -> SearchPlan:
+        """As ``narrowed``, but to fewer builds, and to each kernel in its best tile order."""
+        new, free = next(counts for least, *counts in _SURVEYS if share >= least)
+        best_orders: dict[object, Candidate] = {}
+        for candidate in self._preferring(shared):
+            best_orders.setdefault((candidate.kernel, candidate.split), candidate)
+        first = _opening([*best_orders.values()], replace(self.search, cap=new))
+        others = [c for c in best_orders.values() if c.kernel in shared and c not in first]
+        order = dict.fromkeys([*first, *geometry.unlike(first, others)[: free - 1], *others])
+        budget = min(new + free, len(self.opening))
+        opening: dict[Candidate, Phase] = dict.fromkeys([*order][:budget], "ranked")
+        return replace(self, opening=opening, budget=budget, is_survey=True)
+
+    def _preferring(self, shared: Collection[str]) -> list[Candidate]:
         places = {c: i * (_SHARED if c.kernel in shared else 1) for i, c in enumerate(self.ranked)}
-        ranked = sorted(places, key=places.__getitem__)
-        opening = _opening(ranked, replace(self.search, cap=budget - is_survey))
-        free = (c for c in ranked if is_survey and c.kernel in shared and c not in opening)
-        opening |= dict.fromkeys(itertools.islice(free, 1), "ranked")
-        return replace(self, opening=opening, budget=budget, is_survey=is_survey)
+        return sorted(places, key=places.__getitem__)
 
     def warm_started(self, precedents: Iterable[Candidate]) -> SearchPlan:
         """With the first of these that suits the problem timed early.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from dataclasses import asdict, dataclass
@@ -28,7 +29,7 @@ class Key:
     gpu: str
     sms: int
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The same in every format."""
         fields = asdict(self)
@@ -52,7 +53,7 @@ class Conditions:
     rivals: str
     """The hash of the names of the stock choices in the contest."""
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The same as in format 6, for all that it could say."""
         fields = asdict(self)

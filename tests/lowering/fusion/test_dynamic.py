@@ -13,8 +13,11 @@ from torch._inductor.compile_fx import compile_fx
 
 import torch_cutlass_tune as tune
 from tests.helpers import our_kernels_profiled
+from torch_cutlass_tune import store
+from torch_cutlass_tune.config.snapshot import current_settings
 from torch_cutlass_tune.core.settings import Settings
 from torch_cutlass_tune.lowering.fusion.alternatives import Alternative
+from torch_cutlass_tune.profiler import stage
 
 from . import models
 from .cases import MODE, fused
@@ -314,13 +317,49 @@ def test_every_gemm_is_tuned_at_the_example_first_and_then_outwards(sized):
     assert [(p.m, p.n) for p in sized.tuned] == [(m, n) for m in (100, 256, 16) for n in (N, 8)]
 
 
-def test_default_buckets_share_a_few_kernels_and_neighbours_merge(sized):
-    usual = {"cutlass_tune_dynamic_buckets": list(Settings.buckets)}
-    with inductor.patch(usual | {"cutlass_max_profiling_configs": None}):
+DEFAULTS = {
+    "cutlass_tune_dynamic_buckets": list(Settings.buckets),
+    "cutlass_max_profiling_configs": None,
+}
+
+
+def stored():
+    return [entry.decision for entry in store.all_entries(current_settings().cache_dir)]
+
+
+def test_default_buckets_check_a_few_kernels_once_and_neighbours_merge(sized, stand_in):
+    checked = []
+    stand_in.time_of = lambda candidate: 5.0
+    stand_in.worker.before = lambda call, *x: checked.extend(x[:1] * (call is stage.vet))
+    with inductor.patch(DEFAULTS):
         sized.forms(FUNCTIONS["gelu"], torch.compile(FUNCTIONS["gelu"], mode=MODE), [500])
-    assert len(sized.tuned) == 11 > len(tune.decisions())
-    assert tune.stats().timings <= 24 + 10 * 4
+    entries = stored()
+    assert len(entries) == 11 > len(tune.decisions())
     assert tune.decisions()[-1].reason.startswith("for M up to 8192: ")
+    surveyed = [decision.measured for decision in entries if decision.problem.m != 1000]
+    assert max(map(len, surveyed)) <= 7
+    kernels = [(candidate.kernel, candidate.split) for candidate in checked]
+    assert {(x.kernel, x.split) for measured in surveyed for x in measured} <= set(kernels)
+    assert len(set(kernels[24:]) - set(kernels[:24])) == len(kernels) - 24 > 0
+
+
+def test_a_kernel_that_only_an_unseen_size_needs_is_checked_too(sized, stand_in):
+    stand_in.time_of = lambda c: 1.0 if "_swapped_" in c.kernel else 5.0
+    stand_in.corrupt = lambda c, out: out.add_("_swapped_" in c.kernel)
+    with inductor.patch(DEFAULTS):
+        compiled = torch.compile(FUNCTIONS["gelu"], mode=MODE)
+        assert sized.forms(FUNCTIONS["gelu"], compiled, [500, 2]) == [[True]] * 2
+    assert {f.kind for decision in stored() for f in decision.failures} == {"wrong_result"}
+
+
+def test_with_default_settings_every_size_agrees_with_eager(machine):
+    function = FUNCTIONS["residual"]
+    with inductor.patch(DEFAULTS):
+        compiled = torch.compile(function, mode=MODE)
+        for length in (300, 2, 9, 17, 33, 100, 1111, 9000):
+            assert_agrees(compiled(*(inputs := inputs_for(machine, 2, length))), function, inputs)
+            assert runs_fused(machine, compiled, *inputs)
+    assert not any(decision.failures for decision in stored())
 
 
 def test_the_static_compiles_winner_is_tried_when_a_length_changes(sized, stand_in):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from ...build.source import Binary, Compiler, Source
@@ -78,7 +79,7 @@ class CuteFamily:
         return candidate.split > 1
 
     def source(self, kernel: str, problem: Problem | None = None) -> Source:
-        return kernel_named(kernel, problem).source()
+        return _source_of(kernel_named(kernel, problem))
 
     def tiling(self, kernel: str) -> Tiling:
         return SwappedKernel.parse(kernel) or FusedKernel.main_loop(kernel)
@@ -98,6 +99,11 @@ class CuteFamily:
         if isinstance(kernel, SwappedKernel):
             return swapped_launch.plan(kernel, candidate, problem, sms, all_sms)
         return launch.plan(kernel, candidate, problem, sms)
+
+
+@functools.lru_cache(maxsize=1024)
+def _source_of(kernel: PersistentKernel | FusedKernel | SwappedKernel) -> Source:
+    return kernel.source()
 
 
 def kernel_named(

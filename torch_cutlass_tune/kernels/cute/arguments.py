@@ -33,12 +33,17 @@ def sizes(problem: Problem) -> dict[str, object]:
     return {name: getattr(problem, name) for name in SIZES}
 
 
+def has_narrow_panels(is_k_major: bool, extent: int) -> bool:
+    """Whether an operand's tile is loaded 32 columns at a time, and not 64."""
+    return not is_k_major and extent % 64 != 0
+
+
 def operand_map(
     kernel: Tiling, start: Pointer, view: operands.OperandView, extent: int, sharers: int = 1
 ) -> TensorMap:
     """The box is one block's slice of one panel of OperandTile in operand.cuh."""
     size = ELEMENTS[kernel.element].size
-    span = 128 // size if view.k_major or extent % 64 == 0 else 32
+    span = 32 if has_narrow_panels(view.k_major, extent) else 128 // size
     box = (span, (extent if view.k_major else kernel.tile_k) // sharers, 1)
     return TensorMap(start, view.sizes, view.strides, box, size, tf32=size == 4)
 

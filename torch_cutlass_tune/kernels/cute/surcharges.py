@@ -12,6 +12,7 @@ from ...core.epilogue import ROUNDINGS, SOURCES, Step
 from ...core.problem import Problem
 from .. import cost
 from ..elements import ELEMENTS
+from .arguments import has_narrow_panels
 from .epilogue.program import Program
 from .persistent.fused_kernel import FusedKernel
 from .persistent.kernel import PersistentKernel
@@ -54,7 +55,7 @@ def persistent_rates(
     kernel: PersistentKernel | FusedKernel, problem: Problem, extra: Surcharges | None = None
 ) -> cost.Rates:
     loop, rates, extra = kernel.plain, cost.RATES, extra or SURCHARGES
-    if not loop.b_k_major and loop.tile_n // problem.products % 64:
+    if has_narrow_panels(loop.b_k_major, loop.tile_n // problem.products):
         of_a, of_b = loop.rows_loaded(problem) / loop.cluster_n, loop.tile_n / loop.cluster_m
         factor = 1 + extra.narrow_line * of_b / (of_a + of_b)
         rates = replace(
@@ -63,9 +64,12 @@ def persistent_rates(
             line_from_l2=rates.line_from_l2 * factor,
             power_per_line=rates.power_per_line * factor,
         )
-    if not isinstance(kernel, FusedKernel):
-        return rates
-    program = kernel.program
+    return _fused_rates(kernel, rates, extra) if isinstance(kernel, FusedKernel) else rates
+
+
+@functools.lru_cache(maxsize=4096)
+def _fused_rates(kernel: FusedKernel, rates: cost.Rates, extra: Surcharges) -> cost.Rates:
+    loop, program = kernel.plain, kernel.program
     late_bytes = sum(program.staged_sizes) * max(0, 1 - kernel.slots / kernel.pieces)
     per_output = sum(program.store_sizes) / 2 * rates.stored_element
     per_output += _instructions(program) * extra.instruction + late_bytes * extra.late_side_byte

@@ -46,20 +46,20 @@ class Program:
     def statements(self) -> list[str]:
         return statements([Step.parse(step) for step in self.steps], self.stores)
 
-    @property
+    @functools.cached_property
     def staged(self) -> list[int]:
         """The side inputs that TMA brings."""
         return [index for index, (kind, _) in enumerate(self.readers) if kind == "Staged"]
 
-    @property
+    @functools.cached_property
     def staged_sizes(self) -> list[int]:
         return [DTYPE_BYTES[self.readers[index][1]] for index in self.staged]
 
-    @property
+    @functools.cached_property
     def store_sizes(self) -> list[int]:
         return [STORE_BYTES[dtype] for dtype, _ in self.stores]
 
-    @property
+    @functools.cached_property
     def slot_bytes_per_element(self) -> int:
         """Even in floats, so that every slot is aligned for TMA's swizzle of a float piece."""
         widest = max(self.staged_sizes + self.store_sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class FusedKernel:
     """The main loop. In a gated pair, half of its tile's width goes to each product."""
     program: Program
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self.plain.name.removesuffix("_bias_none") + self.program.suffix
 
@@ -62,14 +63,14 @@ class FusedKernel:
     def out_n(self) -> int:
         return self.plain.tile_n // self.program.products
 
-    @property
+    @functools.cached_property
     def piece_cols(self) -> int:
         """The widest pieces for which there are registers and slots enough. 0 if there are none."""
         is_light = self.program.slot_bytes_per_element == 2 and self.plain.accumulators <= 160
         widths = (64, 32, 16) if is_light else (32, 16)
         return next((w for w in widths if self.out_n % w == 0 and self._slots(w) >= 2), 0)
 
-    @property
+    @functools.cached_property
     def slots(self) -> int:
         return self._slots(self.piece_cols)
 

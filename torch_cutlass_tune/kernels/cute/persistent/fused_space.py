@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from ... import operands
 from ..epilogue.program import Program
 from . import space
 from .fused_kernel import FusedKernel
+from .kernel import PersistentKernel
 
 MAX_ROWS = 2**32
 """Of all batches, for a kernel that reads side inputs."""
@@ -37,17 +39,23 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
     is_strided = any(kind == "Strided" for kind, _ in program.readers)
     seen = set()
     for plain in space.kernels(problem):
-        kernel = FusedKernel(plain, program)
+        kernel = _with_slots(plain, program)
         if plain.accumulators > (_MAX_WITH_STRIDED_READS if is_strided else _MAX_ACCUMULATORS):
             continue
         # Narrow stores are slow, and pay only where the tile's width must fit the SM count.
         if kernel.out_n % 32 and (plain.tile_m > 64 or problem.m > 128):
             continue
-        while not _has_slots_enough(kernel) and kernel.plain.stages > _MIN_STAGES:
-            kernel = FusedKernel(replace(kernel.plain, stages=kernel.plain.stages - 1), program)
-        if kernel.piece_cols and kernel not in seen:
-            seen.add(kernel)
+        if kernel.piece_cols and kernel.name not in seen:
+            seen.add(kernel.name)
             yield kernel
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_slots(plain: PersistentKernel, program: Program) -> FusedKernel:
+    kernel = FusedKernel(plain, program)
+    while not _has_slots_enough(kernel) and kernel.plain.stages > _MIN_STAGES:
+        kernel = FusedKernel(replace(kernel.plain, stages=kernel.plain.stages - 1), program)
+    return kernel
 
 
 def _has_slots_enough(kernel: FusedKernel) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,7 +48,7 @@ class PersistentKernel(Tiling):
     stages: int
     bias: str
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return f"cutlass_tune_cute_sm90_{self.label}_s{self.stages}_bias_{self.bias}"
 

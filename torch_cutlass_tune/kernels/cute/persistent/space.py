@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -68,24 +69,25 @@ def bias_kind(problem: Problem) -> str:
 
 
 def kernels(problem: Problem) -> Iterator[PersistentKernel]:
+    wide, layout = problem.widened, operands.layout(*operands.views(problem))
+    for kernel in _of_any_size(
+        elements.label(problem), layout, bias_kind(problem), problem.products
+    ):
+        # Multicasting a short A would give up its short box, which gains far more.
+        is_short = kernel.a_k_major and problem.m < kernel.tile_m
+        if kernel.cluster_is_busy(wide) and not (is_short and kernel.cluster_n > 1):
+            yield kernel
+
+
+@functools.cache
+def _of_any_size(element: str, layout: str, bias: str, products: int) -> list[PersistentKernel]:
     """In a gated pair, each product gets half of a tile's width."""
-    wide, products = problem.widened, problem.products
-    a, b = operands.views(problem)
-    element = elements.label(problem)
-    layout = operands.layout(a, b)
-    bias = bias_kind(problem)
+    found = []
     for schedule, m, n, k, stages in _PROMOTING_TILES if ELEMENTS[element].promotes else _TILES:
         k = k * 2 // ELEMENTS[element].size
         single = PersistentKernel(element, layout, m, n, k, 1, 1, schedule, stages, bias)
         # An N-major B is loaded in panels of at least 32 columns.
-        if n // products % (16 if b.k_major else 32):
-            continue
-        if single.accumulators > _MAX_ACCUMULATORS[bias]:
-            continue
-        for cluster_m, cluster_n in _CLUSTERS:
-            # Multicasting a short A would give up its short box, which gains far more.
-            if cluster_n > 1 and single.rows_loaded(problem) < m:
-                continue
-            kernel = replace(single, cluster_m=cluster_m, cluster_n=cluster_n)
-            if kernel.cluster_is_busy(wide):
-                yield kernel
+        fills_panels = n // products % (16 if single.b_k_major else 32) == 0
+        if fills_panels and single.accumulators <= _MAX_ACCUMULATORS[bias]:
+            found += [replace(single, cluster_m=x, cluster_n=y) for x, y in _CLUSTERS]
+    return found
