@@ -344,8 +344,13 @@ def test_default_buckets_check_a_few_kernels_once_and_neighbours_merge(sized, st
 
 
 def test_a_kernel_that_only_an_unseen_size_needs_is_checked_too(sized, stand_in):
-    stand_in.time_of = lambda c: 1.0 if "_swapped_" in c.kernel else 5.0
-    stand_in.corrupt = lambda c, out: out.add_("_swapped_" in c.kernel)
+    sound = set()
+
+    def corrupt(candidate, out):
+        sound.update([candidate.kernel] * (len(sized.tuned) == 1))
+        out.add_(candidate.kernel not in sound)
+
+    stand_in.corrupt, stand_in.time_of = corrupt, lambda c: 5.0 if c.kernel in sound else 1.0
     with inductor.patch(DEFAULTS):
         compiled = torch.compile(FUNCTIONS["gelu"], mode=MODE)
         assert sized.forms(FUNCTIONS["gelu"], compiled, [500, 2]) == [[True]] * 2

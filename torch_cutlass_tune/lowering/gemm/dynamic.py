@@ -45,7 +45,8 @@ def choices(
         state.previews.append(sizes)
         return None
     if not (decisions := dict(sizes.decisions())):
-        state.add_settled(Decision.skipped(gemm.problem(), "the GEMM is empty"))
+        reason = "no size was found at which it can be tuned, as when the GEMM is empty"
+        state.add_settled(Decision.skipped(gemm.problem(), reason))
         return None
     example = next(iter(decisions))
     decisions[example] = pin.applied_to(decisions[example], dict)
