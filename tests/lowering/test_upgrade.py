@@ -88,7 +88,7 @@ def all_are_wrong(stand_in, monkeypatch):
 
 def none_is_offered(stand_in, monkeypatch):
     for module in (space, swapped_space):
-        monkeypatch.setattr(module, "_TILES", ())
+        monkeypatch.setattr(module, "kernels", lambda problem: iter(()))
 
 
 def no_compiler(stand_in, monkeypatch):

@@ -30,7 +30,7 @@ def tuned(cache_dir, **changes):
     operands = [View(x.role, x.shape, x.strides) for x in PROBLEM.inputs()]
     workload = Workload(PROBLEM, H100, torch.device("cpu"), operands)
     plan = SearchPlan.make(PROBLEM, H100, settings.search)
-    return Tuning(workload, plan, settings, set()).finish()
+    return Tuning(workload, plan, settings, {}).finish()
 
 
 def in_processes(body, cache_dir):

@@ -57,7 +57,7 @@ class Request:
     """Of its graph's GEMM time."""
     is_unseen: bool = False
     """Whether it is for a size that no call has had, and that the user has not listed."""
-    checked: Checked = field(default_factory=set)
+    checked: Checked = field(default_factory=dict)
     """The requests of a range share it."""
 
 

@@ -46,7 +46,7 @@ class Range:
         outwards = sorted(requests, key=lambda limit: abs(math.log(limit / example)))
         is_listed = settings.buckets != Settings.buckets
         share = state.shares.of(shapes.problem.resized(at()))
-        checked: Checked = set()
+        checked: Checked = {}
         weighed = {x: replace(requests[x], share=share, checked=checked) for x in outwards}
         for limit in () if is_listed else outwards[1:]:
             weighed[limit] = replace(weighed[limit], is_unseen=True)

@@ -61,7 +61,9 @@ def mismatch(
 def rehearse(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
     """Loads cuBLAS for the reference, and finds memory for it, which is no candidate's fault."""
     block = next(_blocks(problem))
-    evaluate.results(problem.full_epilogue, *evaluate.inputs_of_block(problem, inputs, block))
+    sources = evaluate.inputs_of_block(problem, inputs, block)
+    for value in evaluate.results(problem.full_epilogue, *sources):
+        _is_near(value, value, 0).any().item()
 
 
 def _blocks(problem: Problem) -> Iterator[evaluate.Block]:

@@ -31,8 +31,8 @@ _TURN_PATIENCE_S = 5
 
 OUT_OF_MEMORY = "there is not enough free GPU memory to time it"
 
-Checked = set[tuple[str, int]]
-"""The kernels, each with its split of K, that have passed their check at some size of a range."""
+Checked = dict[tuple[str, int], bool]
+"""For a kernel and its split of K, whether it has passed every check at the sizes of a range."""
 
 
 def turn_on_gpu(
@@ -155,7 +155,7 @@ class WorkerScreen:
             failure = Failure(str(candidate), error.kind, str(error))
         if failure is None:
             self._vetted.add(candidate)
-            self._checked.add((candidate.kernel, candidate.split))
+            self._checked.setdefault((candidate.kernel, candidate.split), True)
         else:
             self._restart()  # its context or its memory may be ruined
             self._report(candidate, failure)
@@ -197,7 +197,7 @@ class WorkerScreen:
         return culprits
 
     def _report(self, candidate: Candidate, failure: Failure) -> None:
-        self._checked.discard((candidate.kernel, candidate.split))
+        self._checked[candidate.kernel, candidate.split] = False
         if failure.kind != "launch":  # which is usual for a kernel that a card has no room for
             journal.warn_once(
                 f"{failure.name} is not used for {self._workload.problem}: "

@@ -17,11 +17,12 @@ from .screen import OUT_OF_MEMORY, WorkerScreen
 class SurveyScreen(WorkerScreen):
     def time(self, candidates: Sequence[Candidate]) -> dict[Candidate, float | Failure]:
         failures: dict[Candidate, Failure] = {}
-        self._vet_all([c for c in candidates if not self._is_checked(c)], failures)
+        passed = self._vet_all([c for c in candidates if not self._is_trusted(c)], failures)
         self.close()
-        ready = list(filter(self._is_checked, candidates))
-        if self.trouble or not (ready and (left_s := self._deadline.left_s)):
+        ready = [c for c in candidates if c in passed or self._is_trusted(c)]
+        if self.trouble or not ready:
             return dict(failures)
+        left_s = self._deadline.left_s
         try:
             with in_this_process(self._workload, self._settings, self.binary_of, left_s) as bench:
                 times = bench.screen(ready)
@@ -32,5 +33,5 @@ class SurveyScreen(WorkerScreen):
             return dict(failures)
         return {**failures, **{candidate: times[candidate] for candidate in ready}}
 
-    def _is_checked(self, candidate: Candidate) -> bool:
-        return (candidate.kernel, candidate.split) in self._checked
+    def _is_trusted(self, candidate: Candidate) -> bool:
+        return self._checked.get((candidate.kernel, candidate.split), False)

@@ -23,7 +23,7 @@ _PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
 # sweeps, 12, 8, 4 and 1 come within about 0.2%, 0.5%, 1.5% and 4% of the best kernel, on average.
 _BUDGETS = ((0.6, None), (0.15, 12), (0.04, 8), (0.005, 4), (0.0, 1))
 # As that, for a survey: the candidates that may need a build, and the further ones that need none.
-_SURVEYS = ((0.6, 4, 3), (0.15, 2, 3), (0.0, 1, 1))
+_SURVEYS = ((0.6, 4, 3), (0.15, 2, 3), (0.005, 1, 1), (0.0, 1, 0))
 _SHARED = 0.4  # multiplies the place in the ranking of a kernel that is built anyway
 
 
@@ -127,7 +127,7 @@ class SearchPlan:
             best_orders.setdefault((candidate.kernel, candidate.split), candidate)
         first = _opening([*best_orders.values()], replace(self.search, cap=new))
         others = [c for c in best_orders.values() if c.kernel in shared and c not in first]
-        order = dict.fromkeys([*first, *geometry.unlike(first, others)[: free - 1], *others])
+        order = dict.fromkeys([*first, *geometry.unlike(first, others)[: max(0, free - 1)], *others])
         budget = min(new + free, len(self.opening))
         opening: dict[Candidate, Phase] = dict.fromkeys([*order][:budget], "ranked")
         return replace(self, opening=opening, budget=budget, is_survey=True)

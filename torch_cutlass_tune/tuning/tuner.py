@@ -117,7 +117,7 @@ class Tuning:
         """The stored decision, with those of its kernels that pass their check."""
         # The time limits are for searches. A limit of 0 must not cost a decision that is stored.
         deadline = Deadline.starting_now(LEVELS[0].slow_time_limit_s, None)
-        screen = WorkerScreen(self._workload, self._settings, deadline, lambda: None, set())
+        screen = WorkerScreen(self._workload, self._settings, deadline, lambda: None, {})
         if due.candidates and not devices.is_capturing():
             torch.cuda.empty_cache()
         with worker.shared.in_use():
