@@ -117,7 +117,9 @@ def test_a_kernel_that_is_built_anyway_moves_up_but_not_from_far_behind():
     assert (next(iter(opening)), near in opening, far in opening) == (plan.ranked[0], True, False)
 
 
-@pytest.mark.parametrize(("share", "builds", "length"), [(1, 4, 7), (0.3, 2, 5), (0.01, 1, 2), (0, 1, 1)])
+@pytest.mark.parametrize(
+    ("share", "builds", "length"), [(1, 4, 7), (0.3, 2, 5), (0.01, 1, 2), (0, 1, 1)]
+)
 def test_a_survey_needs_few_builds_and_times_each_kernel_once(share, builds, length):
     whole = SearchPlan.make(LARGE, H100, Search())
     assert len(whole.as_survey(share).opening) == builds

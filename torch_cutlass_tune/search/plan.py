@@ -127,7 +127,9 @@ class SearchPlan:
             best_orders.setdefault((candidate.kernel, candidate.split), candidate)
         first = _opening([*best_orders.values()], replace(self.search, cap=new))
         others = [c for c in best_orders.values() if c.kernel in shared and c not in first]
-        order = dict.fromkeys([*first, *geometry.unlike(first, others)[: max(0, free - 1)], *others])
+        order = dict.fromkeys(
+            [*first, *geometry.unlike(first, others)[: max(0, free - 1)], *others]
+        )
         budget = min(new + free, len(self.opening))
         opening: dict[Candidate, Phase] = dict.fromkeys([*order][:budget], "ranked")
         return replace(self, opening=opening, budget=budget, is_survey=True)
