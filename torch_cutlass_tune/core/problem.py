@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .epilogue import Epilogue, Input, Resize
+from .epilogue import ROUNDINGS, Epilogue, Input, Resize
+from .weights import INT4, Groups
 
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
@@ -41,7 +42,7 @@ class Operand:
 class Tensor:
     """One input of a launch, as batches of matrices. Strides and offset are in elements."""
 
-    role: Literal["a", "weight", "side"]
+    role: Literal["a", "weight", "side", "scale", "shift"]
     dtype: str
     shape: tuple[int, int, int]
     strides: tuple[int, int, int]
@@ -70,11 +71,12 @@ class Problem:
     beta: float = 1.0
     epilogue: Epilogue | None = None
     b_dtype: str | None = None
-    """If it is not ``dtype``: fp8 operands may differ."""
+    """If it is not ``dtype``: fp8 operands may differ, and a weight may be quantised."""
     fast_accum: bool = False
     """Whether fp8 products may be summed with the tensor cores' own, lesser precision."""
     tf32: bool = False
     """Whether float32 operands may be rounded to TF32."""
+    groups: Groups | None = None
 
     @classmethod
     def linear(
@@ -107,7 +109,10 @@ class Problem:
         a, b = self.a.resized(new), self.b.resized(new)
         bias = self.bias and self.bias.resized(new)
         epilogue = self.epilogue and self.epilogue.resized(new)
-        return replace(self, batch=batch, m=m, n=n, k=k, a=a, b=b, bias=bias, epilogue=epilogue)
+        groups = self.groups and self.groups.resized(new)
+        return replace(
+            self, batch=batch, m=m, n=n, k=k, a=a, b=b, bias=bias, epilogue=epilogue, groups=groups
+        )
 
     @property
     def sizes(self) -> tuple[Any, ...]:
@@ -130,6 +135,11 @@ class Problem:
     def products(self) -> int:
         """Two in a gated pair."""
         return self.epilogue.products if self.epilogue else 1
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the weight is narrower than A, and stands for values of A's dtype."""
+        return self.dtype in ROUNDINGS and self.b_dtype is not None
 
     @property
     def widened(self) -> Problem:
@@ -158,18 +168,27 @@ class Problem:
         return Epilogue.of_op((), bias, self.alpha, self.beta, self.dtype)
 
     def inputs(self) -> list[Tensor]:
-        """A, each weight, and the epilogue's side inputs. A launch takes them in this order."""
+        """In a launch's order: A, each weight, the side inputs, and the groups' tensors."""
         batch, m, n, k, epilogue = self.batch, self.m, self.n, self.k, self.full_epilogue
-        tensors = [
-            Tensor("a", self.dtype, (batch, m, k), self.a.strides),
-            Tensor("weight", self.b_dtype or self.dtype, (batch, k, n), self.b.strides),
-        ]
+        tensors = [Tensor("a", self.dtype, (batch, m, k), self.a.strides)]
+        tensors.append(self._weight(self.b_dtype or self.dtype, self.b.strides, 0))
         if x := epilogue.second_b:
-            tensors.append(Tensor("weight", x.dtype, (batch, k, n), x.strides, x.offset))
-        return tensors + [
+            tensors.append(self._weight(x.dtype, x.strides, x.offset))
+        tensors += [
             Tensor("side", x.dtype, (batch * m // x.period, x.period, n), x.strides, x.offset)
             for x in epilogue.sides
         ]
+        if groups := self.groups:
+            shape = (1, (k + groups.size - 1) // groups.size, n)
+            tensors += [Tensor("scale", x.dtype, shape, x.strides, x.offset) for x in groups.scales]
+            tensors += [Tensor("shift", x.dtype, shape, x.strides, x.offset) for x in groups.shifts]
+        return tensors
+
+    def _weight(self, dtype: str, strides: tuple[int, int, int], offset: int) -> Tensor:
+        """An int4 weight is described as if it were K-major. Each 8 columns take K words."""
+        if dtype == INT4:
+            return Tensor("weight", "int32", (1, self.n // 8, self.k), (0, self.k, 1), offset // 8)
+        return Tensor("weight", dtype, (self.batch, self.k, self.n), strides, offset)
 
     def outputs(self) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each contiguous result. A launch takes them after its inputs."""

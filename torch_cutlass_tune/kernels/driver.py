@@ -17,6 +17,7 @@ _MAP_ALIGNMENT = 128  # suits every driver
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _SWIZZLES = {
+    0: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
     64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -154,7 +155,7 @@ def map_encoder(tensor_map: TensorMap) -> Callable[[int, int], None]:
         (ctypes.c_uint32 * rank)(*tensor_map.box),
         (ctypes.c_uint32 * rank)(*[1] * rank),
         int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(_SWIZZLES[size * tensor_map.box[0]]),
+        int(_SWIZZLES[size * tensor_map.box[0] * tensor_map.is_swizzled]),
         int(_PROMOTION),
         int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )

@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+from ..core.epilogue import ROUNDINGS
 from ..core.problem import ELEMENT_BYTES, FLOAT8, Problem
+from ..core.weights import INT4, NARROW_BITS
 
 _SHORT_NAMES = {
     "bfloat16": "bf16",
     "float16": "f16",
     "float32": "tf32",
     "int8": "s8",
+    INT4: "s4",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
 }
@@ -39,6 +42,11 @@ class Elements:
         return "".join(dict.fromkeys(self.short_names)) + "fast" * self.fast_accum
 
     @property
+    def widens(self) -> bool:
+        """Whether B is quantised, and is widened to A's dtype."""
+        return self.a in ROUNDINGS and self.b != self.a
+
+    @property
     def promotes(self) -> bool:
         """Whether the tensor cores' sums are added up again in float32, in more registers."""
         return self.a in FLOAT8 and not self.fast_accum
@@ -49,6 +57,7 @@ ELEMENTS = {
     for elements in (
         *(Elements(dtype, dtype) for dtype in ELEMENT_BYTES),
         *itertools.starmap(Elements, itertools.product(FLOAT8, FLOAT8, (False, True))),
+        *itertools.starmap(Elements, itertools.product(ROUNDINGS, NARROW_BITS)),
     )
 }
 

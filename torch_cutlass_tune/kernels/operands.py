@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, FLOAT8, Operand, Problem
+from ..core.weights import GROUP_SIZES, INT4, NARROW_BITS, PACKINGS, SCALE_BYTES, SHIFT_BYTES
 
 TMA_MULTIPLE = 8
 """TMA wants strides in multiples of 16 bytes, which is so many 16-bit elements."""
@@ -35,7 +36,7 @@ def second_product(problem: Problem) -> Problem:
     """The plain GEMM of a gated pair's second weight."""
     second = problem.full_epilogue.second_b
     assert second is not None
-    start = second.offset * ELEMENT_BYTES[second.dtype]
+    start = second.offset * weight_bits(problem) // 8
     is_aligned = second.aligned and start % ALIGNMENT_BYTES == 0
     return replace(problem, b=Operand(second.strides, is_aligned), epilogue=None)
 
@@ -46,21 +47,21 @@ def layout(a: OperandView, b: OperandView) -> str:
 
 
 def _views(problem: Problem, multiple: int | None) -> tuple[OperandView | str, OperandView | str]:
-    multiple = multiple or _tma_multiple(problem)
     batch, row, col = problem.b.strides
     return (
-        _view(problem, problem.m, problem.a.strides, multiple),
-        _view(problem, problem.n, (batch, col, row), multiple),
+        _view(problem, problem.m, problem.a.strides, multiple, 8 * ELEMENT_BYTES[problem.dtype]),
+        _view(problem, problem.n, (batch, col, row), multiple, weight_bits(problem)),
     )
 
 
 def _view(
-    problem: Problem, extent: int, strides: tuple[int, int, int], multiple: int
+    problem: Problem, extent: int, strides: tuple[int, int, int], multiple: int | None, bits: int
 ) -> OperandView | str:
     """The view of an extent x K operand, or what is wrong with it."""
     batch_stride, mn_stride, k_stride = strides
     batches = problem.batch if batch_stride else 1
-    whole = _tma_multiple(problem)
+    whole = 8 * ALIGNMENT_BYTES // bits
+    multiple = multiple or whole
     unaligned = f"is not a multiple of {whole} elements"
     if batches > 1 and not is_stride(batch_stride, multiple):
         return f"is not aligned: its batch stride {batch_stride} {unaligned}"
@@ -85,8 +86,8 @@ def _view(
     return fault
 
 
-def _tma_multiple(problem: Problem) -> int:
-    return ALIGNMENT_BYTES // ELEMENT_BYTES[problem.dtype]
+def weight_bits(problem: Problem) -> int:
+    return NARROW_BITS.get(str(problem.b_dtype)) or 8 * ELEMENT_BYTES[problem.dtype]
 
 
 def is_stride(stride: int, multiple: int = TMA_MULTIPLE) -> bool:
@@ -97,7 +98,13 @@ def refusal(problem: Problem) -> str | None:
     """Why no kernel can run the problem, wherever its operands lie."""
     if problem.dtype not in ELEMENT_BYTES:
         return f"dtype {problem.dtype} is not covered (only {', '.join(ELEMENT_BYTES)} are)"
-    if problem.b_dtype and not {problem.dtype, problem.b_dtype} <= set(FLOAT8):
+    if problem.is_quantised and (reason := _weight_refusal(problem)):
+        return reason
+    if (
+        not problem.is_quantised
+        and problem.b_dtype
+        and {problem.dtype, problem.b_dtype} - {*FLOAT8}
+    ):
         return f"{problem.dtype} by {problem.b_dtype} is not covered"
     if problem.dtype == "float32" and not problem.tf32:
         switches = "torch.set_float32_matmul_precision and NVIDIA_TF32_OVERRIDE"
@@ -114,6 +121,27 @@ def refusal(problem: Problem) -> str | None:
     if not (abs(problem.alpha) < _MAX_FLOAT and abs(problem.beta) < _MAX_FLOAT):
         return "alpha or beta is not a finite float32"
     return None
+
+
+def _weight_refusal(problem: Problem) -> str | None:
+    groups, is_int4 = problem.groups, problem.b_dtype == INT4
+    if problem.b_dtype not in NARROW_BITS:
+        return f"a weight in {problem.b_dtype} is not covered (only {', '.join(NARROW_BITS)} are)"
+    if problem.epilogue is None:
+        return f"{problem.op} with a quantised weight is not covered"
+    if groups is None:
+        return "an int4 weight has no scales" if is_int4 else None
+    if groups.size not in GROUP_SIZES:
+        return f"groups of {groups.size} are not covered (only 32, 64, 128 and 256 are)"
+    if problem.batch > 1:
+        return "a batch of weights with scales for groups is not covered"
+    for tensors, known in ((groups.scales, SCALE_BYTES), (groups.shifts, SHIFT_BYTES)):
+        dtypes = {x.dtype for x in tensors}
+        if len(dtypes) > 1 or dtypes - known.keys():
+            return f"scales or zero points in {' and '.join(sorted(dtypes))} are not covered"
+    if is_int4 and (problem.dtype != "bfloat16" or groups.packing not in PACKINGS):
+        return "int4 is covered only in bfloat16, packed with 2, 4 or 8 inner K tiles"
+    return "an int4 weight's K is not a multiple of 128" if is_int4 and problem.k % 128 else None
 
 
 def stride_refusal(problem: Problem, multiple: int | None = None) -> str | None:

@@ -37,8 +37,9 @@ class TensorMap:
     strides: tuple[int, int]
     """Of the outer two, in elements."""
     box: tuple[int, int, int]
-    """Its inner size sets the swizzle in shared memory."""
     element_bytes: int
+    is_swizzled: bool = True
+    """In shared memory, over the box's inner size."""
     tf32: bool = False
     """Whether loads round to TF32, where the tensor cores would cut the bits off."""
 

@@ -56,7 +56,7 @@ class Struct:
         ]
         checks = [f"OFFSET_OF({self.name}, {name}) == {x.offset}" for name, x in members]
         checks = [f"static_assert({x});" for x in (*checks, f"sizeof({self.name}) == {self.size}")]
-        return "\n".join([*inner, f"struct {self.name} {{", *lines, "};", *checks])
+        return "\n".join([*dict.fromkeys(inner), f"struct {self.name} {{", *lines, "};", *checks])
 
     def pack(self, **values: Any) -> Arguments:
         """A struct's value is a mapping, and an array's a sequence. What is left out is zero."""

@@ -36,10 +36,16 @@ def prepare(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
     if problem.epilogue is None:
         return
     unit = 2.0 ** math.floor(math.log2(spread(problem) / 4))
-    for operand in inputs[: 1 + problem.products]:
+    for operand, x in zip(inputs, problem.inputs(), strict=True):
+        if x.role == "side" or not operand.is_floating_point():
+            continue
         if problem.dtype in FLOAT8:  # whose tensor cores keep only some 14 bits of a sum
             operand.copy_(operand.bfloat16().div_(4 * unit).round_().clamp_(-1, 1).mul_(4 * unit))
-        elif operand.is_floating_point():
+        elif x.dtype in FLOAT8:
+            operand.copy_(operand.bfloat16().div_(unit).round_().mul_(unit))
+        elif x.role == "shift" and problem.groups and problem.groups.has_zero_points:
+            operand.copy_(operand.sign() * 3)
+        else:
             operand.div_(unit).round_().mul_(unit)
 
 

@@ -11,6 +11,7 @@ import torch
 from ..core.epilogue import Resize
 from ..core.layouts import name_of
 from ..core.problem import FLOAT8, Problem
+from ..core.weights import INT4
 
 _MAX_SETS = 128
 
@@ -93,6 +94,8 @@ def make_inputs(
         if name_of(dtype) in FLOAT8:
             return random(length, torch.bfloat16).to(dtype)
         pool = torch.empty(count, length, dtype=dtype, device=device)
+        if dtype == torch.int32 and problem.b_dtype == INT4:
+            return pool.random_(-(2**31), 2**31, generator=generator)
         if dtype == torch.int8:
             return pool.random_(-128, 128, generator=generator)
         if dtype.is_floating_point and dtype.itemsize > 1:

@@ -8,6 +8,7 @@ import torch
 
 from ..core.epilogue import ROUNDINGS, SOURCES, Epilogue, Step
 from ..core.problem import Problem
+from .widen import widened
 
 Block = tuple[slice, slice, slice]
 """Of batches, rows and columns."""
@@ -22,8 +23,13 @@ def inputs_of_block(
         tensor.as_strided(x.shape, x.strides, tensor.storage_offset() + x.offset)
         for tensor, x in zip(tensors, problem.inputs(), strict=True)
     )
-    weights, sides = others[: problem.products], others[problem.products :]
-    products = [_multiply(a[batches, rows], b[batches, :, cols]) for b in weights]
+    count, first_group = problem.products, problem.products + len(problem.full_epilogue.sides)
+    sides, groups = others[count:first_group], others[first_group:]
+    weights = (
+        widened(problem, b, groups[i::count], cols) if problem.is_quantised else b[:, :, cols]
+        for i, b in enumerate(others[:count])
+    )
+    products = [_multiply(a[batches, rows], b[batches]) for b in weights]
     numbers = torch.arange(problem.batch * problem.m, device=a.device)
     numbers = numbers.view(problem.batch, problem.m)[batches, rows]
     return products, [x[numbers // x.shape[1], numbers % x.shape[1], cols] for x in sides]

@@ -18,7 +18,13 @@ from ..system.files import digest
 
 FORMAT = 7
 
-_LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32")  # than format 1's problem has
+_LATER_FIELDS = (
+    "epilogue",
+    "b_dtype",
+    "fast_accum",
+    "tf32",
+    "groups",
+)  # than format 1's problem has
 
 
 @dataclass(frozen=True)

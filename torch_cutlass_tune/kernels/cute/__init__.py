@@ -41,7 +41,7 @@ class CuteFamily:
         return fused_space.refusal(problem) if problem.epilogue else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
-        for kernel in space.kernels(problem):
+        for kernel in () if problem.is_quantised else space.kernels(problem):
             yield kernel.name
             if stream_k.suits(kernel):
                 yield kernel.as_stream_k().name
@@ -50,7 +50,8 @@ class CuteFamily:
     def estimates(
         self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
     ) -> Iterator[tuple[Candidate, float]]:
-        yield from ranking.estimates(self.name, problem, gpu, swizzles)
+        if not problem.is_quantised:
+            yield from ranking.estimates(self.name, problem, gpu, swizzles)
         for swapped in swapped_space.kernels(problem):
             for split in swapped_space.splits(swapped, problem, gpu):
                 candidate = Candidate(

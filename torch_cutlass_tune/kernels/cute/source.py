@@ -34,6 +34,8 @@ extern "C" __global__ __launch_bounds__({bounds}) void {name}(
 
 def main_loop(kernel: Tiling) -> str:
     """Its class in main_loop.cuh."""
+    if ELEMENTS[kernel.element].widens:
+        return "WideningLoop<C>"
     return "PromotingLoop<C>" if ELEMENTS[kernel.element].promotes else "PipelinedLoop<C>"
 
 
@@ -43,7 +45,10 @@ def leading_arguments(kernel: Tiling, *, swapped: bool = False) -> list[object]:
     majors = [f"gmma::Major::{'K' if k else 'MN'}" for k in (kernel.a_k_major, kernel.b_k_major)]
     shape = f"64x{kernel.tile_m if swapped else kernel.tile_n}x{32 // elements.size}"
     inputs = "".join(elements.short_names[::order]).upper()
-    if elements.size == 2:
+    if elements.widens:
+        wide = elements.short_names[0].upper()
+        atom = f"F32{wide}{wide}_RS<gmma::Major::K, {majors[0]}>"
+    elif elements.size == 2:
         atom = f"F32{inputs}_SS<{', '.join(majors[::order])}>"
     else:
         atom = f"S32{inputs}_SS_TN" if elements.a == "int8" else f"F32{inputs}_SS_TN<>"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 from ....core.epilogue import DTYPE_BYTES, STORE_BYTES, Input, Step
 from ....core.problem import ALIGNMENT_BYTES, Problem
@@ -17,6 +18,16 @@ SUFFIX = r"_(?:fused|gated)_[0-9a-f]{8}"
 _MAX_STAGED_BYTES = 8  # per element; further matrices are read element by element
 
 
+class Scaling(NamedTuple):
+    """What a kernel must know of ``Problem.groups``, with the dtypes of scales and shifts."""
+
+    size: int
+    scale: str
+    shift: str | None
+    has_zero_points: bool
+    packing: int
+
+
 @dataclass(frozen=True)
 class Program:
     """All of an epilogue that is compiled in. Sizes and strides arrive with each launch."""
@@ -26,6 +37,7 @@ class Program:
     readers: tuple[tuple[str, str], ...]
     """For each side input, its class in sides.cuh and its dtype."""
     stores: tuple[tuple[str, int], ...]
+    scaling: Scaling | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> Program:
@@ -36,11 +48,17 @@ class Program:
             staged_bytes += DTYPE_BYTES[side.dtype] * (kind == "Staged")
             is_too_many = kind == "Staged" and staged_bytes > _MAX_STAGED_BYTES
             readers.append(("Strided" if is_too_many else kind, side.dtype))
-        return _shared(cls(epilogue.steps, epilogue.products, (*readers,), (*epilogue.stores,)))
+        scaling = None
+        if x := problem.groups:
+            shift = x.shifts[0].dtype if x.shifts else None
+            scaling = Scaling(x.size, x.scales[0].dtype, shift, x.has_zero_points, x.packing)
+        stores = tuple(epilogue.stores)
+        return _shared(cls(epilogue.steps, epilogue.products, (*readers,), stores, scaling))
 
     @functools.cached_property
     def suffix(self) -> str:
-        return f"_{'gated' if self.products == 2 else 'fused'}_{digest(astuple(self))[:8]}"
+        fields = tuple(field for field in astuple(self) if field is not None)
+        return f"_{'gated' if self.products == 2 else 'fused'}_{digest(fields)[:8]}"
 
     @functools.cached_property
     def statements(self) -> list[str]:

@@ -46,17 +46,19 @@ def estimate_us(
     steps = -(-stages_of_k // split) * kernel.k_bytes / 128
 
     rows = kernel.rows_loaded(problem)
-    lines = rows + kernel.tile_n
+    weight_lines = kernel.weight_bytes / kernel.k_bytes
+    lines = rows + weight_lines
     cycles = cycles_of(kernel)
     k_bytes = problem.k * kernel.k_bytes / kernel.tile_k
     # Device memory is faster the more of a row is asked for at once.
     dram_byte = rates.dram_byte + rates.dram_visit / kernel.k_bytes
+    dram_lines = problem.m + wide.n * weight_lines / kernel.tile_n
     main_loops = slowest(
         per_sm * steps * cycles * rates.mma_cycle,
         per_sm * steps * lines * rates.line_into_sm,
         blocks * steps * lines * rates.line_from_l2,
         waves * steps * rates.load_latency * 128 / (kernel.k_bytes * (kernel.stages - 1)),
-        problem.batch * (problem.m + wide.n) * k_bytes * dram_byte,
+        problem.batch * dram_lines * k_bytes * dram_byte,
     )
     # The next launch overlaps with this one as far as there is room for its blocks.
     room = gpu.sms * kernel.blocks_per_sm_in(blocks, split, gpu.sms)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ....build.source import Source
 from ....core.epilogue import MAX_SIDES, MAX_STORES
@@ -15,20 +16,21 @@ from .. import source
 from ..arguments import SIDE, SIZES
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
+from . import weights
 
 SCHEDULE = "swapped"
 
-PARAMS = Struct(
-    "Params",
-    a=TENSOR_MAP,
-    b=(TENSOR_MAP, 2),
-    sides=(SIDE, MAX_SIDES),
-    stores=(Struct("StoreParams", data=POINTER, pitch=INT64), MAX_STORES),
+_MEMBERS: dict[str, Any] = {
+    "a": TENSOR_MAP,
+    "b": (TENSOR_MAP, 2),
+    "sides": (SIDE, MAX_SIDES),
+    "stores": (Struct("StoreParams", data=POINTER, pitch=INT64), MAX_STORES),
     **SIZES,
-    a_batched=INT,
-    b_batched=(INT, 2),
-    stage_bytes=INT,  # less than a stage holds where A is short
-)
+    "a_batched": INT,
+    "b_batched": (INT, 2),
+    "stage_bytes": INT,  # less than a stage holds where A is short
+}
+_PARAMS, _WIDENING_PARAMS = (Struct("Params", **_MEMBERS, **x) for x in ({}, weights.MEMBERS))
 
 _SM_SHARED_BYTES = 228 * 1024
 _DRIVER_SHARED_BYTES = 1024  # for each block
@@ -93,6 +95,25 @@ class SwappedKernel(Tiling):
         return replace(self, suffix=program.suffix, program=program)
 
     @property
+    def narrow(self) -> weights.NarrowWeights | None:
+        if not ELEMENTS[self.element].widens:
+            return None
+        return weights.NarrowWeights(self, self.program.scaling if self.program else None)
+
+    @property
+    def params(self) -> Struct:
+        return _WIDENING_PARAMS if self.narrow else _PARAMS
+
+    @property
+    def weight_bytes(self) -> int:
+        """What TMA brings of the weights in one stage."""
+        return narrow.loaded_bytes if (narrow := self.narrow) else self.tile_n * self.k_bytes
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tile_m * self.k_bytes + self.weight_bytes + -self.weight_bytes % 1024
+
+    @property
     def threads(self) -> int:
         return self.tile_n // 64 * 128 + 32
 
@@ -134,6 +155,7 @@ class SwappedKernel(Tiling):
         else:
             raise ValueError(f"{self.name!r} cannot be built without its problem")
         arguments = [*source.leading_arguments(self, swapped=True), self.stages, products]
+        arguments.append(self.narrow.type if self.narrow else "PlainWeights")
         declarations = _DECLARATIONS.format(
             arguments=", ".join(map(str, arguments)),
             inputs=", ".join(f"Side<{TYPES[t]}, Spread::{_SPREADS[kind]}>" for kind, t in inputs),
@@ -146,4 +168,5 @@ class SwappedKernel(Tiling):
         parts = f"ClusterScheduler<C>, {source.main_loop(self)}, SwappedEpilogue<C, Program>"
         function = f"swapped_gemm<C, {parts}>"
         headers = [f"swapped/{x}.cuh" for x in ("swapped", "cluster_scheduler", "swapped_epilogue")]
-        return source.source(self, self.name, PARAMS, headers, declarations, function, bounds)
+        headers += [self.narrow.header] if self.narrow else []
+        return source.source(self, self.name, self.params, headers, declarations, function, bounds)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ....core.decision import Candidate
 from ....core.problem import Problem
 from ... import operands
 from ...plan import Geometry, LaunchPlan, Pointer
 from .. import arguments
-from .kernel import PARAMS, SwappedKernel
+from .kernel import SwappedKernel
 
 _MAX_BLOCKS = 2**30
 
@@ -24,15 +26,19 @@ def plan(
 
     rows = kernel.rows_loaded(problem)
     a = arguments.operand_map(kernel, Pointer(0), operands.views(problem)[0], rows)
-    weights = arguments.weight_maps(kernel, problem)
-    packed = PARAMS.pack(
+    narrow = kernel.narrow
+    weights: dict[str, Any] = (
+        narrow.arguments(problem) if narrow else {"b": arguments.weight_maps(kernel, problem)}
+    )
+    maps = weights["b"][0], weights["b"][-1]
+    packed = kernel.params.pack(
         **arguments.sizes(problem),
         a=a,
-        b=weights,
+        **weights,
         sides=[] if kernel.suffix == "_bias_none" else arguments.sides(problem),
         stores=[{"data": x.start, "pitch": x.pitch} for x in arguments.stores(problem)],
         a_batched=arguments.is_batched(a),
-        b_batched=[arguments.is_batched(weights[0]), arguments.is_batched(weights[-1])],
-        stage_bytes=(rows + kernel.tile_n) * kernel.k_bytes,
+        b_batched=[problem.batch > 1 and arguments.is_batched(x) for x in maps],
+        stage_bytes=rows * kernel.k_bytes + kernel.weight_bytes,
     )
     return LaunchPlan(kernel.name, geometry, packed)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/pipeline.cuh"
+#include "common/work.cuh"
 
 namespace cutlass_tune {
 
@@ -42,8 +43,8 @@ CUTLASS_DEVICE void fence(Sum (&acc)[Slabs][Registers]) {
   }
 }
 
-// A main loop's `multiply` takes `blocks` stages, at least one, and calls `issued` once its last
-// MMA is under way. `kRegisters` of each thread hold sums.
+// A main loop's `multiply` takes a stage for each of the work's blocks, and calls `issued` once its
+// last MMA is under way. `kRegisters` of each thread hold sums.
 
 // Keeps one stage's MMAs in flight while it issues the next one's.
 template <class C>
@@ -51,12 +52,12 @@ struct PipelinedLoop {
   static constexpr int kRegisters = C::kSlabs * C::kSlabRegisters;
 
   template <class Storage, class Callback>
-  CUTLASS_DEVICE static void multiply(Storage& smem, RingPosition<C::kStages>& ring, int blocks,
-                                      int first_row, typename C::Accumulator& acc,
-                                      Callback issued) {
+  CUTLASS_DEVICE static void multiply(const Params&, const Work& work, Storage& smem,
+                                      RingPosition<C::kStages>& ring, int first_row,
+                                      typename C::Accumulator& acc, Callback issued) {
     int in_flight = 0;
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int block = 0; block < blocks; ++block, ring.next()) {
+    for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
       smem.full[ring.stage].wait(ring.phase);
       issue<typename C::Math, Storage, C::kTileK>(smem, ring.stage, first_row, 0, acc, block > 0);
       if (block > 0) {
@@ -79,16 +80,16 @@ struct PromotingLoop {
   static constexpr int kRegisters = (C::kSlabs + 1) * C::kSlabRegisters;
 
   template <class Storage, class Callback>
-  CUTLASS_DEVICE static void multiply(Storage& smem, RingPosition<C::kStages>& ring, int blocks,
-                                      int first_row, typename C::Accumulator& acc,
-                                      Callback issued) {
+  CUTLASS_DEVICE static void multiply(const Params&, const Work& work, Storage& smem,
+                                      RingPosition<C::kStages>& ring, int first_row,
+                                      typename C::Accumulator& acc, Callback issued) {
     CUTLASS_PRAGMA_UNROLL
     for (auto& slab : acc) {
       CUTLASS_PRAGMA_UNROLL
       for (float& value : slab) value = 0;
     }
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int block = 0; block < blocks; ++block, ring.next()) {
+    for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
       smem.full[ring.stage].wait(ring.phase);
       promote_stage(smem, ring.stage, first_row, acc);
       smem.release(ring.stage);

@@ -5,6 +5,10 @@
 
 namespace cutlass_tune {
 
+// EVICT_FIRST on weights looks 8% faster while a few sets rotate, only because it leaves them in
+// L2. Over 500 MB of weights it gains nothing.
+constexpr auto kCacheHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
 // `Extent` is the tile's size along M (for A) or N (for B). `Sharers` blocks of a cluster need the
 // same tile: each loads a slice and multicasts it. launch.py makes tensor maps with these boxes.
 //
@@ -36,9 +40,6 @@ struct OperandTile {
   CUTLASS_DEVICE static void load(const cute::TmaDescriptor& map, uint64_t* barrier, char* tile,
                                   int mn, int k, int batch, int rank, int part = 0) {
     tile += part * (kKMajor ? kPartLines * kLineBytes : kPartPanels * kPanelBytes);
-    // EVICT_FIRST on weights looks 8% faster while a few sets rotate, only because it leaves them
-    // in L2. Over 500 MB of weights it gains nothing.
-    constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int line = first_line(rank);
     const int outer = (kKMajor ? mn : k) + line;
     CUTLASS_PRAGMA_UNROLL
@@ -46,9 +47,10 @@ struct OperandTile {
       char* to = tile + panel * kPanelBytes + line * kLineBytes;
       const int inner = (kKMajor ? k : mn) + panel * kSpan;
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, kHint, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, 0b11, kCacheHint, to, inner, outer,
+                                               batch);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kHint, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_3D::copy(&map, barrier, kCacheHint, to, inner, outer, batch);
       }
     }
   }

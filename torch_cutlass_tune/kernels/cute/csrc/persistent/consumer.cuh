@@ -35,14 +35,14 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
 #endif
 
     if constexpr (Scheduler::kSplitsK) {
-      MainLoop::multiply(smem, ring, work.k_blocks, first_row, acc, [] {});
+      MainLoop::multiply(p, work, smem, ring, first_row, acc, [] {});
       if (!scheduler.complete(at, warp, acc)) continue;
       auto inputs = epilogue.begin(origin);  // starts loads that only `store` waits for
       epilogue.store(acc, inputs, origin);
     } else {
       auto inputs = epilogue.begin(origin);
       if constexpr (C::kPingPong) smem.turn[group].wait(turn_phase);
-      MainLoop::multiply(smem, ring, work.k_blocks, first_row, acc, [&] {
+      MainLoop::multiply(p, work, smem, ring, first_row, acc, [&] {
         if constexpr (C::kPingPong) {
           if (lane_id() == 0) smem.turn[group ^ 1].arrive();
           turn_phase ^= 1;

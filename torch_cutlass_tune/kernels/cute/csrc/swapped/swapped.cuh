@@ -48,7 +48,7 @@ CUTLASS_DEVICE void prefetch_weights(const Params& p, const Work& work) {
     const int k = (work.first_k_block + block) * C::kTileK;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < C::kProducts; ++i) {
-      SwappedStorage<C>::Left::prefetch(p.b[i], work.tile.col, k, work.tile.batch * p.b_batched[i]);
+      SwappedStorage<C>::Left::prefetch(p, work.tile.col, k, work.tile.batch * p.b_batched[i], i);
     }
   }
 }
@@ -73,8 +73,8 @@ CUTLASS_DEVICE void produce_swapped(const Params& p, SwappedStorage<C>& smem, Sc
       const int k = (scheduler.work.first_k_block + block) * C::kTileK;
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < C::kProducts; ++i) {
-        Storage::Left::load(p.b[i], full, smem.a[ring.stage], tile.col, k,
-                            tile.batch * p.b_batched[i], 0, i);
+        Storage::Left::load(p, full, smem.a[ring.stage], tile.col, k, tile.batch * p.b_batched[i],
+                            i);
       }
       Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, tile.batch * p.a_batched, 0);
     }
@@ -101,7 +101,7 @@ CUTLASS_DEVICE void consume_swapped(const Params& p, SwappedStorage<C>& smem, Sc
     epilogue.prefetch_sides();
     __syncwarp();
     typename C::Accumulator acc = {};  // or it keeps its registers through the epilogue
-    MainLoop::multiply(smem, ring, scheduler.work.k_blocks, warp / 4 * 64, acc, [] {});
+    MainLoop::multiply(p, scheduler.work, smem, ring, warp / 4 * 64, acc, [] {});
     cutlass::arch::NamedBarrier::sync(C::kConsumers, 0);  // no warp reads the stages any more
     epilogue.share(acc, warp);
     if (!scheduler.is_last()) cutlass::arch::fence_view_async_shared();  // TMA writes there next

@@ -13,9 +13,10 @@ CUTLASS_DEVICE unsigned rank() { return cute::block_rank_in_cluster(); }
 // TileM and TileN are the problem's. Each consumer warpgroup takes 64 of B's columns, as the rows
 // of its MMAs. In a gated pair, each half of those columns comes from its own weight.
 template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
-          int Stages, int Products>
+          int Stages, int Products, class Weights_>
 struct SwappedConfig {
   using Math = Math_;
+  using Weights = Weights_;
   using Sum = typename Math::Sum;
 
   static constexpr gmma::Major kMajorA = MajorA, kMajorB = MajorB;
@@ -28,10 +29,32 @@ struct SwappedConfig {
   static_assert(TileN % 64 == 0 && Stages >= 2);
 };
 
+// Weights that the MMAs read from shared memory. The folder `widening` has other kinds.
+struct PlainWeights {
+  template <class C>
+  using Layout = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, 1, C::kProducts>;
+
+  template <class C>
+  struct Tile : Layout<C> {
+    // `part` is which weight of a gated pair.
+    CUTLASS_DEVICE static void load(const Params& p, uint64_t* barrier, char* tile, int col, int k,
+                                    int batch, int part) {
+      Layout<C>::load(p.b[part], barrier, tile, col, k, batch, 0, part);
+    }
+
+    CUTLASS_DEVICE static void prefetch(const Params& p, int col, int k, int batch, int part) {
+      Layout<C>::prefetch(p.b[part], col, k, batch);
+    }
+
+    // Of its warp's 16 columns, the first or the second of which this thread has sums.
+    CUTLASS_DEVICE static int column(int which) { return lane_id() / 4 + 8 * which; }
+  };
+};
+
 // The generated source asserts that it fits the launch's shared memory.
 template <class C>
 struct SwappedStorage {
-  using Left = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, 1, C::kProducts>;
+  using Left = typename C::Weights::template Tile<C>;
   using Right = OperandTile<C::kMajorA, C::kTileM, C::kTileK, C::Math::kBytes, 1>;
 
   char a[C::kStages][Left::kBytes];  // the MMAs' A, which is the problem's B

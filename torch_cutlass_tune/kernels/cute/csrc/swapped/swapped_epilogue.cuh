@@ -68,10 +68,10 @@ class SwappedEpilogue {
 
   // An accumulator's rows are the output's columns.
   CUTLASS_DEVICE void share(const typename C::Accumulator& acc, int warp) const {
-    Sum* corner = sums_ + lane_id() % 4 * 2 * kPitch + warp * 16 + lane_id() / 4;
+    Sum* corner = sums_ + lane_id() % 4 * 2 * kPitch + warp * 16;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < C::kSlabRegisters; ++i) {
-      corner[(i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8] = acc[0][i];
+      corner[(i / 4 * 8 + i % 2) * kPitch + SwappedStorage<C>::Left::column(i / 2 % 2)] = acc[0][i];
     }
   }
 
