@@ -195,13 +195,19 @@ class Problem:
         rows = (self.batch, self.m) if self.batched else (self.m,)
         return [((*rows, self.n * len(x.steps)), x.dtype) for x in self.full_epilogue.outputs]
 
+    @property
+    def fused_ops(self) -> tuple[str, ...]:
+        """What its kernel does besides multiplying."""
+        ops = self.full_epilogue.ops
+        return ("dequantise", *(x for x in ops if x != self.dtype)) if self.is_quantised else ops
+
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batched else ""
         gemm = f"{self.op} {batch}{self.m}x{self.n}x{self.k} {self.dtype}"
         gemm += f" by {self.b_dtype}" * bool(self.b_dtype) + " fast" * self.fast_accum
         if self.epilogue is None:
             return gemm
-        return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.epilogue.ops)}"
+        return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.fused_ops)}"
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,8 @@ def _weight_refusal(problem: Problem) -> str | None:
             return f"scales or zero points in {' and '.join(sorted(dtypes))} are not covered"
     if is_int4 and (problem.dtype != "bfloat16" or groups.packing not in PACKINGS):
         return "int4 is covered only in bfloat16, packed with 2, 4 or 8 inner K tiles"
+    if not all(x.aligned for x in groups.scales):
+        return "the scales are not aligned: they do not start on a 16-byte boundary"
     return "an int4 weight's K is not a multiple of 128" if is_int4 and problem.k % 128 else None
 
 

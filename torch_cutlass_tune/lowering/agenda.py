@@ -20,7 +20,7 @@ from ..system.deadline import spending
 from . import fusion
 from .caches import compile_settings
 from .contest import Contest
-from .fusion import Fusion, outcome
+from .fusion import Fusion, int8pack, outcome
 from .fusion.alternatives import lowered
 from .fusion.excerpt import Excerpt
 from .fusion.flow import value_of
@@ -45,6 +45,9 @@ def tune_ahead(lowering: Any) -> None:
         return
     if describe.compile_refusal():
         return
+    for node, arguments in int8pack.products_in(lowering.graph).items():
+        if isinstance(devices.gpu_of(value_of(node).device), Gpu):
+            int8pack.write_out(node, *arguments)
     gemms = list(filter(None, map(GemmNode.of, lowering.graph.nodes)))
     used = {value_of(gemm.node).device for gemm in gemms}
     gpus = {device: card for device in used if isinstance(card := devices.gpu_of(device), Gpu)}
@@ -52,7 +55,8 @@ def tune_ahead(lowering: Any) -> None:
         return
     settings = compile_settings()
 
-    fusions = fusion.find(lowering.graph, gpus, settings) if settings.fuse_epilogues else []
+    may_fuse = settings.fuse_epilogues or any(gemm.weight for gemm in gemms)
+    fusions = fusion.find(lowering.graph, gpus, settings) if may_fuse else []
     in_regions = {gemm.node for found in fusions for gemm in found.gemms}
     plain = [x for x in gemms if x.node not in in_regions and value_of(x.node).device in gpus]
     for found in fusions:
@@ -97,7 +101,7 @@ def _started(ranges: Mapping[Any, Range]) -> list[_Turn]:
 
 
 def _distinct(gemms: Iterable[GemmNode]) -> Iterable[GemmNode]:
-    return {gemm.problem: gemm for gemm in gemms}.values()
+    return {gemm.problem: gemm for gemm in gemms if gemm.is_lowered_as_gemm}.values()
 
 
 def _unfused(fusions: Iterable[Fusion]) -> dict[GemmNode, Range]:

@@ -25,7 +25,7 @@ class Pin:
         decision = self._narrowed(alone, usable)
         if (contest := self.contest) is None:
             return decision
-        ops = ", ".join(contest.problem.full_epilogue.ops)
+        ops = ", ".join(contest.problem.fused_ops)
         if contest.winner is None:
             reason = f"{alone.reason}; not fused with {ops}: {contest.reason}"
         else:

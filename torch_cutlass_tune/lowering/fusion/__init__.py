@@ -91,7 +91,9 @@ def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> 
     try:
         detach_sizes(graph)
         flow = Flow(graph)
-        regions = find_regions(graph, flow, functools.cache(can_run))
+        regions = find_regions(
+            graph, flow, functools.cache(can_run), fuses=bool(settings.fuse_epilogues)
+        )
     except (
         Exception
     ) as error:  # any pass may have written the graph, and it still computes the same

@@ -19,8 +19,12 @@ def bound_of(
 ) -> tuple[Rival, RivalRunner]:
     """ATen's bare products, and one cheap pass over them if the unfused work ``needs_kernel``."""
     a, *weights = operands[: 1 + problem.products]
-    is_stacked = weights[0].shape[-1] != problem.n
+    is_stacked = not problem.is_quantised and weights[0].shape[-1] != problem.n
     weights = weights[:1] if is_stacked else weights
+    if problem.is_quantised:  # an alternative first writes such weights
+        batch, k, n = problem.batch, problem.k, problem.n
+        shape, strides = (batch, k, n)[-len(a.shape) :], (k * n, 1, k)[-len(a.shape) :]
+        weights = [View(f"wide {place}", shape, strides) for place in range(problem.products)]
 
     def bind(given: OperandSet) -> Callable[[], object]:
         left, rights = given.tensor(a), list(map(given.tensor, weights))

@@ -75,7 +75,7 @@ class Surroundings:
         @functools.cache
         def copy_of(node: Node) -> Node:
             if gemm := gemms.get(node):
-                operands = {gemm.a: given[region.inputs[0]], gemm.b: given[gemm.b]}
+                operands = {gemm.a: given[region.inputs[0]], gemm.b: given.get(gemm.b)}
                 return builder.copy(node, lambda x: operands.get(x) or copy_of(x))
             is_computed = node in computed or (node not in given and constant_of(node) is not None)
             return builder.copy(node, copy_of) if is_computed else given[node]

@@ -100,6 +100,13 @@ def _traced_size() -> Any:
 _traced_size._inductor_lowering_function = True  # type: ignore[attr-defined]
 
 
+def substitute(old: Node, new: Node) -> None:
+    """In the graph that is being lowered, for all users of ``old``."""
+    old.replace_all_uses_with(new)
+    if old in (strides := V.graph.user_visible_output_strides):
+        strides[new] = strides[old]
+
+
 def first_input(node: Node) -> Node:
     return node.all_input_nodes[0]
 

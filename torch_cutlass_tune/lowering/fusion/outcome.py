@@ -16,6 +16,7 @@ from ...store.recall import usable_finalists
 from ...system.deadline import spending
 from ...system.journal import warn_once
 from ..contest import Contest, Request
+from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from ..ranges import Decisions, Range
 from . import Fusion
@@ -104,4 +105,6 @@ def _kept_if_close(decision: Decision, request: Request) -> Decision:
 def _pinned(fusion: Fusion, pin: Pin) -> dict[Region, Lowering]:
     for gemm in fusion.gemms:
         gemm.node.meta[MARK] = pin
+        if pin.contest and not gemm.is_lowered_as_gemm:
+            GraphState.current().add_settled(pin.contest)
     return {}

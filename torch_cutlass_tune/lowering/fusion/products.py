@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import Node, map_arg
 
 from ...core.calls import OPS, SCALES, Call
+from ...core.epilogue import ROUNDINGS
 from ...core.layouts import Layout
 from ...core.problem import Problem
+from ...core.weights import Groups
 from ...kernels import operands
 from ...system.files import digest
 from ...system.switches import allows_tf32
@@ -18,6 +21,7 @@ from .aten_ops import dtype_of
 from .flow import (
     Flow,
     aten,
+    first_input,
     is_contiguous,
     is_fusible,
     is_size,
@@ -31,9 +35,11 @@ from .flow import (
     shape_of,
     viewed_by,
 )
+from .weights import ByteWeight, Int4Weight, Weight
 
 GEMMS: dict[Any, str] = {getattr(aten, op.name).default: name for name, op in OPS.items()}
 GEMMS |= {aten.mm.dtype: "mm", aten.bmm.dtype: "bmm"}
+INT4_GEMM = aten._weight_int4pack_mm.default
 _RECIPE_DEPTH = 5
 
 
@@ -48,10 +54,14 @@ class GemmNode:
     scales: tuple[Node, ...]
     call: Call
     problem: Problem
-    """Of the GEMM alone, as it was traced. Its sizes may be symbolic."""
+    """Of the GEMM alone with a wide weight, as it was traced. Its sizes may be symbolic."""
+    weight: Weight | None = None
+    """If ``b`` is quantised, or is widened from a tensor that is."""
 
     @classmethod
     def of(cls, node: Node) -> GemmNode | None:
+        if node.target is INT4_GEMM:
+            return cls._of_int4(node)
         if node.target not in GEMMS:
             return None
         target: Any = node.target
@@ -76,7 +86,23 @@ class GemmNode:
             return None
         scales = tuple(nodes[role] for role in SCALES if role in nodes)
         bias = nodes.get("bias") if beta else None
-        return cls(node, _unpadded(node), nodes["a"], nodes["b"], bias, scales, call, problem)
+        a, b = nodes["a"], nodes["b"]
+        weight = ByteWeight.of(b) if problem.dtype in ROUNDINGS else None
+        return cls(node, _unpadded(node), a, b, bias, scales, call, problem, weight)
+
+    @classmethod
+    def _of_int4(cls, node: Node) -> GemmNode | None:
+        if not is_tensor(node) or numel_of(node) == 0 or not (weight := Int4Weight.of(node)):
+            return None
+        a, call = first_input(node), Call("mm", dtype_of(node))
+        wide = replace(weight.matrix(layout_of(weight.node)), dtype=dtype_of(a))
+        problem = call.problem({"a": layout_of(a), "b": wide})
+        return cls(node, node, a, weight.node, None, (), call, problem, weight)
+
+    @property
+    def is_lowered_as_gemm(self) -> bool:
+        """Whether Inductor offers it to us again, if no fused kernel takes it."""
+        return self.node.target is not INT4_GEMM
 
     @property
     def example(self) -> Problem:
@@ -90,7 +116,10 @@ class GemmNode:
 
     def sibling_key(self, flow: Flow) -> object:
         """Equal where two GEMMs could share a kernel, even if each views, casts or pads A anew."""
-        math = (dtype_of(self.b), self.call.fast_accum)
+        math: object = (dtype_of(self.b), self.call.fast_accum)
+        if weight := self.weight:
+            groups = weight.groups([*map(layout_of, weight.tensors)]) if weight.tensors else None
+            math = (math, dtype_of(weight.node), groups)
         return _recipe(self.a, flow, _RECIPE_DEPTH), self.shape, flow.stretch[self.node], math
 
 
@@ -112,7 +141,42 @@ class Products:
 
     @property
     def weights(self) -> list[Node]:
-        return [gemm.b for gemm in self.gemms] * (2 if self.stacked else 1)
+        return [gemm.weight.node if gemm.weight else gemm.b for gemm in self._each]
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.gemms[0].weight is not None
+
+    @property
+    def group_tensors(self) -> list[Node]:
+        """Each weight's scales, and then each weight's shifts."""
+        own = (gemm.weight.tensors for gemm in self._each if gemm.weight)
+        return [node for kind in zip(*own, strict=True) for node in kind]
+
+    def matrices(self, layouts: Sequence[Layout]) -> list[Layout | None]:
+        """Each product's B, given how ``weights`` lie."""
+        pairs = zip(self._each, layouts, strict=True)
+        return [gemm.weight.matrix(x) if gemm.weight else x for gemm, x in pairs]
+
+    def groups(self, layouts: Sequence[Layout]) -> Groups | None:
+        """Given how ``group_tensors`` lie, unless they cannot be read so."""
+        weights = [gemm.weight for gemm in self._each if gemm.weight]
+        first, *others = (x.groups(layouts[i :: len(weights)]) for i, x in enumerate(weights))
+        if not others:
+            return first
+        if not (first and (second := others[0]) and first.size == second.size):
+            return None
+        skipped = self.shape[2] * self.stacked
+        scales, shifts = (
+            tuple(replace(x, offset=x.offset + skipped * x.strides[2]) for x in kind)
+            for kind in (second.scales, second.shifts)
+        )
+        return replace(first, scales=first.scales + scales, shifts=first.shifts + shifts)
+
+    @property
+    def _each(self) -> tuple[GemmNode, ...]:
+        """For each product."""
+        return self.gemms * (2 if self.stacked else 1)
 
     def half_taken_by(self, node: Node) -> int | None:
         """Which half of a stacked result's columns it is, if it is one."""

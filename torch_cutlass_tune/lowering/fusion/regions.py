@@ -36,7 +36,8 @@ class Region:
     @property
     def inputs(self) -> list[Node]:
         """In the order in which the kernel takes them."""
-        return [self.products.gemms[0].a, *self.products.weights, *(s.node for s in self.sides)]
+        products, sides = self.products, [side.node for side in self.sides]
+        return [products.gemms[0].a, *products.weights, *sides, *products.group_tensors]
 
     @property
     def computed(self) -> set[Node]:
@@ -49,15 +50,19 @@ class Region:
         return all(gemm.call.beta != 0 for gemm in self.products.gemms)
 
     def problem(self, layouts: Sequence[Layout], followed_by: str = "") -> Problem | None:
-        """Given how ``inputs`` lie in memory, unless a side input cannot be read so."""
+        """Given how ``inputs`` lie in memory, unless one of them cannot be read so."""
         gemm, (_, m, n) = self.products.gemms[0], self.products.shape
-        a, b, *second = layouts[: 1 + len(self.products.weights)]
+        first_side = 1 + len(self.products.weights)
+        matrices = self.products.matrices(layouts[1:first_side])
         sides = [
             side.as_input(layout, self.products.shape)
-            for side, layout in zip(self.sides, layouts[2 + len(second) :], strict=True)
+            for side, layout in zip(self.sides, layouts[first_side:], strict=False)
         ]
-        if None in sides:
+        of_groups = layouts[first_side + len(sides) :]
+        groups = self.products.groups(of_groups) if of_groups else None
+        if None in (*matrices, *sides) or (of_groups and not groups):
             return None
+        a, b, *second = layouts[0], *filter(None, matrices)
         k, second_b = a.shape[-1], None
         for layout in second:
             strides = layout.as_operand().strides
@@ -66,7 +71,7 @@ class Region:
         epilogue = Epilogue(
             self.steps, (*filter(None, sides),), self.outputs, second_b, followed_by
         )
-        return replace(gemm.call.product(a, b), m=m, n=n, epilogue=epilogue)
+        return replace(gemm.call.product(a, b), m=m, n=n, epilogue=epilogue, groups=groups)
 
     def traced_problem(self, followed_by: str = "") -> Problem:
         problem = self.problem(list(map(layout_of, self.inputs)), followed_by)
@@ -74,8 +79,13 @@ class Region:
         return problem
 
 
-def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -> list[Region]:
-    """In the graph's order. A gated form is only taken if we ``can_run`` it."""
+def find_regions(
+    graph: Graph, flow: Flow, can_run: Callable[[Problem], bool], *, fuses: bool = True
+) -> list[Region]:
+    """In the graph's order. A gated form is only taken if we ``can_run`` it.
+
+    A GEMM with a quantised weight is a region by itself, and unless it ``fuses`` no more.
+    """
     keys = {
         gemm: gemm.sibling_key(flow) for gemm in map(GemmNode.of, graph.nodes) if gemm is not None
     }
@@ -93,9 +103,9 @@ def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -
         place = flow.place[gemm.node]
         forms = [Products((gemm, x)) for x in others if flow.last_kernel_before[x.b] < place]
         forms += [Products((gemm,), stacked=True)] if gemm.shape[2] % 2 == 0 else []
-        gated = (_region(products, facts) for products in forms)
+        gated = (_region(products, facts, fuses) for products in forms)
         usable = (r for r in gated if r and _mixes_products(r) and can_run(r.traced_problem()))
-        if region := next(usable, None) or _region(Products((gemm,)), facts):
+        if region := next(usable, None) or _region(Products((gemm,)), facts, fuses):
             for partner in region.products.gemms[1:]:
                 others.remove(partner)
             # Work that nothing needs in memory is better done by the last kernel that can take it.
@@ -105,13 +115,13 @@ def find_regions(graph: Graph, flow: Flow, can_run: Callable[[Problem], bool]) -
     return regions
 
 
-def _region(products: Products, facts: GraphFacts) -> Region | None:
-    """The longest chain that fits in a kernel, unless that is just the GEMM."""
+def _region(products: Products, facts: GraphFacts, fuses: bool) -> Region | None:
+    """The longest chain that fits in a kernel, unless that is just a GEMM of wide operands."""
     results = [gemm.result for gemm in products.gemms]
-    members = _grow(products, facts)
-    while len(members) > len(results):
+    members = _grow(products, facts) if fuses else list(results)
+    while len(members) >= len(results) + (not products.is_quantised):
         written = _to_write(members, results, facts.rounding)
-        if set(written) <= set(results):
+        if set(written) <= set(results) and not products.is_quantised:
             return None
         translator = Translator(products, set(members), facts)
         try:
@@ -121,7 +131,8 @@ def _region(products: Products, facts: GraphFacts) -> Region | None:
         steps, sides = tuple(translator.steps.texts), tuple(translator.sides)
         stores = sum(len(output.steps) for output in outputs)
         if outputs and len(steps) <= MAX_STEPS and len(sides) <= MAX_SIDES and stores <= MAX_STORES:
-            absorbed = frozenset(translator.absorbed)
+            widening = (gemm.weight.work for gemm in products.gemms if gemm.weight)
+            absorbed = frozenset(translator.absorbed).union(*widening)
             return Region(products, tuple(members), written, absorbed, steps, sides, outputs)
         members.pop()
     return None

@@ -13,6 +13,7 @@ from ...core.epilogue import ROUNDINGS
 from ...core.levels import LEVELS
 from ...core.problem import Gpu, Problem
 from ...core.settings import Settings
+from ...core.weights import INT4
 from ...profiler.workload import Workload
 from ...search.runoff import Rival
 from ...store import record
@@ -79,6 +80,8 @@ class FusionRequest:
         """A ``bucket`` has one rival: ATen, and Inductor's code for all sizes after it."""
         problem, values = self.problem_at(bucket), bucket or {}
         unfused: list[Backend] = ["cutlass", *competitors(settings, problem)]
+        if problem.b_dtype == INT4:  # no other kernel reads it
+            unfused = [backend for backend in unfused if backend == "aten"]
         rivals = {
             Rival(x, f"{x} + pointwise"): self._whole_on(x) if bucket is None else self._untuned
             for x in unfused
@@ -94,6 +97,7 @@ class FusionRequest:
         runners = {rival: alternative.runner(values) for rival, alternative in rivals.items()}
         # Triton can fuse too, so the bound does not hold for it.
         has_bound = {rival.backend for rival in rivals} - {"cutlass"} == {"aten"}
+        has_bound &= problem.b_dtype != INT4
         if has_bound and LEVELS[settings.search.level].is_frugal and problem.dtype in ROUNDINGS:
             bound, runner = bound_of(problem, views, needs_kernel=sequel is None)
             runners[bound] = runner
@@ -124,5 +128,5 @@ class FusionRequest:
 
 def outcome_of(decision: Decision) -> Decision:
     """A fusion's decision as users see it. It has a ``candidate`` if the fused kernel has won."""
-    fused = decision.problem.full_epilogue.ops if decision.candidate else ()
+    fused = decision.problem.fused_ops if decision.candidate else ()
     return replace(decision, fused=fused, alternatives=decision.finalists)

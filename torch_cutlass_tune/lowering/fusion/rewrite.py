@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._inductor import ir, lowering
-from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
 from ...core.decision import Decision
@@ -21,7 +20,7 @@ from ..graph_state import GraphState
 from ..symbols import Size, simplified, strides_of
 from .call import FusedCall
 from .excerpt import Excerpt
-from .flow import is_fusible, layout_of, shape_of, value_of
+from .flow import is_fusible, layout_of, shape_of, substitute, value_of
 from .regions import Region
 
 Lowering = Callable[..., list[Any]]
@@ -38,9 +37,7 @@ def rewrite(graph: Graph, region: Region, lower: Lowering) -> None:
         for index, old in enumerate(region.written):
             new = graph.call_function(operator.getitem, (fused, index))
             new.meta = dict(old.meta)
-            old.replace_all_uses_with(new)
-            if old in (strides := V.graph.user_visible_output_strides):
-                strides[new] = strides[old]
+            substitute(old, new)
 
 
 def erase_replaced(graph: Graph, regions: Sequence[Region]) -> None:
@@ -110,7 +107,7 @@ def _call(
 ) -> list[Any]:
     *others, (shape, last) = ((list(shape_of(x)), value_of(x)) for x in region.written)
     results = [lowering.empty_strided(s, None, dtype=x.dtype, device=x.device) for s, x in others]
-    sides = enumerate(region.sides, len(region.inputs) - len(region.sides))
+    sides = enumerate(region.sides, 1 + len(region.products.weights))
     whole_sides = [index for index, side in sides if in_place and not side.is_broadcast]
     layout = ir.FixedLayout(last.device, last.dtype, shape)
     kernel = FusedCall(layout, inputs, table, arguments or {}, unfused, whole_sides, results)

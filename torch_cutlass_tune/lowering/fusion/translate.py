@@ -30,7 +30,9 @@ from .flow import (
     viewed_by,
 )
 from .products import GemmNode, Products
+from .readings import Reading
 from .rounding import Rounding
+from .weights import as_row
 
 MAX_DEPTH = 64
 """Of a chain. Each link takes several of Python's frames."""
@@ -47,6 +49,8 @@ class Side:
     node: Node
     frame: Frame
     half: Half
+    reading: Reading | None = None
+    """For the scale of a weight's columns, which is spread over the weight and not the frame."""
 
     @property
     def is_broadcast(self) -> bool:
@@ -54,7 +58,8 @@ class Side:
 
     def as_input(self, layout: Layout, shape: tuple[Size, Size, Size]) -> Input | None:
         batch, m, n = shape
-        found = layout.as_side(self.frame, batch, m, n if self.half is None else 2 * n)
+        own = as_row(self.reading, layout) if self.reading else layout
+        found = own and own.as_side(self.frame, batch, m, n if self.half is None else 2 * n)
         return found and replace(found, offset=product((self.half or 0, n, found.strides[2])))
 
 
@@ -120,6 +125,8 @@ class Translator:
     def _result(self, gemm: GemmNode, product: int, half: Half) -> int:
         steps, frame = self.steps, shape_of(gemm.node)
         place = steps.scaled(steps.source("product", product), gemm.call.alpha)
+        if gemm.weight and (reading := gemm.weight.column_scale):
+            place = steps.add("mul", place, self._side(Side(reading.node, frame, half, reading)))
         for scale in gemm.scales:
             place = steps.add("mul", place, self._place(scale, frame, half))
         if gemm.bias is not None:
