@@ -23,6 +23,11 @@ def tf32(allowed=True):
         torch.set_float32_matmul_precision(before)
 
 
+def block_scaled(codes, scales, lines):
+    spread = scales.repeat_interleave(lines, 0).repeat_interleave(128, 1)
+    return codes.double() * spread[: codes.shape[0], : codes.shape[1]]
+
+
 @dataclass(frozen=True)
 class Op:
     op: str
@@ -32,6 +37,7 @@ class Op:
     per_row: bool = True
     bias: bool = False
     fast: bool = False
+    blocks: tuple[int, int] | None = None
 
     @property
     def call(self):
@@ -53,6 +59,12 @@ class Op:
             found["scale_a"], found["scale_b"] = (
                 torch.rand(s, device=device) + 0.5 for s in shapes
             )
+        if self.blocks:  # laid out as torch wants them
+            (height, width), groups = self.blocks, -(-k // 128)
+            of_a = torch.rand(-(-m // height), groups, device=device) + 0.5
+            of_b = torch.rand(groups, -(-n // width), device=device) + 0.5
+            found["scale_a"] = of_a.T.contiguous().T if height == 1 else of_a
+            found["scale_b"] = of_b if width == 1 else of_b.T.contiguous().T
         if self.bias:
             found["bias"] = (8 * torch.randn(n, device=device)).to(self.out)
         return {role: found[role] for role in in_launch_order(found)}
@@ -72,6 +84,9 @@ class Op:
 
     def exact(self, tensors):
         wide = {role: tensor.double() for role, tensor in tensors.items()}
+        if self.blocks:
+            wide["a"] = block_scaled(wide["a"], wide.pop("scale_a"), self.blocks[0])
+            wide["b"] = block_scaled(wide["b"].T, wide.pop("scale_b").T, self.blocks[1]).T
         result = wide["a"] @ wide["b"] * wide.get("scale_a", 1) * wide.get("scale_b", 1)
         return result * self.call.alpha + wide.get("bias", 0) * self.call.beta
 
@@ -97,4 +112,9 @@ OPS = {
     "float32_out": Op("mm", torch.bfloat16, torch.bfloat16, torch.float32),
     "tf32": Op("mm", torch.float32, torch.float32, torch.float32),
     "tf32_addmm": Op("addmm", torch.float32, torch.float32, torch.float32, bias=True),
+}
+BLOCK_OPS = {
+    "square weights": Op("scaled_mm", E4M3, E4M3, torch.bfloat16, blocks=(1, 128)),
+    "runs": Op("scaled_mm", E5M2, E4M3, torch.float32, blocks=(1, 1)),
+    "square inputs": Op("scaled_mm", E4M3, E4M3, torch.float16, bias=True, blocks=(128, 1)),
 }

@@ -20,11 +20,11 @@ CASES = load_cases()
 
 @pytest.mark.parametrize("case", {c.op: c for c in [*CASES, demo.MLP]}.values(), ids=lambda c: c.op)
 def test_every_op_has_its_cases_shape_and_a_float64_reference(case):
-    small = replace(case, m=32, n=48, k=64)
+    small = replace(case, m=32, n=128, k=256)
     op = OPS[case.op]
     expected = op.reference(op.inputs(small, torch.randn))
     assert expected.dtype == torch.float64
-    assert expected.numel() == case.b * 32 * (64 if case.op == "mlp" else 48)
+    assert expected.numel() == case.b * 32 * (256 if case.op == "mlp" else 128)
 
 
 def result(case, **times):

@@ -109,7 +109,7 @@ WEIGHTS = USUAL | {
         "int8", "float16", 256, "float16", "float16", is_k_major=False
     ),
     "fp8 with float32 scales": Weight(FP8, group=128, scale="float32"),
-    "int8 with int32 zero points": Weight("int8", "float16", 128, "float32", "int32", True),
+    "int8 with int64 zero points": Weight("int8", "float16", 128, "float32", "int64", True),
     "int4 in groups of 32": Weight(INT4, group=32, packing=1),
     "two int4 in groups of 64": Weight(INT4, group=64, packing=4, products=2),
     "int4 in groups of 256": Weight(INT4, group=256, packing=2),

@@ -7,9 +7,9 @@ import torch
 
 from tests.helpers import our_kernels_in
 from tests.kernels.harness import build_all
-from tests.ops import OPS, tf32
+from tests.ops import BLOCK_OPS, OPS, tf32
 from torch_cutlass_tune.core.decision import Candidate
-from torch_cutlass_tune.kernels.cute.persistent import fused_space
+from torch_cutlass_tune.kernels.cute.persistent import fused_space, stream_k
 from torch_cutlass_tune.kernels.cute.swapped import space as swapped_space
 from torch_cutlass_tune.profiler.guards import GuardedOutputs
 from torch_cutlass_tune.runtime.gemm import Gemm
@@ -46,6 +46,50 @@ def test_tiles_of_each_op_on_a_ragged_shape(index, space, shared_cache):
     for turn, kernel in enumerate(kernels):
         split = 1 + turn % 4 if space is swapped_space else 1
         op.assert_right(run(op, tensors, kernel, split), tensors)
+
+
+@SPACES
+@pytest.mark.parametrize("name", BLOCK_OPS)
+def test_block_scales_in_every_tile(name, space, shared_cache):
+    op = BLOCK_OPS[name]
+    cases = [op.tensors(*size) for size in ((2101, 1160, 1424), (3, 8, 144), (130, 136, 4096))]
+    kernels = list(space.kernels(op.problem(cases[0])))
+    build_all(kernels := kernels[:: 1 if op.blocks == (1, 128) else 4], shared_cache)
+    for turn, kernel in enumerate(kernels):
+        for tensors in cases:
+            if turn % 2:  # as torchao has them
+                tensors = tensors | {"scale_a": tensors["scale_a"].contiguous()}
+            split = 1 + turn % 4 if space is swapped_space else 1
+            op.assert_right(run(op, tensors, kernel, split), tensors)
+
+
+def test_block_scales_with_stream_k():
+    op = BLOCK_OPS["square weights"]
+    tensors = op.tensors(300, 520, 8192)
+    kernel = next(x for x in fused_space.kernels(op.problem(tensors)) if stream_k.suits(x.plain))
+    op.assert_right(run(op, tensors, kernel.as_stream_k(), 7), tensors)
+
+
+@SPACES
+def test_block_scaled_sums_are_as_exact_as_the_library_s(space):
+    op = replace(BLOCK_OPS["square weights"], out=torch.float32)
+    tensors = op.tensors(256, 512, 16384, exact=False)
+    actual, exact = run(op, tensors, next(space.kernels(op.problem(tensors)))), op.exact(tensors)
+    assert error(actual, exact) <= 1.5 * error(op.on_library(tensors), exact)
+
+
+@SPACES
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_an_fp8_output_is_rounded_to_nearest_and_saturates(dtype, space, shared_cache):
+    op, largest = replace(OPS["fp8"], out=dtype, per_row=False), torch.finfo(dtype).max
+    tensors = op.tensors(333, 1168, 256)
+    tensors["scale_a"].fill_(1), tensors["scale_b"].fill_(16 if largest == 448 else 2048)
+    expected = op.exact(tensors).clamp(-largest, largest).float().to(dtype).float()
+    assert expected.max() == largest
+    kernels = list(space.kernels(op.problem(tensors)))[::4]
+    build_all(kernels, shared_cache)
+    for kernel in kernels:
+        assert torch.equal(run(op, tensors, kernel).float(), expected)
 
 
 def error(actual, exact):

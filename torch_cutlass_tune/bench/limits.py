@@ -34,7 +34,7 @@ class Limits:
         """What each limit alone allows, if every tensor moves once. Only for bfloat16."""
         op = OPS[case.op]
         inputs = op.inputs(case, functools.partial(torch.empty, device="meta"))
-        if inputs[0].dtype != torch.bfloat16:
+        if inputs[0].dtype != torch.bfloat16 or op.weight:
             return None
         moved = sum(tensor.nbytes for tensor in (*inputs, op.function(*inputs)))
         return {"math": case.flops / self.flops_per_us, "memory": moved / self.bytes_per_us}

@@ -17,7 +17,7 @@ from ..lowering.arms import nothing_tuned_yet, plain_misses
 from ..search.drift import without_drift
 from ..system import journal
 from .models import NEW_TOKENS, Model
-from .runner import options_of
+from .runner import BF16, options_of
 
 _WARM_UP_STEPS = 3  # CUDA graphs are recorded in the second
 _ROUNDS, _SAMPLE_S = 15, 0.05
@@ -52,8 +52,9 @@ class ModelResult:
     arms: dict[str, ModelArm]
 
     def speedup(self, arm: str) -> float | None:
-        """Ours over the faster stock arm that ran, and stock max-autotune over the default."""
-        stock = {"ours": ("default", "max-autotune"), "max-autotune": ("default",)}.get(arm, ())
+        """Ours over the fastest other arm that ran, and stock max-autotune over the default."""
+        others = {"ours": ("default", "max-autotune", BF16), "max-autotune": ("default",)}
+        stock = others.get(arm, ())
         times = [self.arms[name].time_ms for name in stock if name in self.arms]
         return min(times) / self.arms[arm].time_ms if times else None
 
@@ -73,6 +74,8 @@ def run_model(
     gemm_only: bool = False,
 ) -> ModelResult:
     module, x = model.build(device)
+    narrow = model.quantise(module) if model.quantised else module
+    arms = [arm for arm in arms if arm != BF16 or model.quantised]
     wide = x.float() if x.is_floating_point() else x
     expected = model.step(copy.deepcopy(module).float(), wide, None)()
 
@@ -80,8 +83,9 @@ def run_model(
     steps, facts = {}, {}
     for arm in sorted(arms, key=lambda arm: arm != "ours"):  # the first pays for the imports
         options = options_of(arm, backends, gemm_only=gemm_only) | {"triton.cudagraphs": True}
-        # `generate` keeps one compiled call with the module.
-        own = copy.deepcopy(module) if model.work == "generate" else module
+        own = module if arm == BF16 else narrow
+        if model.work == "generate":  # which keeps one compiled call with the module
+            own = copy.deepcopy(own)
         steps[arm] = model.step(own, x, options)
         listed, before = len(journal.decisions()), journal.stats()
         with nothing_tuned_yet(), plain_misses():

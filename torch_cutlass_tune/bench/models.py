@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 NEW_TOKENS = 64
@@ -44,6 +46,8 @@ class Model:
     """If given, only peft's adapters on the linear layers are trained."""
     first_length: int | None = None
     """If given, its length is dynamic, and it is compiled for so many tokens before it is timed."""
+    quantised: Literal["int8", "int4"] | None = None
+    """If given, torchao quantises the weights of its linear layers."""
 
     def build(self, device: torch.device) -> tuple[Any, Tensor]:
         """The module in bfloat16, and its input. The same each time."""
@@ -62,6 +66,22 @@ class Model:
             if len(self.shape) == 4:
                 return module, torch.randn(self.shape, dtype=torch.bfloat16)
             return module, torch.randint(config.vocab_size, self.shape)
+
+    def quantise(self, module: Any) -> Any:
+        """A copy. ``module`` is given the values that its weights stand for."""
+        from torchao import quantization as ao
+
+        config = ao.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
+        if self.quantised == "int4":
+            config = ao.Int4WeightOnlyConfig(
+                int4_packing_format="tile_packed_to_4d", set_inductor_config=False
+            )
+        ao.quantize_(narrow := copy.deepcopy(module), config)
+        for own, other in zip(module.modules(), narrow.modules(), strict=True):
+            if isinstance(own, torch.nn.Linear):
+                identity = torch.eye(own.in_features).to(own.weight)
+                own.weight.data = F.linear(identity, other.weight).detach().T.contiguous()
+        return narrow
 
     def step(self, module: Any, x: Tensor, options: dict[str, Any] | None) -> Callable[[], Tensor]:
         """One step, compiled with ``options`` or else eager. It returns what is checked."""
@@ -172,6 +192,8 @@ MODELS = {
         Model("llama_1b_prefill", "LlamaModel", (1, 2048), config=_LLAMA_3_2_1B),
         Model("llama_1b_dynamic", "LlamaModel", (1, 2000), config=_LLAMA_3_2_1B, first_length=1200),
         Model("llama_1b_decode", "LlamaModel", (8, 1), config=_LLAMA_3_2_1B),
+        Model("llama_int8", "LlamaModel", (8, 1), config=_LLAMA_3_8B, quantised="int8"),
+        Model("llama_int4", "LlamaModel", (8, 1), config=_LLAMA_3_8B, quantised="int4"),
         Model(
             "llama_1b_lora", "LlamaForCausalLM", (2, 1024), "training", _LLAMA_3_2_1B, lora_rank=16
         ),

@@ -14,9 +14,9 @@ from ..core.decision import Decision
 from ..core.problem import Gpu
 from ..store import fingerprint
 from .results import FORMAT
-from .runner import CaseResult
+from .runner import BF16, CaseResult
 
-_ROW = "{:<9}{:<14}{:<17}{:<13}{:>9}{:>8}{:>8}{:>9}{:>10}{:>9}  {}"
+_ROW = "{:<15}{:<14}{:<17}{:<13}{:>9}{:>8}{:>8}{:>9}{:>10}{:>9}  {}"
 HEADER = _ROW.format(
     "class",
     "op",
@@ -58,13 +58,13 @@ def rows(result: CaseResult) -> list[str]:
     ]
 
 
-def summary(results: Sequence[CaseResult]) -> list[dict[str, Any]]:
-    """For each class and arm, its speed over the default arm."""
+def summary(results: Sequence[CaseResult], over: str = "default") -> list[dict[str, Any]]:
+    """For each class and arm, its speed over that arm."""
     groups: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for result in results:
         for arm in result.arms:
-            ratio, spaced = result.speedup(arm), result.speedup(arm, spaced=True)
-            if arm != "default" and ratio and spaced:
+            ratio, spaced = (result.speedup(arm, spaced=x, over=over) for x in (False, True))
+            if arm not in ("default", BF16) and ratio and spaced:
                 groups.setdefault((result.case.group, arm), []).append((ratio, spaced))
     return [
         {
@@ -81,9 +81,10 @@ def summary(results: Sequence[CaseResult]) -> list[dict[str, Any]]:
 
 def summary_rows(results: Sequence[CaseResult]) -> list[str]:
     return [
-        "{class:<9}{arm:<13}{geomean:.3f}x default (geometric mean of {cases}; "
-        "spaced {geomean_spaced:.3f}x, worst {worst:.3f}x)".format(**row)
-        for row in summary(results)
+        "{class:<15}{arm:<13}{geomean:.3f}x {over} (geometric mean of {cases}; "
+        "spaced {geomean_spaced:.3f}x, worst {worst:.3f}x)".format(over=over, **row)
+        for over in ("default", BF16)
+        for row in summary(results, over)
     ]
 
 

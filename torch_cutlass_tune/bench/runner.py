@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ..core.decision import Decision
 from ..core.problem import Gpu
@@ -21,6 +22,10 @@ from ..profiler.timer import launches_per_sample
 from ..system import journal
 
 _SAMPLE_US, ROUNDS = 5000, 31
+_SLOW = 10  # times that, an arm's sample may take
+
+BF16 = "bf16"
+"""The arm that runs a quantised weight's values in bfloat16, under plain ``torch.compile``."""
 
 Inputs = tuple[torch.Tensor, ...]
 
@@ -43,11 +48,11 @@ class CaseResult:
     case: Case
     arms: dict[str, ArmResult]
 
-    def speedup(self, arm: str, *, spaced: bool = False) -> float | None:
-        """Over the default arm, if both ran."""
-        if arm not in self.arms or "default" not in self.arms:
+    def speedup(self, arm: str, *, spaced: bool = False, over: str = "default") -> float | None:
+        """If both ran."""
+        if arm not in self.arms or over not in self.arms:
             return None
-        base, other = self.arms["default"], self.arms[arm]
+        base, other = self.arms[over], self.arms[arm]
         return (
             base.spaced_time_us / other.spaced_time_us if spaced else base.time_us / other.time_us
         )
@@ -56,7 +61,7 @@ class CaseResult:
 def options_of(arm: str, backends: str | None, *, gemm_only: bool = False) -> dict[str, Any]:
     """``backends`` and ``gemm_only`` change our arm alone."""
     options = max_autotune_options()
-    if arm == "default" or (arm == "ours" and gemm_only):
+    if arm in ("default", BF16) or (arm == "ours" and gemm_only):
         options = dict.fromkeys(options, False)  # the environment may have turned them on
         options["max_autotune_gemm"] = arm == "ours"
     if arm == "max-autotune":
@@ -96,13 +101,17 @@ def run_case(
     torch.compiler.reset()
     samples, facts = {}, {}
     # Ours goes first, so that it is not the arm that finds Triton's templates already compiled.
+    arms = [arm for arm in arms if arm != BF16 or op.weight]
     for arm in sorted(arms, key=lambda arm: arm != "ours"):
-        options = options_of(arm, backends, gemm_only=gemm_only)
-        compiled = torch.compile(op.function, dynamic=False, options=options)
+        options, function, own = options_of(arm, backends, gemm_only=gemm_only), op.function, sets
+        if arm == BF16 and op.weight:
+            function = _linear
+            own = [(x, op.weight(*rest).bfloat16().contiguous()) for x, *rest in sets]
+        compiled = torch.compile(function, dynamic=False, options=options)
         listed, tuned = len(journal.decisions()), journal.stats().tuning_seconds
         start = time.perf_counter()
         with plain_misses():
-            actual = compiled(*sets[0])
+            actual = compiled(*own[0])
         seconds = time.perf_counter() - start
         facts[arm] = (
             float((actual.double() - expected).norm() / expected.norm()),
@@ -110,13 +119,31 @@ def run_case(
             journal.stats().tuning_seconds - tuned,
             journal.decisions()[listed:],
         )
+        # With a quantised weight, stock can take hundreds of times as long as the others.
+        fitting = _SLOW * _SAMPLE_US / _rough_us(compiled, own[0]) if op.weight else timer.launches
+        own_timer = GraphTimer(own, max(1, min(timer.launches, int(fitting))), device)
         for spaced in (False, True):
-            samples[arm, spaced] = timer.prepare(functools.partial(bind, compiled), spaced=spaced)
+            samples[arm, spaced] = own_timer.prepare(
+                functools.partial(bind, compiled), spaced=spaced
+            )
 
     times = timer.compare(samples, ROUNDS)
     return CaseResult(
         case, {arm: ArmResult(times[arm, False], times[arm, True], *facts[arm]) for arm in arms}
     )
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return F.linear(x, weight)
+
+
+def _rough_us(function: Any, inputs: Inputs) -> float:
+    synchronize = torch.get_device_module(inputs[0].device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    function(*inputs)
+    synchronize()
+    return (time.perf_counter() - start) * 1e6
 
 
 def bind(function: Any, inputs: Inputs) -> Any:

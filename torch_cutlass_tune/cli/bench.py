@@ -14,7 +14,7 @@ from ..offline.workloads import load_cases
 from ..system import devices
 from .arguments import choose, fail, plain_errors, settings
 
-_ARMS = ("default", "max-autotune", "ours")
+_ARMS = ("default", "max-autotune", "ours", "bf16")
 
 
 def bench(
@@ -62,6 +62,8 @@ def bench(
         fail("--model needs the transformers package: pip install 'transformers>=5'")
     if any(m.lora_rank for m in chosen_models) and importlib.util.find_spec("peft") is None:
         fail("a LoRA model needs the peft package: pip install peft")
+    if any(m.quantised for m in chosen_models) and importlib.util.find_spec("torchao") is None:
+        fail("a quantised model needs the torchao package: pip install torchao")
     chosen_arms = choose("--arm", arms, _ARMS)
     with plain_errors():
         check_spelling(backends or "")

@@ -6,9 +6,10 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from .epilogue import DTYPE_BYTES, ROUNDINGS, STORE_BYTES, Epilogue
+from .epilogue import DTYPE_BYTES, FLOAT8, ROUNDINGS, STORE_BYTES, Epilogue
 from .layouts import Layout
-from .problem import FLOAT8, Problem
+from .problem import Problem
+from .weights import BLOCK, BLOCK_SHAPES, Groups
 
 SCALES = ("scale_a", "scale_b")
 
@@ -93,18 +94,38 @@ class Call:
         if is_16_bit or is_odd or is_empty or self.refusal(layouts):
             operand = bias.as_operand() if bias else None
             return replace(problem, bias=operand, alpha=float(self.alpha), beta=float(self.beta))
-        scales = [layouts[role].as_addend(problem.m) for role in SCALES if role in layouts]
+        groups = block_scales(layouts) if self.op == "scaled_mm" else None
+        scales = [layouts[x].as_addend(problem.m) for x in SCALES if x in layouts and not groups]
         addend = bias.as_addend(problem.m) if bias else None
         epilogue = Epilogue.of_op(scales, addend, self.alpha, self.beta, self.out_dtype)
-        return replace(problem, epilogue=epilogue)
+        return replace(problem, epilogue=epilogue, groups=groups)
+
+
+def block_scales(layouts: Mapping[str, Layout]) -> Groups | None:
+    """The scales of a ``scaled_mm``, if they are for blocks of K."""
+    (m, k), n = layouts["a"].shape, layouts["b"].shape[1]
+    of_a, of_b = (layouts[role] for role in SCALES)
+    for height, width in () if _has_line_scales(layouts) else BLOCK_SHAPES:
+        rows, count, columns = (-(-size // x) for size, x in ((m, height), (k, BLOCK), (n, width)))
+        # F.scaled_mm has B's scales for single columns transposed, and they may be square.
+        is_transposed = width == 1 and n == count and of_b.strides[-1:] != (1,)
+        if (of_a.shape, of_b.shape) == ((rows, count), (count, columns)) and not is_transposed:
+            a, b = (replace(x.as_addend(1), aligned=True) for x in (of_a, of_b))
+            return Groups(BLOCK, (b,), of_a=a, height=height, width=width)
+    return None
+
+
+def _has_line_scales(layouts: Mapping[str, Layout]) -> bool:
+    """Whether each operand has one scale, or one for each of its lines along K."""
+    m, n = layouts["a"].shape[0], layouts["b"].shape[1]
+    shapes = zip((layouts[role].shape for role in SCALES), ((m, 1), (1, n)), strict=True)
+    return all(math.prod(shape) == 1 or shape == per_line for shape, per_line in shapes)
 
 
 def _scale_refusal(layouts: Mapping[str, Layout]) -> str | None:
-    m, n = layouts["a"].shape[0], layouts["b"].shape[1]
-    for role, per_line in zip(SCALES, ((m, 1), (1, n)), strict=True):
-        scale = layouts[role]
-        if scale.dtype != "float32" or (math.prod(scale.shape) != 1 and scale.shape != per_line):
-            return "only float32 scales for a whole tensor or for each row are covered"
+    n, is_float32 = layouts["b"].shape[1], all(layouts[x].dtype == "float32" for x in SCALES)
+    if not (is_float32 and (_has_line_scales(layouts) or block_scales(layouts))):
+        return "only float32 scales for a whole tensor, each row or blocks of 128 are covered"
     if (bias := layouts.get("bias")) and (
         bias.shape not in ((n,), (1, n)) or bias.dtype not in DTYPE_BYTES
     ):

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "bool": 1}
 """What an epilogue can read."""
 
-STORE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}
-"""What it can write. An ``int32`` is an integer product itself, exactly."""
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+
+STORE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, **dict.fromkeys(FLOAT8, 1)}
+"""What it can write. An ``int32`` is an integer product itself, and fp8 saturates."""
 
 Resize = Callable[[Any], Any]
 """Gives a new value for each size, stride or offset of a record, in a fixed order."""

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .epilogue import ROUNDINGS, Epilogue, Input, Resize
+from .epilogue import FLOAT8, ROUNDINGS, Epilogue, Input, Resize
 from .weights import INT4, Groups
-
-FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int8": 1, **dict.fromkeys(FLOAT8, 1)}
 """The dtypes of A and B that are tuned, by their names in torch."""
@@ -42,7 +40,7 @@ class Operand:
 class Tensor:
     """One input of a launch, as batches of matrices. Strides and offset are in elements."""
 
-    role: Literal["a", "weight", "side", "scale", "shift"]
+    role: Literal["a", "weight", "scale", "shift", "side"]
     dtype: str
     shape: tuple[int, int, int]
     strides: tuple[int, int, int]
@@ -168,21 +166,30 @@ class Problem:
         return Epilogue.of_op((), bias, self.alpha, self.beta, self.dtype)
 
     def inputs(self) -> list[Tensor]:
-        """In a launch's order: A, each weight, the side inputs, and the groups' tensors."""
+        """In a launch's order: A, each weight, the groups' tensors, and the side inputs."""
         batch, m, n, k, epilogue = self.batch, self.m, self.n, self.k, self.full_epilogue
         tensors = [Tensor("a", self.dtype, (batch, m, k), self.a.strides)]
         tensors.append(self._weight(self.b_dtype or self.dtype, self.b.strides, 0))
         if x := epilogue.second_b:
             tensors.append(self._weight(x.dtype, x.strides, x.offset))
-        tensors += [
+        if groups := self.groups:
+            count = _parts(k, groups.size)
+            if x := groups.of_a:
+                tensors.append(
+                    Tensor("scale", x.dtype, (1, _parts(m, groups.height), count), x.strides)
+                )
+            shape = (1, count, _parts(n, groups.width))
+            tensors += [Tensor("scale", x.dtype, shape, x.strides, x.offset) for x in groups.scales]
+            tensors += [Tensor("shift", x.dtype, shape, x.strides, x.offset) for x in groups.shifts]
+        return tensors + [
             Tensor("side", x.dtype, (batch * m // x.period, x.period, n), x.strides, x.offset)
             for x in epilogue.sides
         ]
-        if groups := self.groups:
-            shape = (1, (k + groups.size - 1) // groups.size, n)
-            tensors += [Tensor("scale", x.dtype, shape, x.strides, x.offset) for x in groups.scales]
-            tensors += [Tensor("shift", x.dtype, shape, x.strides, x.offset) for x in groups.shifts]
-        return tensors
+
+    @property
+    def first_side(self) -> int:
+        """Its place among ``inputs``."""
+        return 1 + self.products + (len(self.groups.tensors) if self.groups else 0)
 
     def _weight(self, dtype: str, strides: tuple[int, int, int], offset: int) -> Tensor:
         """An int4 weight is described as if it were K-major. Each 8 columns take K words."""
@@ -199,7 +206,10 @@ class Problem:
     def fused_ops(self) -> tuple[str, ...]:
         """What its kernel does besides multiplying."""
         ops = self.full_epilogue.ops
-        return ("dequantise", *(x for x in ops if x != self.dtype)) if self.is_quantised else ops
+        if not (self.is_quantised or self.groups):
+            return ops
+        first = "dequantise" if self.is_quantised else "block scales"
+        return (first, *(x for x in ops if x not in ROUNDINGS))
 
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batched else ""
@@ -208,6 +218,10 @@ class Problem:
         if self.epilogue is None:
             return gemm
         return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.fused_ops)}"
+
+
+def _parts(size: int, part: int) -> int:
+    return (size + part - 1) // part
 
 
 @dataclass(frozen=True)

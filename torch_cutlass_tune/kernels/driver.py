@@ -17,7 +17,7 @@ _MAP_ALIGNMENT = 128  # suits every driver
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _SWIZZLES = {
-    0: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+    **dict.fromkeys((0, 16), cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE),
     32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
     64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,

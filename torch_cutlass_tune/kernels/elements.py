@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from ..core.epilogue import ROUNDINGS
-from ..core.problem import ELEMENT_BYTES, FLOAT8, Problem
-from ..core.weights import INT4, NARROW_BITS
+from ..core.epilogue import FLOAT8, ROUNDINGS
+from ..core.problem import ELEMENT_BYTES, Problem
+from ..core.weights import BLOCK_SHAPES, INT4, NARROW_BITS
 
 _SHORT_NAMES = {
     "bfloat16": "bf16",
@@ -27,6 +27,8 @@ class Elements:
     a: str
     b: str
     fast_accum: bool = False
+    blocks: tuple[int, int] | None = None
+    """One of ``BLOCK_SHAPES``, for fp8 with block scales."""
 
     @property
     def size(self) -> int:
@@ -39,7 +41,8 @@ class Elements:
 
     @property
     def label(self) -> str:
-        return "".join(dict.fromkeys(self.short_names)) + "fast" * self.fast_accum
+        blocks = "blocks{}by{}".format(*self.blocks) if self.blocks else ""
+        return "".join(dict.fromkeys(self.short_names)) + "fast" * self.fast_accum + blocks
 
     @property
     def widens(self) -> bool:
@@ -57,10 +60,15 @@ ELEMENTS = {
     for elements in (
         *(Elements(dtype, dtype) for dtype in ELEMENT_BYTES),
         *itertools.starmap(Elements, itertools.product(FLOAT8, FLOAT8, (False, True))),
+        *itertools.starmap(Elements, itertools.product(FLOAT8, FLOAT8, [False], BLOCK_SHAPES)),
         *itertools.starmap(Elements, itertools.product(ROUNDINGS, NARROW_BITS)),
     )
 }
 
 
 def label(problem: Problem) -> str:
-    return Elements(problem.dtype, problem.b_dtype or problem.dtype, problem.fast_accum).label
+    """Block scales are applied as sums are promoted, so they leave no use for fast sums."""
+    dtypes, groups = (problem.dtype, problem.b_dtype or problem.dtype), problem.groups
+    if groups and groups.of_a:
+        return Elements(*dtypes, blocks=(groups.height, groups.width)).label
+    return Elements(*dtypes, problem.fast_accum).label

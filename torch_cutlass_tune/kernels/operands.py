@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, FLOAT8, Operand, Problem
+from ..core.epilogue import FLOAT8
+from ..core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, Operand, Problem
 from ..core.weights import GROUP_SIZES, INT4, NARROW_BITS, PACKINGS, SCALE_BYTES, SHIFT_BYTES
 
 TMA_MULTIPLE = 8

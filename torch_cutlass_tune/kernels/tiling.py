@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..core.decision import Raster
 from ..core.problem import Problem
+from ..core.weights import BLOCK
 from .elements import ELEMENTS
 
 Order = tuple[int, Raster]
@@ -73,6 +74,12 @@ class Tiling:
     @property
     def stage_bytes(self) -> int:
         return (self.tile_m + self.tile_n) * self.k_bytes
+
+    @property
+    def block_scale_bytes(self) -> int:
+        """At most, in a stage."""
+        has_blocks = ELEMENTS[self.element].blocks is not None
+        return has_blocks * (self.tile_m + self.tile_n) * 4 * self.tile_k // BLOCK
 
     @property
     def needs_extended_atoms(self) -> bool:

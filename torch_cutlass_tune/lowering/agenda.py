@@ -20,7 +20,7 @@ from ..system.deadline import spending
 from . import fusion
 from .caches import compile_settings
 from .contest import Contest
-from .fusion import Fusion, int8pack, outcome
+from .fusion import Fusion, outcome, plain_forms
 from .fusion.alternatives import lowered
 from .fusion.excerpt import Excerpt
 from .fusion.flow import value_of
@@ -45,9 +45,7 @@ def tune_ahead(lowering: Any) -> None:
         return
     if describe.compile_refusal():
         return
-    for node, arguments in int8pack.products_in(lowering.graph).items():
-        if isinstance(devices.gpu_of(value_of(node).device), Gpu):
-            int8pack.write_out(node, *arguments)
+    plain_forms.write_out(lowering.graph)
     gemms = list(filter(None, map(GemmNode.of, lowering.graph.nodes)))
     used = {value_of(gemm.node).device for gemm in gemms}
     gpus = {device: card for device in used if isinstance(card := devices.gpu_of(device), Gpu)}
@@ -55,7 +53,7 @@ def tune_ahead(lowering: Any) -> None:
         return
     settings = compile_settings()
 
-    may_fuse = settings.fuse_epilogues or any(gemm.weight for gemm in gemms)
+    may_fuse = settings.fuse_epilogues or any(gemm.needs_region for gemm in gemms)
     fusions = fusion.find(lowering.graph, gpus, settings) if may_fuse else []
     in_regions = {gemm.node for found in fusions for gemm in found.gemms}
     plain = [x for x in gemms if x.node not in in_regions and value_of(x.node).device in gpus]

@@ -55,6 +55,10 @@ class Shape:
             raise ValueError(f"a tensor may have {MAX_ELEMENTS} elements, and one has {largest}")
         if self.op not in OPS:
             raise ValueError(f"op must be one of {', '.join(OPS)}; got {self.op!r}")
+        for name, multiple in zip("nk", OPS[self.op].multiples, strict=True):
+            if (size := getattr(self, name)) % multiple:
+                wanted = f"{name.upper()} must be a multiple of {multiple}"
+                raise ValueError(f"for {self.op}, {wanted}; got {size}")
         if self.bias and self.op != "linear":
             raise ValueError(f"the bias column is for linear layers, and not for {self.op}")
         if self.b > 1 and self.op != "bmm":

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.presets import CONFIGS
+from ..runtime.widen import unpacked
 
 Random = Callable[..., Tensor]
 """Makes a random float32 tensor of the given sizes."""
@@ -42,8 +43,14 @@ class Op:
     gemms: int = 1
     in_float64: Callable[..., Tensor] | None = None
     """The reference, where ``function`` does not take float64."""
+    weight: Callable[..., Tensor] | None = None
+    """For a linear layer with a quantised weight: its values, from all inputs but the first."""
+    multiples: tuple[int, int] = (1, 1)
+    """That N and K must be."""
 
     def reference(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        if self.weight:
+            return F.linear(inputs[0].double(), self.weight(*inputs[1:]))
         return (self.in_float64 or self.function)(*(tensor.double() for tensor in inputs))
 
 
@@ -83,6 +90,45 @@ def _int8_inputs(c: Case, random: Random) -> tuple[Tensor, ...]:
     return tuple((random(rows, c.k) * 32).clamp(-127, 127).to(torch.int8) for rows in (c.m, c.n))
 
 
+def _block_inputs(c: Case, random: Random) -> tuple[Tensor, ...]:
+    x, w = (random(rows, c.k).to(torch.float8_e4m3fn) for rows in (c.m, c.n))
+    of_x, of_w = (
+        random(*size).abs() + 0.5 for size in ((c.k // 128, c.m), (c.n // 128, c.k // 128))
+    )
+    return x, w, of_x.T, of_w * c.k**-0.5
+
+
+def _block_product(x: Tensor, w: Tensor, of_x: Tensor, of_w: Tensor) -> Tensor:
+    of_x, of_w = (scales.repeat_interleave(128, 1) for scales in (of_x, of_w))
+    return F.linear(x * of_x, w * of_w.repeat_interleave(128, 0))
+
+
+def _byte_weight_inputs(c: Case, random: Random) -> tuple[Tensor, ...]:
+    """With a scale for each output column, in the dtype that torchao gives it."""
+    codes, scales = (random(c.n, c.k) * 32).clamp(-127, 127), random(c.n, 1).abs() + 0.5
+    x, scales = random(c.m, c.k).bfloat16(), scales * c.k**-0.5 / 32
+    if c.op == "w_int8":
+        return x, codes.to(torch.int8), scales.bfloat16()
+    return x, codes.to(torch.float8_e4m3fn), scales
+
+
+def _int4_inputs(c: Case, random: Random) -> tuple[Tensor, ...]:
+    """With torchao's defaults: groups of 128, and 8 inner tiles of K."""
+    pairs = (random(c.n, c.k // 2) * 2**16).int().to(torch.uint8)
+    scales_and_offsets = random(c.k // 128, c.n, 2) * c.k**-0.5 / 4
+    words = pairs.view(torch.int32).view(c.n // 8, c.k // 128, 32, 4)
+    return random(c.m, c.k).bfloat16(), words, scales_and_offsets.bfloat16()
+
+
+def _byte_values(codes: Tensor, scales: Tensor) -> Tensor:
+    return codes.double() * scales.double()
+
+
+def _int4_values(words: Tensor, scales_and_offsets: Tensor) -> Tensor:
+    scales, offsets = scales_and_offsets.double().repeat_interleave(128, 0).unbind(-1)
+    return ((unpacked(words.flatten(1), words.shape[-1]) - 8) * scales + offsets).T
+
+
 def _mlp(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> Tensor:
     return x + F.linear(F.gelu(F.linear(x, up, up_bias)), down, down_bias)
 
@@ -111,6 +157,29 @@ OPS = {
         in_float64=lambda x, w, sx, sw: x @ w.T * sx * sw,
     ),
     "int8": Op(lambda x, w: torch._int_mm(x, w.T), _int8_inputs, in_float64=lambda x, w: x @ w.T),
+    "fp8_block": Op(
+        lambda x, w, sx, sw: torch._scaled_mm(x, w.T, sx, sw.T, out_dtype=torch.bfloat16),
+        _block_inputs,
+        in_float64=_block_product,
+        multiples=(128, 128),
+    ),
+    # These three are written as torchao writes them.
+    "w_int8": Op(
+        lambda x, w, s: torch.mm(x, w.T.to(x.dtype)) * s.flatten(),
+        _byte_weight_inputs,
+        weight=_byte_values,
+    ),
+    "w_fp8": Op(
+        lambda x, w, s: F.linear(x, (w.float() * s).to(x.dtype)),
+        _byte_weight_inputs,
+        weight=_byte_values,
+    ),
+    "w_int4": Op(
+        lambda x, w, s: torch._weight_int4pack_mm(x, w, 128, s),
+        _int4_inputs,
+        weight=_int4_values,
+        multiples=(8, 128),
+    ),
     # The demo's transformer block: m tokens of width k, and a hidden width of n.
     "mlp": Op(_mlp, _bf16(lambda c: [(c.m, c.k), (c.n, c.k), (c.n,), (c.k, c.n), (c.k,)]), gemms=2),
 }

@@ -15,8 +15,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..core.epilogue import ROUNDINGS, SOURCES, Epilogue, Step
-from ..core.problem import FLOAT8, Problem
+from ..core.epilogue import FLOAT8, ROUNDINGS, SOURCES, Epilogue, Step
+from ..core.problem import Problem
 from ..runtime import evaluate
 from .operands import spread
 
@@ -39,7 +39,9 @@ def prepare(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
     for operand, x in zip(inputs, problem.inputs(), strict=True):
         if x.role == "side" or not operand.is_floating_point():
             continue
-        if problem.dtype in FLOAT8:  # whose tensor cores keep only some 14 bits of a sum
+        if problem.dtype in FLOAT8 and x.role == "scale":
+            operand.div_(unit).round_().div_(4)
+        elif problem.dtype in FLOAT8:  # whose tensor cores keep only some 14 bits of a sum
             operand.copy_(operand.bfloat16().div_(4 * unit).round_().clamp_(-1, 1).mul_(4 * unit))
         elif x.dtype in FLOAT8:
             operand.copy_(operand.bfloat16().div_(unit).round_().mul_(unit))
@@ -119,7 +121,7 @@ def _is_near(
 ) -> torch.Tensor:
     if not actual.is_floating_point():
         return actual == expected
-    rtol = max(2 * torch.finfo(actual.dtype).eps, 1e-4)
-    is_close = (actual.float() - expected).abs() <= rtol * expected.abs() + (leeway + 1e-5)
-    is_same = (actual == expected.to(actual.dtype)) | (actual.isnan() & expected.isnan())
+    rtol, found = max(2 * torch.finfo(actual.dtype).eps, 1e-4), actual.float()
+    is_close = (found - expected).abs() <= rtol * expected.abs() + (leeway + 1e-5)
+    is_same = (found == expected.to(actual.dtype).float()) | (found.isnan() & expected.isnan())
     return (is_close & expected.isfinite()) | is_same

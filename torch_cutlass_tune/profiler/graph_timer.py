@@ -34,19 +34,19 @@ class GraphTimer(Timer[Inputs]):
             results: list[object] = [None] * len(calls)  # kept, so that outputs rotate too
 
             with _capturing() as graph:
-                for launch in range(self._launches):
+                for launch in range(self.launches):
                     turn = launch % len(calls)
                     results[turn] = calls[turn]()
                     if spaced:
                         self._spacer.add_(1)
-        return graph, calls  # the calls own memory that the graph uses
+        return graph, self.launches, calls  # the calls own memory that the graph uses
 
     def replay(self, sample: Any) -> None:
         with self._on_side_stream():
             self._run(sample)
 
     def _run(self, sample: Any) -> Span:
-        start = stamp()
+        (graph, launches, _), start = sample, stamp()
         with torch.inference_mode():
-            sample[0].replay()
-        return Span(start, stamp(), self._launches)
+            graph.replay()
+        return Span(start, stamp(), launches)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..core.epilogue import Resize
+from ..core.epilogue import FLOAT8, Resize
 from ..core.layouts import name_of
-from ..core.problem import FLOAT8, Problem
+from ..core.problem import Problem
 from ..core.weights import INT4
 
 _MAX_SETS = 128

@@ -67,15 +67,15 @@ class QueueTimer(Timer[Inputs]):
                     span = self._launch(*sample)
                     if not span.start.query():
                         return span
-            self.includes_host = self._launches <= _MIN_LAUNCHES
-            self._launches = max(_MIN_LAUNCHES, self._launches // 2)
+            self.includes_host = self.launches <= _MIN_LAUNCHES
+            self.launches = max(_MIN_LAUNCHES, self.launches // 2)
         return self._launch(*sample)
 
     def _launch(self, calls: Sequence[Callable[[], object]], spaced: bool) -> Span:
         start = stamp()
-        for _ in range(self._launches):
+        for _ in range(self.launches):
             self._turn = (self._turn + 1) % len(calls)
             self._results[self._turn] = calls[self._turn]()
             if spaced:
                 self._spacer.add_(1)
-        return Span(start, stamp(), self._launches)
+        return Span(start, stamp(), self.launches)

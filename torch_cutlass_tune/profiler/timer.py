@@ -60,7 +60,7 @@ class Timer(abc.ABC, Generic[Inputs]):
 
     def __init__(self, sets: Sequence[Inputs], launches: int, device: torch.device) -> None:
         self._sets = sets
-        self._launches = launches
+        self.launches = launches
         self._device = device
         self._spacer = torch.zeros(1024, device=device)
         self.includes_host = False

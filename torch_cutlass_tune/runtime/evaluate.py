@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ..core.epilogue import ROUNDINGS, SOURCES, Epilogue, Step
+from ..core.epilogue import FLOAT8, ROUNDINGS, SOURCES, Epilogue, Step
 from ..core.problem import Problem
-from .widen import widened
+from .widen import block_scaled, widened
 
 Block = tuple[slice, slice, slice]
 """Of batches, rows and columns."""
@@ -23,13 +23,16 @@ def inputs_of_block(
         tensor.as_strided(x.shape, x.strides, tensor.storage_offset() + x.offset)
         for tensor, x in zip(tensors, problem.inputs(), strict=True)
     )
-    count, first_group = problem.products, problem.products + len(problem.full_epilogue.sides)
-    sides, groups = others[count:first_group], others[first_group:]
+    count, first_side = problem.products, problem.first_side - 1
+    groups, sides, left = others[count:first_side], others[first_side:], a[batches, rows]
+    if problem.groups and problem.groups.of_a:
+        left = block_scaled(a, groups.pop(0), problem.groups.height, rows)
+    is_narrow = problem.is_quantised or problem.groups
     weights = (
-        widened(problem, b, groups[i::count], cols) if problem.is_quantised else b[:, :, cols]
+        widened(problem, b, groups[i::count], cols) if is_narrow else b[:, :, cols]
         for i, b in enumerate(others[:count])
     )
-    products = [_multiply(a[batches, rows], b[batches]) for b in weights]
+    products = [_multiply(left, b[batches]) for b in weights]
     numbers = torch.arange(problem.batch * problem.m, device=a.device)
     numbers = numbers.view(problem.batch, problem.m)[batches, rows]
     return products, [x[numbers // x.shape[1], numbers % x.shape[1], cols] for x in sides]
@@ -66,7 +69,7 @@ def results(
     return [
         products[int(steps[step].number)]
         if dtype == "int32"
-        else values[step].expand_as(products[0])
+        else _saturated(values[step], dtype).expand_as(products[0])
         for dtype, step in epilogue.stores
     ]
 
@@ -79,6 +82,13 @@ def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[tor
     values = results(problem.full_epilogue, *inputs)
     for store, value in zip(stores_of(problem, outputs), values, strict=True):
         store.copy_(value)
+
+
+def _saturated(value: torch.Tensor, dtype: str) -> torch.Tensor:
+    if dtype not in FLOAT8:
+        return value
+    largest = torch.finfo(getattr(torch, dtype)).max
+    return value.clamp(-largest, largest)
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

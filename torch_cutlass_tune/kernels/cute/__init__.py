@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...build.source import Binary, Compiler, Source
 from ...core.decision import Candidate
+from ...core.epilogue import FLOAT8
 from ...core.problem import Gpu, Problem
 from .. import elements, operands
 from ..family import Launcher
@@ -36,8 +37,9 @@ class CuteFamily:
             return f"{gpu.name} is {gpu.arch}, and the cute kernels need Hopper ({ARCH})"
         if reason := operands.refusal(problem) or operands.stride_refusal(problem):
             return reason
-        if problem.n % operands.TMA_MULTIPLE:
-            return f"the output is not aligned: N={problem.n} is not a multiple of 8"
+        has_bytes = any(dtype in FLOAT8 for dtype, _ in problem.full_epilogue.stores)
+        if problem.n % (multiple := operands.TMA_MULTIPLE * (1 + has_bytes)):
+            return f"the output is not aligned: N={problem.n} is not a multiple of {multiple}"
         return fused_space.refusal(problem) if problem.epilogue else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:

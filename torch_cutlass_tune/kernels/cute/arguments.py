@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...core.epilogue import DTYPE_BYTES, STORE_BYTES
 from ...core.problem import ALIGNMENT_BYTES, ELEMENT_BYTES, Problem
@@ -19,6 +19,8 @@ SIDE = Struct(
     "SideParams", data=POINTER, outer_stride=INT64, row_stride=INT64, col_stride=INT64, period=INT64
 )
 """An ``Input`` of an epilogue."""
+
+_BLOCK_SCALES = Struct("BlockScaleParams", data=POINTER, line_stride=INT64, group_stride=INT64)
 
 
 class Store(NamedTuple):
@@ -65,7 +67,7 @@ def weight_maps(kernel: Tiling, problem: Problem, sharers: int = 1) -> list[Tens
 
 def side_start(problem: Problem, index: int, alignment: int = ALIGNMENT_BYTES) -> Pointer:
     side = problem.full_epilogue.sides[index]
-    return Pointer(1 + problem.products + index, side.offset * DTYPE_BYTES[side.dtype], alignment)
+    return Pointer(problem.first_side + index, side.offset * DTYPE_BYTES[side.dtype], alignment)
 
 
 def sides(problem: Problem) -> list[dict[str, object]]:
@@ -75,6 +77,22 @@ def sides(problem: Problem) -> list[dict[str, object]]:
         | dict(zip(("outer_stride", "row_stride", "col_stride"), side.strides, strict=True))
         for index, side in enumerate(problem.full_epilogue.sides)
     ]
+
+
+def block_scale_members(kernel: Tiling) -> dict[str, Any]:
+    return {"block_scales": (_BLOCK_SCALES, 3)} if ELEMENTS[kernel.element].blocks else {}
+
+
+def block_scales(problem: Problem) -> dict[str, Any]:
+    """The values of ``block_scale_members``: A's scales, and then each weight's."""
+    if not (problem.groups and problem.groups.of_a):
+        return {}
+    found = []
+    for index, x in enumerate(problem.groups.tensors):
+        line, group = x.strides[:0:-1] if index else x.strides[1:]
+        data = Pointer(1 + problem.products + index, 4 * x.offset, 4)
+        found.append({"data": data, "line_stride": line, "group_stride": group})
+    return {"block_scales": found}
 
 
 def stores(problem: Problem) -> list[Store]:

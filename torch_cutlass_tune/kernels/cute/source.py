@@ -52,7 +52,8 @@ def leading_arguments(kernel: Tiling, *, swapped: bool = False) -> list[object]:
         atom = f"F32{inputs}_SS<{', '.join(majors[::order])}>"
     else:
         atom = f"S32{inputs}_SS_TN" if elements.a == "int8" else f"F32{inputs}_SS_TN<>"
-    math = f"Multiplies<gmma::MMA_{shape}_{atom}, {elements.size}>"
+    scales = ", BlockScales<{}, {}>".format(*elements.blocks) if elements.blocks else ""
+    math = f"Multiplies<gmma::MMA_{shape}_{atom}, {elements.size}{scales}>"
     return [math, *majors, kernel.tile_m, kernel.tile_n, kernel.tile_k]
 
 
@@ -67,6 +68,8 @@ def source(
 ) -> Source:
     """``declarations`` give the type ``C``, and all else that ``function`` names."""
     extended = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
+    if ELEMENTS[kernel.element].blocks:
+        headers = ["common/block_scales.cuh", *headers]
     text = _TEXT.format(
         prelude=extended if kernel.needs_extended_atoms else "",
         params=params.declaration(),

@@ -16,6 +16,7 @@ from torch.fx import Graph
 
 from ...core.problem import Gpu, Problem
 from ...core.settings import Settings
+from ...profiler.operands import View
 from ...search import generator
 from ...system.journal import warn_once
 from ..buckets import Shapes
@@ -61,8 +62,11 @@ class Fusion:
         request = functools.partial(self.request.request, self.gpu, settings)
         if self.is_static:
             return Range.static(request())
-        views = tuple(map(view_of, self.request.tensors))
-        shapes = Shapes(self.request.problem, views, obeys_guards=True)
+        a, *others = map(view_of, self.request.tensors)
+        if self.gemms[0].weight:  # whose tensor may have any shape
+            shape = (*a.shape[:-2], a.shape[-1], self.request.problem.n)
+            others.insert(0, View("", shape, (0,) * len(shape)))
+        shapes = Shapes(self.request.problem, (a, *others), obeys_guards=True)
         return Range.dynamic(shapes, settings, request)
 
     @functools.cached_property

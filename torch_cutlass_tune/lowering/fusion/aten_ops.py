@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...core.epilogue import ARITY, DTYPE_BYTES, ROUNDINGS, Step
+from ...core.epilogue import ARITY, DTYPE_BYTES, FLOAT8, ROUNDINGS, Step
 from ...core.layouts import name_of
 from .flow import aten, is_tensor, may_be_mutated, op_of, value_of
 
@@ -89,17 +89,19 @@ class Steps:
 
 def translate(node: Node, steps: Steps, place_of: Callable[[Node], int]) -> int:
     """Raises ``UnknownError``. ``place_of`` gives the step of each tensor that it takes."""
-    if not is_tensor(node) or dtype_of(node) not in DTYPE_BYTES:
-        raise UnknownError
     is_aten = getattr(node.target, "namespace", None) == "aten"
     is_cast = op_of(node) is torch.ops.prims.convert_element_type
+    if not is_tensor(node) or dtype_of(node) not in (*DTYPE_BYTES, *FLOAT8 * is_cast):
+        raise UnknownError
     if not (is_aten or is_cast) or "should_fallback" in node.meta:
         raise UnknownError
 
     def operand(arg: Any) -> int:
-        if isinstance(arg, Node):
-            return place_of(arg)
-        return steps.constant(_number(arg))
+        if not isinstance(arg, Node):
+            return steps.constant(_number(arg))
+        if is_tensor(arg) and dtype_of(arg) in FLOAT8:  # only a store rounds to it
+            raise UnknownError
+        return place_of(arg)
 
     name = op_of(node).__name__
     if is_cast or name == "clone":

@@ -48,9 +48,11 @@ _SAFE_NAMES = (
 class Surroundings:
     def __init__(self, region: Region, flow: Flow) -> None:
         self._region, self._flow = region, flow
+        gemms = region.products.gemms
+        self._shared = dict(zip(gemms[-1].left, gemms[0].left, strict=True))
         self._followers = self._find_followers()
         self._inside = {*region.members, *region.absorbed, *self._followers}
-        self._inside |= {gemm.node for gemm in region.products.gemms}
+        self._inside |= {gemm.node for gemm in gemms}
         self._inside |= {
             x for node in self._inside for x in node.all_input_nodes if constant_of(x) is not None
         }
@@ -75,7 +77,7 @@ class Surroundings:
         @functools.cache
         def copy_of(node: Node) -> Node:
             if gemm := gemms.get(node):
-                operands = {gemm.a: given[region.inputs[0]], gemm.b: given.get(gemm.b)}
+                operands = {x: given.get(self._shared.get(x, x)) for x in (*gemm.left, gemm.b)}
                 return builder.copy(node, lambda x: operands.get(x) or copy_of(x))
             is_computed = node in computed or (node not in given and constant_of(node) is not None)
             return builder.copy(node, copy_of) if is_computed else given[node]
@@ -139,7 +141,7 @@ class Surroundings:
         copies: dict[Node, Node] = {}
 
         def copy_of(node: Node) -> Node:
-            node = gemms[0].a if node is gemms[-1].a else node
+            node = self._shared.get(node, node)
             if node not in copies:
                 copies[node] = builder.new_input(node, is_first=True)
             return copies[node]

@@ -103,8 +103,16 @@ _traced_size._inductor_lowering_function = True  # type: ignore[attr-defined]
 def substitute(old: Node, new: Node) -> None:
     """In the graph that is being lowered, for all users of ``old``."""
     old.replace_all_uses_with(new)
+    V.graph.garbage_collect_values = False  # its list of last uses is out of date
     if old in (strides := V.graph.user_visible_output_strides):
         strides[new] = strides[old]
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """Those that a call of an op gives, by their names in its schema."""
+    target: Any = node.target
+    names = (argument.name for argument in target._schema.arguments)
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
 def first_input(node: Node) -> Node:

@@ -44,7 +44,6 @@ def apply(lowering: Any, ranges: Mapping[Fusion, Range], settings: Settings) -> 
         rewrite(graph, region, winners[region])
     erase_replaced(graph, list(winners))
     stable_topological_sort(graph)
-    lowering.garbage_collect_values = False  # its list of last uses is out of date
 
 
 def is_dropped(fusion: Fusion, contest: Contest) -> bool:

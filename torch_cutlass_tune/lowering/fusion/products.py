@@ -12,7 +12,7 @@ from ...core.calls import OPS, SCALES, Call
 from ...core.epilogue import ROUNDINGS
 from ...core.layouts import Layout
 from ...core.problem import Problem
-from ...core.weights import Groups
+from ...core.weights import BLOCK, Groups
 from ...kernels import operands
 from ...system.files import digest
 from ...system.switches import allows_tf32
@@ -20,6 +20,7 @@ from ..symbols import Size, at, product, size_of
 from .aten_ops import dtype_of
 from .flow import (
     Flow,
+    arguments_of,
     aten,
     first_input,
     is_contiguous,
@@ -35,11 +36,12 @@ from .flow import (
     shape_of,
     viewed_by,
 )
-from .weights import ByteWeight, Int4Weight, Weight
+from .weights import BlockWeight, ByteWeight, Int4Weight, Weight
 
 GEMMS: dict[Any, str] = {getattr(aten, op.name).default: name for name, op in OPS.items()}
 GEMMS |= {aten.mm.dtype: "mm", aten.bmm.dtype: "bmm"}
 INT4_GEMM = aten._weight_int4pack_mm.default
+_TORCHAO_GEMM = "ao.blockwise_fp8_gemm.default"  # by name, since torchao registers it late
 _RECIPE_DEPTH = 5
 
 
@@ -62,13 +64,12 @@ class GemmNode:
     def of(cls, node: Node) -> GemmNode | None:
         if node.target is INT4_GEMM:
             return cls._of_int4(node)
+        if str(node.target) == _TORCHAO_GEMM:
+            return cls._of_torchao(node)
         if node.target not in GEMMS:
             return None
         target: Any = node.target
-        schema = target._schema
-        given = dict(zip((x.name for x in schema.arguments), node.args, strict=False))
-        given |= node.kwargs
-        op = GEMMS[target]
+        schema, given, op = target._schema, arguments_of(node), GEMMS[target]
         names = (*OPS[op].arguments, "scale_result")
         values = (given.get(x.name) for x in schema.arguments if "Tensor" in str(x.type))
         nodes: dict[str, Any] = {k: v for k, v in zip(names, values, strict=False) if v is not None}
@@ -87,7 +88,9 @@ class GemmNode:
         scales = tuple(nodes[role] for role in SCALES if role in nodes)
         bias = nodes.get("bias") if beta else None
         a, b = nodes["a"], nodes["b"]
-        weight = ByteWeight.of(b) if problem.dtype in ROUNDINGS else None
+        weight: Weight | None = ByteWeight.of(b) if problem.dtype in ROUNDINGS else None
+        if problem.groups:
+            weight, scales = BlockWeight(b, scales[1], a, scales[0]), ()
         return cls(node, _unpadded(node), a, b, bias, scales, call, problem, weight)
 
     @classmethod
@@ -99,10 +102,47 @@ class GemmNode:
         problem = call.problem({"a": layout_of(a), "b": wide})
         return cls(node, node, a, weight.node, None, (), call, problem, weight)
 
+    @classmethod
+    def _of_torchao(cls, node: Node) -> GemmNode | None:
+        given = arguments_of(node)
+        tensors = a, of_a, b, of_b = [given[name] for name in ("a", "a_s", "b", "b_s")]
+        if given.get("block_size", BLOCK) != BLOCK or numel_of(node) == 0:
+            return None
+        if not all(len(shape_of(x)) == 2 and is_contiguous(x) for x in tensors):
+            return None
+        weight, call = BlockWeight(b, of_b, a, of_a, True), Call("scaled_mm", dtype_of(node))
+        layouts = {"a": layout_of(a), "scale_a": layout_of(of_a)}
+        layouts |= {"b": weight.matrix(layout_of(b)), "scale_b": weight.matrix(layout_of(of_b))}
+        if call.refusal(layouts):
+            return None
+        groups = (problem := call.problem(layouts)).groups
+        is_known = groups and (groups.height, groups.width) == (1, BLOCK)
+        return cls(node, node, a, b, None, (), call, problem, weight) if is_known else None
+
     @property
     def is_lowered_as_gemm(self) -> bool:
         """Whether Inductor offers it to us again, if no fused kernel takes it."""
-        return self.node.target is not INT4_GEMM
+        return self.node.target in GEMMS
+
+    @property
+    def needs_region(self) -> bool:
+        """Whether our kernels can take it as it is only as a region, even with no work after it."""
+        return isinstance(self.weight, ByteWeight) or not self.is_lowered_as_gemm
+
+    @property
+    def has_rival(self) -> bool:
+        """Timing torchao's op would first have it compile its 48 configurations, for each size."""
+        return str(self.node.target) != _TORCHAO_GEMM
+
+    @property
+    def left(self) -> list[Node]:
+        """A, and any scales for its blocks. The GEMMs of a pair share these."""
+        return [self.a, self.weight.of_a] if isinstance(self.weight, BlockWeight) else [self.a]
+
+    @property
+    def right(self) -> list[Node]:
+        """B, and any scales and shifts for its groups."""
+        return [self.b, *(self.weight.tensors if self.weight else ())]
 
     @property
     def example(self) -> Problem:
@@ -118,9 +158,11 @@ class GemmNode:
         """Equal where two GEMMs could share a kernel, even if each views, casts or pads A anew."""
         math: object = (dtype_of(self.b), self.call.fast_accum)
         if weight := self.weight:
-            groups = weight.groups([*map(layout_of, weight.tensors)]) if weight.tensors else None
-            math = (math, dtype_of(weight.node), groups)
-        return _recipe(self.a, flow, _RECIPE_DEPTH), self.shape, flow.stretch[self.node], math
+            layouts = [*map(layout_of, (*self.left[1:], *weight.tensors))]
+            groups = weight.groups(layouts) if layouts else None
+            math = (math, dtype_of(weight.node), groups, self.has_rival)
+        recipes = tuple(_recipe(x, flow, _RECIPE_DEPTH) for x in self.left)
+        return recipes, self.shape, flow.stretch[self.node], math
 
 
 @dataclass(frozen=True)
@@ -144,14 +186,10 @@ class Products:
         return [gemm.weight.node if gemm.weight else gemm.b for gemm in self._each]
 
     @property
-    def is_quantised(self) -> bool:
-        return self.gemms[0].weight is not None
-
-    @property
     def group_tensors(self) -> list[Node]:
-        """Each weight's scales, and then each weight's shifts."""
+        """Any scales of A, each weight's scales, and then each weight's shifts."""
         own = (gemm.weight.tensors for gemm in self._each if gemm.weight)
-        return [node for kind in zip(*own, strict=True) for node in kind]
+        return [*self.gemms[0].left[1:], *(x for kind in zip(*own, strict=True) for x in kind)]
 
     def matrices(self, layouts: Sequence[Layout]) -> list[Layout | None]:
         """Each product's B, given how ``weights`` lie."""
@@ -161,12 +199,18 @@ class Products:
     def groups(self, layouts: Sequence[Layout]) -> Groups | None:
         """Given how ``group_tensors`` lie, unless they cannot be read so."""
         weights = [gemm.weight for gemm in self._each if gemm.weight]
-        first, *others = (x.groups(layouts[i :: len(weights)]) for i, x in enumerate(weights))
+        shared = len(self.gemms[0].left) - 1
+        first, *others = (
+            weight.groups([*layouts[:shared], *layouts[shared + place :: len(weights)]])
+            for place, weight in enumerate(weights)
+        )
         if not others:
             return first
         if not (first and (second := others[0]) and first.size == second.size):
             return None
-        skipped = self.shape[2] * self.stacked
+        skipped, rest = divmod(self.shape[2] * self.stacked, first.width)
+        if rest != 0:
+            return None
         scales, shifts = (
             tuple(replace(x, offset=x.offset + skipped * x.strides[2]) for x in kind)
             for kind in (second.scales, second.shifts)

@@ -37,7 +37,7 @@ class Region:
     def inputs(self) -> list[Node]:
         """In the order in which the kernel takes them."""
         products, sides = self.products, [side.node for side in self.sides]
-        return [products.gemms[0].a, *products.weights, *sides, *products.group_tensors]
+        return [products.gemms[0].a, *products.weights, *products.group_tensors, *sides]
 
     @property
     def computed(self) -> set[Node]:
@@ -52,13 +52,13 @@ class Region:
     def problem(self, layouts: Sequence[Layout], followed_by: str = "") -> Problem | None:
         """Given how ``inputs`` lie in memory, unless one of them cannot be read so."""
         gemm, (_, m, n) = self.products.gemms[0], self.products.shape
-        first_side = 1 + len(self.products.weights)
-        matrices = self.products.matrices(layouts[1:first_side])
+        first_group, first_side = 1 + len(self.products.weights), len(layouts) - len(self.sides)
+        matrices = self.products.matrices(layouts[1:first_group])
         sides = [
             side.as_input(layout, self.products.shape)
-            for side, layout in zip(self.sides, layouts[first_side:], strict=False)
+            for side, layout in zip(self.sides, layouts[first_side:], strict=True)
         ]
-        of_groups = layouts[first_side + len(sides) :]
+        of_groups = layouts[first_group:first_side]
         groups = self.products.groups(of_groups) if of_groups else None
         if None in (*matrices, *sides) or (of_groups and not groups):
             return None
@@ -84,7 +84,7 @@ def find_regions(
 ) -> list[Region]:
     """In the graph's order. A gated form is only taken if we ``can_run`` it.
 
-    A GEMM with a quantised weight is a region by itself, and unless it ``fuses`` no more.
+    A GEMM that ``needs_region`` is one by itself too. Unless it ``fuses``, there are no others.
     """
     keys = {
         gemm: gemm.sibling_key(flow) for gemm in map(GemmNode.of, graph.nodes) if gemm is not None
@@ -101,10 +101,12 @@ def find_regions(
             continue  # it is the second of a pair
         others.remove(gemm)
         place = flow.place[gemm.node]
-        forms = [Products((gemm, x)) for x in others if flow.last_kernel_before[x.b] < place]
+        ready = (x for x in others if all(flow.last_kernel_before[y] < place for y in x.right))
+        forms = [Products((gemm, x)) for x in ready]
         forms += [Products((gemm,), stacked=True)] if gemm.shape[2] % 2 == 0 else []
         gated = (_region(products, facts, fuses) for products in forms)
-        usable = (r for r in gated if r and _mixes_products(r) and can_run(r.traced_problem()))
+        mixed = (region for region in gated if region and _mixes_products(region))
+        usable = (r for r in mixed if (x := r.problem([*map(layout_of, r.inputs)])) and can_run(x))
         if region := next(usable, None) or _region(Products((gemm,)), facts, fuses):
             for partner in region.products.gemms[1:]:
                 others.remove(partner)
@@ -119,9 +121,10 @@ def _region(products: Products, facts: GraphFacts, fuses: bool) -> Region | None
     """The longest chain that fits in a kernel, unless that is just a GEMM of wide operands."""
     results = [gemm.result for gemm in products.gemms]
     members = _grow(products, facts) if fuses else list(results)
-    while len(members) >= len(results) + (not products.is_quantised):
+    may_be_bare = products.gemms[0].needs_region
+    while len(members) >= len(results) + (not may_be_bare):
         written = _to_write(members, results, facts.rounding)
-        if set(written) <= set(results) and not products.is_quantised:
+        if set(written) <= set(results) and not may_be_bare:
             return None
         translator = Translator(products, set(members), facts)
         try:

@@ -13,7 +13,6 @@ from ...core.epilogue import ROUNDINGS
 from ...core.levels import LEVELS
 from ...core.problem import Gpu, Problem
 from ...core.settings import Settings
-from ...core.weights import INT4
 from ...profiler.workload import Workload
 from ...search.runoff import Rival
 from ...store import record
@@ -27,6 +26,7 @@ from .bound import bound_of
 from .excerpt import Excerpt
 from .extract import Surroundings
 from .flow import layout_of, symbols_of, value_of
+from .products import GEMMS, INT4_GEMM
 from .programs import program_of
 from .regions import Region
 
@@ -40,12 +40,14 @@ class FusionRequest:
     operands: Sequence[Node]
     written: Sequence[Node]
     whole: Callable[[Mapping[str, object]], Excerpt]
+    """What the alternatives run. If it has no GEMM, there are none."""
     sequel: Excerpt
 
     @classmethod
     def of(cls, region: Region, around: Surroundings) -> FusionRequest:
         problem = region.traced_problem(around.sequel.outline())
-        return cls(problem, region.inputs, region.written, around.whole, around.sequel)
+        whole = around.whole if region.products.gemms[0].has_rival else lambda _: around.sequel
+        return cls(problem, region.inputs, region.written, whole, around.sequel)
 
     @functools.cached_property
     def tensors(self) -> list[Node]:
@@ -80,8 +82,8 @@ class FusionRequest:
         """A ``bucket`` has one rival: ATen, and Inductor's code for all sizes after it."""
         problem, values = self.problem_at(bucket), bucket or {}
         unfused: list[Backend] = ["cutlass", *competitors(settings, problem)]
-        if problem.b_dtype == INT4:  # no other kernel reads it
-            unfused = [backend for backend in unfused if backend == "aten"]
+        if not (has_choices := not self._targets.isdisjoint(GEMMS)):
+            unfused = [x for x in unfused if x == "aten" and INT4_GEMM in self._targets]
         rivals = {
             Rival(x, f"{x} + pointwise"): self._whole_on(x) if bucket is None else self._untuned
             for x in unfused
@@ -97,7 +99,7 @@ class FusionRequest:
         runners = {rival: alternative.runner(values) for rival, alternative in rivals.items()}
         # Triton can fuse too, so the bound does not hold for it.
         has_bound = {rival.backend for rival in rivals} - {"cutlass"} == {"aten"}
-        has_bound &= problem.b_dtype != INT4
+        has_bound &= has_choices
         if has_bound and LEVELS[settings.search.level].is_frugal and problem.dtype in ROUNDINGS:
             bound, runner = bound_of(problem, views, needs_kernel=sequel is None)
             runners[bound] = runner
@@ -116,6 +118,10 @@ class FusionRequest:
 
     def _whole_on(self, backend: Backend) -> Alternative:
         return Alternative(self.whole({MARK: Pin(backend)}), backend)
+
+    @functools.cached_property
+    def _targets(self) -> set[object]:
+        return {node.target for node in self.whole({}).nodes}
 
     @functools.cached_property
     def _untuned(self) -> Alternative:

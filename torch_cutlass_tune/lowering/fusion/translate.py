@@ -59,7 +59,8 @@ class Side:
     def as_input(self, layout: Layout, shape: tuple[Size, Size, Size]) -> Input | None:
         batch, m, n = shape
         own = as_row(self.reading, layout) if self.reading else layout
-        found = own and own.as_side(self.frame, batch, m, n if self.half is None else 2 * n)
+        width = n if self.half is None else 2 * n
+        found = own.as_side(self.frame, batch, m, width) if own else None
         return found and replace(found, offset=product((self.half or 0, n, found.strides[2])))
 
 

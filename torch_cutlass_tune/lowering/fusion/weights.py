@@ -1,4 +1,4 @@
-"""Recognises a quantised weight: narrow codes that the graph casts, shifts and scales for a GEMM."""
+"""A GEMM's quantised weight in the graph: its narrow codes, and their scales and shifts."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ...core.calls import SCALES, block_scales
 from ...core.epilogue import DTYPE_BYTES, Input
 from ...core.layouts import Layout
 from ...core.weights import GROUP_SIZES, INT4, NARROW_BITS, Groups
@@ -143,7 +144,39 @@ class Int4Weight:
         return Groups(self.group_size, (scales,), (shifts,), packing=shape_of(self.node)[3])
 
 
-Weight = ByteWeight | Int4Weight
+@dataclass(frozen=True)
+class BlockWeight:
+    """An fp8 weight with a scale for each block, whose GEMM has such scales ``of_a`` too."""
+
+    node: Node
+    scales: Node
+    a: Node
+    of_a: Node
+    is_transposed: bool = False
+    """Whether it and its scales are given with K last."""
+    work: frozenset[Node] = frozenset()
+    column_scale: None = None
+
+    @property
+    def tensors(self) -> list[Node]:
+        return [self.scales]
+
+    def matrix(self, layout: Layout) -> Layout:
+        return transposed(layout) if self.is_transposed else layout
+
+    def groups(self, layouts: Sequence[Layout]) -> Groups | None:
+        """Given how ``of_a`` and ``tensors`` lie."""
+        scales = dict(zip(SCALES, (layouts[0], self.matrix(layouts[1])), strict=True))
+        return block_scales(
+            {"a": layout_of(self.a), "b": self.matrix(layout_of(self.node)), **scales}
+        )
+
+
+Weight = ByteWeight | Int4Weight | BlockWeight
+
+
+def transposed(layout: Layout) -> Layout:
+    return replace(layout, shape=layout.shape[::-1], strides=layout.strides[::-1])
 
 
 def as_row(scale: Reading, layout: Layout) -> Layout | None:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ....core.epilogue import ROUNDINGS, Step
 
 TYPES = {"bfloat16": "__nv_bfloat16", "float16": "__half", "float32": "float", "bool": "bool"}
+TYPES |= {"float8_e4m3fn": "Fp8E4M3", "float8_e5m2": "Fp8E5M2"}
 TYPES["int32"] = "float"  # its bits travel in one
 
 _LOG2_E = math.log2(math.e)

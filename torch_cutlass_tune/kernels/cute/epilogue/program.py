@@ -49,7 +49,7 @@ class Program:
             is_too_many = kind == "Staged" and staged_bytes > _MAX_STAGED_BYTES
             readers.append(("Strided" if is_too_many else kind, side.dtype))
         scaling = None
-        if x := problem.groups:
+        if (x := problem.groups) and problem.is_quantised:
             shift = x.shifts[0].dtype if x.shifts else None
             scaling = Scaling(x.size, x.scales[0].dtype, shift, x.has_zero_points, x.packing)
         stores = tuple(epilogue.stores)

@@ -66,7 +66,7 @@ class FusedKernel:
     @functools.cached_property
     def piece_cols(self) -> int:
         """The widest pieces for which there are registers and slots enough. 0 if there are none."""
-        is_light = self.program.slot_bytes_per_element == 2 and self.plain.accumulators <= 160
+        is_light = self.program.slot_bytes_per_element <= 2 and self.plain.accumulators <= 160
         widths = (64, 32, 16) if is_light else (32, 16)
         return next((w for w in widths if self.out_n % w == 0 and self._slots(w) >= 2), 0)
 

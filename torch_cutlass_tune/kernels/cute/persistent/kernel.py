@@ -13,7 +13,7 @@ from ...elements import ELEMENTS
 from ...structs import INT, INT64, POINTER, TENSOR_MAP, UINT64, Struct
 from ...tiling import LABEL, Tiling
 from .. import source
-from ..arguments import SIZES
+from ..arguments import SIZES, block_scale_members
 from ..epilogue.expressions import TYPES
 from ..source import BARRIER_BYTES, SHARED_LIMIT
 
@@ -76,7 +76,8 @@ class PersistentKernel(Tiling):
     @property
     def members(self) -> dict[str, Any]:
         """The members of the struct that a launch passes to it."""
-        return _MEMBERS | _STREAM_K_MEMBERS if self.is_stream_k else _MEMBERS
+        stream_k = _STREAM_K_MEMBERS if self.is_stream_k else {}
+        return _MEMBERS | stream_k | block_scale_members(self)
 
     @property
     def params(self) -> Struct:
@@ -85,13 +86,17 @@ class PersistentKernel(Tiling):
     @property
     def store_buffers(self) -> int:
         """The shared memory that the stages leave over goes to the epilogue."""
-        spare = SHARED_LIMIT - BARRIER_BYTES - self.stages * self.stage_bytes
+        spare = SHARED_LIMIT - BARRIER_BYTES - self._ring_bytes
         return min(spare // _STORE_BUFFER_BYTES, _MAX_STORE_BUFFERS)
 
     @property
     def shared_bytes(self) -> int:
         stores = self.store_buffers * _STORE_BUFFER_BYTES
-        return self.stages * self.stage_bytes + stores + BARRIER_BYTES
+        return self._ring_bytes + stores + BARRIER_BYTES
+
+    @property
+    def _ring_bytes(self) -> int:
+        return self.stages * (self.stage_bytes + self.block_scale_bytes)
 
     def rows_loaded(self, problem: Problem) -> int:
         """The rows of A's tile that TMA fills.

@@ -25,6 +25,7 @@ def plan(
     b, *second_b = arguments.weight_maps(loop, problem, loop.cluster_m)
     values: dict[str, Any] = {
         **arguments.sizes(problem),
+        **arguments.block_scales(problem),
         "a": a,
         "b": b,
         "a_batched": arguments.is_batched(a),

@@ -13,7 +13,7 @@ from ...elements import ELEMENTS
 from ...structs import INT, INT64, POINTER, TENSOR_MAP, Struct
 from ...tiling import LABEL, Tiling
 from .. import source
-from ..arguments import SIDE, SIZES
+from ..arguments import SIDE, SIZES, block_scale_members
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
 from . import weights
@@ -30,7 +30,6 @@ _MEMBERS: dict[str, Any] = {
     "b_batched": (INT, 2),
     "stage_bytes": INT,  # less than a stage holds where A is short
 }
-_PARAMS, _WIDENING_PARAMS = (Struct("Params", **_MEMBERS, **x) for x in ({}, weights.MEMBERS))
 
 _SM_SHARED_BYTES = 228 * 1024
 _DRIVER_SHARED_BYTES = 1024  # for each block
@@ -102,7 +101,8 @@ class SwappedKernel(Tiling):
 
     @property
     def params(self) -> Struct:
-        return _WIDENING_PARAMS if self.narrow else _PARAMS
+        more: dict[str, Any] = weights.MEMBERS if self.narrow else block_scale_members(self)
+        return Struct("Params", **_MEMBERS, **more)
 
     @property
     def weight_bytes(self) -> int:
@@ -119,7 +119,7 @@ class SwappedKernel(Tiling):
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + source.BARRIER_BYTES
+        return self.stages * (self.stage_bytes + self.block_scale_bytes) + source.BARRIER_BYTES
 
     @property
     def blocks_per_sm(self) -> int:

@@ -33,6 +33,7 @@ def plan(
     maps = weights["b"][0], weights["b"][-1]
     packed = kernel.params.pack(
         **arguments.sizes(problem),
+        **arguments.block_scales(problem),
         a=a,
         **weights,
         sides=[] if kernel.suffix == "_bias_none" else arguments.sides(problem),

@@ -80,7 +80,16 @@ def kernels(problem: Problem) -> Iterator[SwappedKernel]:
             continue
         if a.k_major or m % 32 == 0:  # an M-major A is loaded in panels of at least 32 rows
             k = k_bytes // ELEMENTS[element].size
-            yield replace(blank, tile_m=m, tile_n=n, tile_k=k, stages=stages)
+            yield _with_room(replace(blank, tile_m=m, tile_n=n, tile_k=k, stages=stages))
+
+
+def _with_room(kernel: SwappedKernel) -> SwappedKernel:
+    """A stage less, if block scales would leave an SM no room for one of its blocks."""
+    if kernel.block_scale_bytes:
+        shorter = replace(kernel, stages=kernel.stages - 1)
+        if shorter.stages > 2 and shorter.blocks_per_sm > kernel.blocks_per_sm:
+            return shorter
+    return kernel
 
 
 def _widening(blank: SwappedKernel) -> Iterator[SwappedKernel]:

@@ -19,7 +19,7 @@ from ..epilogue.program import Scaling
 MEMBERS = {"scale_maps": (TENSOR_MAP, 2), "scales": (SIDE, 2), "shifts": (SIDE, 2)}
 
 _CODES = {"int8": "Int8", "float8_e4m3fn": "E4M3"}
-_TYPES = TYPES | {"int8": "int8_t", "int32": "int32_t"}
+_TYPES = TYPES | {"int8": "int8_t", "int32": "int32_t", "int64": "int64_t"}
 _RUN = 128  # of K in an int4 tile's 512 bytes, and so also their count of words
 
 
@@ -60,7 +60,7 @@ class NarrowWeights:
             Pointer(place, x.offset * (4 if self._is_int4 else 1))
             for place, x in enumerate(inputs[1 : 1 + count], 1)
         ]
-        first = next((place for place, x in enumerate(inputs) if x.role == "scale"), 0)
+        first = 1 + count
         if groups and self._is_int4:
             sizes, box = (_RUN, problem.k // _RUN, problem.n // 8), self.kernel.tile_k // _RUN
             return {
@@ -75,7 +75,7 @@ class NarrowWeights:
             }
         products = [problem, *(operands.second_product(problem) for _ in starts[1:])]
         maps = [self._byte_map(*pair, columns) for pair in zip(starts, products, strict=True)]
-        tensors = [*groups.scales, *groups.shifts] if groups else []
+        tensors = groups.tensors if groups else ()
         sides = [_side(place, x) for place, x in enumerate(tensors, first)]
         return {"b": maps, "scales": sides[:count], "shifts": sides[count:]}
 

@@ -17,10 +17,24 @@ enum class BiasKind { None, Row, Matrix, Strided };
 constexpr int kThreads = 384;  // one producer and two consumer warpgroups
 constexpr int kConsumerWarps = 8;
 
+// In place of the class in block_scales.cuh.
+struct NoBlockScales {
+  static constexpr int kLoaders = 0;
+
+  template <class C>
+  struct Stage {
+    struct Ones {
+      CUTLASS_DEVICE float operator[](int) const { return 1; }
+    };
+    CUTLASS_DEVICE Ones factors(int, int) const { return {}; }
+  };
+};
+
 // How the tensor cores multiply elements of `Bytes` bytes.
-template <class Atom_, int Bytes>
+template <class Atom_, int Bytes, class Scales_ = NoBlockScales>
 struct Multiplies {
   using Atom = Atom_;
+  using Scales = Scales_;
   // float, or an int32's bits.
   using Sum = cute::remove_cvref_t<decltype(cute::declval<typename Atom::CRegisters&>()[0])>;
   static constexpr int kBytes = Bytes, kAtomK = 32 / Bytes;
@@ -38,7 +52,7 @@ struct Config {
   static constexpr int kTileM = TileM, kTileN = TileN, kTileK = TileK;
   static constexpr int kClusterM = ClusterM, kClusterN = ClusterN;
   static constexpr int kClusterSize = ClusterM * ClusterN;
-  static constexpr bool kPingPong = Schedule_ == Schedule::PingPong;
+  static constexpr bool kPingPong = Schedule_ == Schedule::PingPong, kSwapped = false;
   static constexpr int kStages = Stages, kStoreBuffers = StoreBuffers;
   static constexpr BiasKind kBias = Bias;
   // In a gated pair, each half of B's tile comes from its own weight, and the output is half as

@@ -8,7 +8,11 @@
 
 namespace cutlass_tune {
 
-// Two 16-bit elements in one register.
+// fp8 outputs. Each holds its bits.
+enum class Fp8E4M3 : uint8_t {};
+enum class Fp8E5M2 : uint8_t {};
+
+// Two neighbouring elements in one register.
 template <class Element>
 struct Packed;
 
@@ -31,6 +35,25 @@ struct Packed<__half> {
   }
   CUTLASS_DEVICE static float2 widen(uint32_t bits) {
     return __half22float2(reinterpret_cast<const __half2&>(bits));
+  }
+};
+
+// As in Triton and cuBLAS, a value beyond the range of fp8 becomes its largest finite one.
+template <>
+struct Packed<Fp8E4M3> {
+  CUTLASS_DEVICE static uint32_t from(float2 v) {
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(v.y), "f"(v.x));
+    return pair;
+  }
+};
+
+template <>
+struct Packed<Fp8E5M2> {
+  CUTLASS_DEVICE static uint32_t from(float2 v) {
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(v.y), "f"(v.x));
+    return pair;
   }
 };
 

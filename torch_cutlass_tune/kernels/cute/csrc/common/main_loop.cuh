@@ -74,7 +74,7 @@ struct PipelinedLoop {
 };
 
 // The tensor cores add fp8 products with some 14 bits, so each 128 of K are summed on their own
-// and then added in float32. Meanwhile another warpgroup has the tensor cores.
+// and then added in float32, times any scales. Meanwhile another warpgroup has the tensor cores.
 template <class C>
 struct PromotingLoop {
   static constexpr int kRegisters = (C::kSlabs + 1) * C::kSlabRegisters;
@@ -106,10 +106,11 @@ struct PromotingLoop {
       for (int slab = 0; slab < C::kSlabs; ++slab) {
         float part[1][C::kSlabRegisters];
         issue<typename C::Math, Storage, 128>(smem, stage, first_row + slab * 64, k, part, false);
+        const auto factors = smem.scales[stage].factors(k / 128, first_row + slab * 64);
         cute::warpgroup_wait<0>();
         fence(part);
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < C::kSlabRegisters; ++i) acc[slab][i] += part[0][i];
+        for (int i = 0; i < C::kSlabRegisters; ++i) acc[slab][i] += part[0][i] * factors[i];
       }
     }
   }

@@ -12,8 +12,8 @@ template <class Element, int Cols>
 struct Staged {
   static constexpr int kLineBytes = Cols * sizeof(Element);
   static constexpr int kBytes = 16 * kLineBytes;
-  static constexpr bool kWide = sizeof(Element) == 4;
-  static constexpr int kRegisters = kBytes / 128;
+  static constexpr bool kWide = sizeof(Element) == 4, kByMatrices = sizeof(Element) == 2;
+  static constexpr int kRegisters = kWide ? Cols / 2 : Cols / 4;
   using Registers = uint32_t[kRegisters];
   static_assert(kLineBytes <= 128);
 
@@ -36,13 +36,15 @@ struct Staged {
 
   CUTLASS_DEVICE static void write(const Registers& r, char* buffer) {
     CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < kRegisters; i += kWide ? 2 : 4) {
+    for (int i = 0; i < kRegisters; i += kWide ? 2 : kByMatrices ? 4 : 1) {
       char* at = buffer + place(i);
       if constexpr (kWide) {
         *reinterpret_cast<uint2*>(at) = {r[i], r[i + 1]};
-      } else {
+      } else if constexpr (kByMatrices) {
         cute::SM90_U32x4_STSM_N::copy(r[i], r[i + 1], r[i + 2], r[i + 3],
                                       *reinterpret_cast<cute::uint128_t*>(at));
+      } else {
+        *reinterpret_cast<uint16_t*>(at) = r[i];
       }
     }
   }
@@ -67,8 +69,9 @@ struct Staged {
  private:
   // The address that this lane gives for the access that starts at register `i`.
   CUTLASS_DEVICE static int place(int i) {
-    const int row = kWide ? lane_id() / 4 + i / 2 % 2 * 8 : lane_id() % 16;
-    const int col = kWide ? i / 4 * 8 + lane_id() % 4 * 2 : i * 4 + lane_id() / 16 * 8;
+    const int pair = kWide ? i / 2 : i;
+    const int row = kByMatrices ? lane_id() % 16 : lane_id() / 4 + pair % 2 * 8;
+    const int col = kByMatrices ? i * 4 + lane_id() / 16 * 8 : pair / 2 * 8 + lane_id() % 4 * 2;
     const int at = (row * Cols + col) * int(sizeof(Element));
     return at ^ (at >> 7 & (kLineBytes / 16 - 1)) << 4;  // TMA's swizzle for lines of this width
   }

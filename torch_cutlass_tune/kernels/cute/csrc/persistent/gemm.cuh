@@ -45,6 +45,12 @@ CUTLASS_DEVICE void gemm(const Params& p) {
       wait_for_previous_kernel();
       produce(p, smem, scheduler, first);
     }
+    if constexpr (C::Math::Scales::kLoaders) {
+      if (warp == 1) {
+        wait_for_previous_kernel();
+        produce_scales(p, smem, scheduler, first);
+      }
+    }
   } else {
     if constexpr (kRebalance) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     wait_for_previous_kernel();

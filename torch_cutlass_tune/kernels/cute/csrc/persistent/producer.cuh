@@ -1,4 +1,4 @@
-// The producer: one thread that keeps the ring full through TMA.
+// The producers: one thread that keeps the ring full through TMA, and a warp for any block scales.
 #pragma once
 
 #include "common/pipeline.cuh"
@@ -64,6 +64,23 @@ CUTLASS_DEVICE void produce(const typename C::Arguments& p, SharedStorage<C>& sm
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; i < C::kStages; ++i, ring.next()) smem.empty[ring.stage].wait(ring.phase);
   }
+}
+
+template <class C, class Scheduler>
+CUTLASS_DEVICE void produce_scales(const Params& p, SharedStorage<C>& smem,
+                                   const Scheduler& scheduler, Work work) {
+  RingPosition<C::kStages> ring{0, 1};
+  for (auto at = scheduler.first();; work = scheduler.work(at)) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
+      smem.empty[ring.stage].wait(ring.phase);
+      auto& scales = smem.scales[ring.stage];
+      scales.load(p, work.tile, work.first_k_block + block, &smem.full[ring.stage]);
+    }
+    at = scheduler.next(at);
+    if (!scheduler.has(at)) break;
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 }  // namespace cutlass_tune

@@ -67,16 +67,19 @@ CUTLASS_DEVICE void produce_swapped(const Params& p, SwappedStorage<C>& smem, Sc
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < scheduler.work.k_blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
-      if (!cute::elect_one_sync()) continue;
-      smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
+      const int index = scheduler.work.first_k_block + block, k = index * C::kTileK;
       auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
-      const int k = (scheduler.work.first_k_block + block) * C::kTileK;
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < C::kProducts; ++i) {
-        Storage::Left::load(p, full, smem.a[ring.stage], tile.col, k, tile.batch * p.b_batched[i],
-                            i);
+      if (cute::elect_one_sync()) {
+        smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < C::kProducts; ++i) {
+          const int batch = tile.batch * p.b_batched[i];
+          Storage::Left::load(p, full, smem.a[ring.stage], tile.col, k, batch, i);
+        }
+        const int batch = tile.batch * p.a_batched;
+        Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, batch, 0);
       }
-      Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, tile.batch * p.a_batched, 0);
+      if constexpr (C::Math::Scales::kLoaders) smem.scales[ring.stage].load(p, tile, index, full);
     }
     __syncwarp();
     if (scheduler.is_last()) let_next_kernel_start();

@@ -21,6 +21,7 @@ struct SwappedConfig {
 
   static constexpr gmma::Major kMajorA = MajorA, kMajorB = MajorB;
   static constexpr int kTileM = TileM, kTileN = TileN, kTileK = TileK, kStages = Stages;
+  static constexpr bool kSwapped = true;
   static constexpr int kProducts = Products, kOutN = TileN / Products;
   static constexpr int kConsumers = TileN / 64 * 128;  // threads; the producer's warp comes after
   static constexpr int kSlabs = 1, kSlabRegisters = TileM / 2;
@@ -61,6 +62,7 @@ struct SwappedStorage {
   char b[C::kStages][Right::kBytes];
   cutlass::arch::ClusterTransactionBarrier full[C::kStages];
   cutlass::arch::ClusterBarrier empty[C::kStages];
+  typename C::Math::Scales::template Stage<C> scales[C::kStages];
 
   // After the main loop, the stages hold this block's sums, as rows of the output.
   static constexpr int kPitch = C::kTileN + 4;  // spreads a warp's writes over all banks
@@ -69,7 +71,7 @@ struct SwappedStorage {
 
   CUTLASS_DEVICE void init_barriers() {
     for (int stage = 0; stage < C::kStages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(1 + C::Math::Scales::kLoaders);
       empty[stage].init(C::kConsumers / 32);
     }
     cutlass::arch::fence_barrier_init();

@@ -193,7 +193,11 @@ class SwappedEpilogue {
       } else {
         const uint2 quad = {Packed<Element>::from({r[0][i], r[1][i]}),
                             Packed<Element>::from({r[2][i], r[3][i]})};
-        if (is_stored) *reinterpret_cast<uint2*>(at) = quad;
+        if constexpr (sizeof(Element) == 1) {
+          if (is_stored) *reinterpret_cast<uint32_t*>(at) = quad.x | quad.y << 16;
+        } else {
+          if (is_stored) *reinterpret_cast<uint2*>(at) = quad;
+        }
       }
     });
   }
