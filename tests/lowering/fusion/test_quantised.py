@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import config as inductor
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 import torch_cutlass_tune as tune
 from tests.kernels.quantised import USUAL, WEIGHTS
@@ -231,19 +232,25 @@ def test_torchaos_block_scaled_mlp(machine):
     assert {decision.winner for decision in tune.decisions()} == {"cutlass"}
 
 
-@pytest.mark.parametrize("name", ["one scale", "each column"])
-def test_the_gradient_of_the_input_passes_through_a_frozen_weight(machine, name):
-    layer, x, dy = Layer(machine, FORMS[name]), machine.new(M, K), machine.new(M, N)
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_gradient_of_the_input_passes_through_a_frozen_weight(machine, recomputes):
+    layer, scales = Layer(machine, FORMS["cast"]), machine.new(N)
+    x, dy = machine.new(M, K), machine.new(M, N)
+
+    def function(x):
+        return (checkpoint(layer, x, use_reentrant=False) if recomputes else layer(x)) * scales
 
     def step(function, x):
         with torch.enable_grad():
             y = function(x := x.detach().requires_grad_())
             return y.detach(), *torch.autograd.grad(y, x, dy.to(x.dtype))
 
-    compiled = torch.compile(lambda x: layer(x), mode=MODE)
-    for triple in zip(step(compiled, x), step(layer, x), step(layer, x.double()), strict=True):
+    compiled = torch.compile(function, mode=MODE)
+    results = step(compiled, x), step(function, x), step(function, x.double())
+    for triple in zip(*results, strict=True):
         assert_as_exact(*triple)
-    assert_ours_run(machine, step, compiled, x, kinds=["bf16s8"])
+    kernels = machine.launched(step, compiled, x)
+    assert ["bf16s8" in kernel for kernel in kernels] == [recomputes] * 2
 
 
 @pytest.mark.parametrize("name", BLOCK_OPS)

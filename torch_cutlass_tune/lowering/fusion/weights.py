@@ -19,6 +19,7 @@ from .flow import (
     base_of,
     is_contiguous,
     is_fusible,
+    is_view,
     layout_of,
     may_be_mutated,
     op_of,
@@ -28,6 +29,7 @@ from .flow import (
 from .readings import Reading, is_static
 
 _CAST = torch.ops.prims.convert_element_type
+_GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 _MAX_DEPTH = 16
 
 # The arithmetic that may follow the cast, in order.
@@ -49,9 +51,8 @@ class ByteWeight:
         weight = _traced(Reading.of(matrix), _MAX_DEPTH) if is_static(matrix) else None
         if weight is None or [op for op, _ in weight.steps] not in _FORMS:
             return None
-        if any(
-            map(may_be_mutated, (*weight.work, weight.node, *(x.node for _, x in weight.steps)))
-        ):
+        nodes = (*weight.work, weight.node, *(x.node for _, x in weight.steps))
+        if any(map(may_be_mutated, nodes)) or _is_written_anyway(matrix):
             return None
         is_readable = weight.matrix(layout_of(weight.node)) is not None
         has_scales = not weight.tensors or weight.groups([*map(layout_of, weight.tensors)])
@@ -186,6 +187,18 @@ def as_row(scale: Reading, layout: Layout) -> Layout | None:
         return None
     shape = (size if run.stride else 1 for size, run in zip(scale.shape, runs, strict=True))
     return replace(layout, shape=tuple(shape), strides=tuple(run.stride for run in runs))
+
+
+def _is_written_anyway(matrix: Node) -> bool:
+    """Whether more than GEMMs read it, as when autograd saves it for the backward pass."""
+
+    def has_other_reader(node: Node) -> bool:
+        return any(
+            has_other_reader(user) if is_view(user) else op_of(user) not in _GEMMS
+            for user in node.users
+        )
+
+    return has_other_reader(base_of(matrix))
 
 
 def _traced(reading: Reading | None, depth: int) -> ByteWeight | None:
