@@ -215,6 +215,8 @@ class Problem:
         batch = f"{self.batch}x" if self.batched else ""
         gemm = f"{self.op} {batch}{self.m}x{self.n}x{self.k} {self.dtype}"
         gemm += f" by {self.b_dtype}" * bool(self.b_dtype) + " fast" * self.fast_accum
+        if self.groups and self.is_quantised:
+            gemm += f" in groups of {self.groups.size}"
         if self.epilogue is None:
             return gemm
         return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.fused_ops)}"

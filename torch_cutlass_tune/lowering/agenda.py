@@ -53,6 +53,9 @@ def tune_ahead(lowering: Any) -> None:
         return
     settings = compile_settings()
 
+    for gemm in gemms:
+        if gemm.declined and value_of(gemm.node).device in gpus:
+            state.add_settled(gemm.declined)
     may_fuse = settings.fuse_epilogues or any(gemm.needs_region for gemm in gemms)
     fusions = fusion.find(lowering.graph, gpus, settings) if may_fuse else []
     in_regions = {gemm.node for found in fusions for gemm in found.gemms}

@@ -58,6 +58,7 @@ def _layout(entry: Entry) -> Facets:
         "beta": _plain(problem.beta),
         "TF32": _plain(problem.tf32),
         "epilogue": _plain(epilogue),
+        **({"scales": digest(asdict(problem.groups))[:_HASH]} if problem.groups else {}),
     }
 
 

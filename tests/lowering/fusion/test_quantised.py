@@ -163,14 +163,35 @@ def test_it_is_widened_in_the_kernel_with_fusion_off(machine, name):
     assert "relu" not in tune.decisions()[0].fused
 
 
-def test_an_unsupported_group_size_takes_the_stock_path_with_a_reason(machine):
+def test_an_unsupported_group_size_is_widened_first_with_a_reason_and_still_fused(machine):
     def form(q, new, dtype):
         return (grouped(q.to(dtype), 16) * new(N, K // 16, 1)).view(N, K)
 
     layer, x = Layer(machine, form), machine.new(M, K)
-    assert_as_exact(torch.compile(lambda x: layer(x), mode=MODE)(x), layer(x), layer(x.double()))
-    (decision,) = tune.decisions()
-    assert "groups of 16 are not covered" in decision.reason
+    compiled = torch.compile(lambda x: layer(x).relu(), mode=MODE)
+    assert_as_exact(compiled(x), layer(x).relu(), layer(x.double()).relu())
+    declined, wide = tune.decisions()
+    assert "groups of 16 are not covered" in declined.reason
+    assert wide.fused == ("relu",)
+    assert_ours_run(machine, compiled, x, kinds=["_bf16_"])
+
+
+@pytest.mark.parametrize("written", [0, 1], ids=["codes", "scales"])
+def test_a_weight_is_not_read_after_a_write_to_its_base(machine, written):
+    def function(x, codes, scales, rows):
+        weight = codes.T.to(x.dtype) * scales[0]
+        first = x @ weight
+        (codes, scales)[written][rows] = 3
+        return first.tanh()[:, :1] * x @ weight
+
+    inputs = machine.new(M, K), (machine.new(N, K) * 9).char(), machine.new(2, N)
+    rows = torch.arange(2, device=machine.device)
+    actual, eager = (
+        f(*(x.clone() for x in inputs), rows)
+        for f in (torch.compile(function, mode=MODE), function)
+    )
+    assert error(actual, eager.double()) < 0.02
+    assert {decision.winner for decision in tune.decisions()} == {"cutlass"}
 
 
 @pytest.mark.parametrize("name", ["int4", "int8pack"])

@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Node, map_arg
 
 from ...core.calls import OPS, SCALES, Call
+from ...core.decision import Decision
 from ...core.epilogue import ROUNDINGS
 from ...core.layouts import Layout
 from ...core.problem import Problem
@@ -59,6 +60,8 @@ class GemmNode:
     """Of the GEMM alone with a wide weight, as it was traced. Its sizes may be symbolic."""
     weight: Weight | None = None
     """If ``b`` is quantised, or is widened from a tensor that is."""
+    declined: Decision | None = None
+    """Says why its quantised weight has to be widened in memory, if it has."""
 
     @classmethod
     def of(cls, node: Node) -> GemmNode | None:
@@ -88,10 +91,12 @@ class GemmNode:
         scales = tuple(nodes[role] for role in SCALES if role in nodes)
         bias = nodes.get("bias") if beta else None
         a, b = nodes["a"], nodes["b"]
-        weight: Weight | None = ByteWeight.of(b) if problem.dtype in ROUNDINGS else None
+        narrow = ByteWeight.of(b) if problem.dtype in ROUNDINGS else None
+        declined = _declined(call.product(layouts["a"], layouts["b"]), narrow) if narrow else None
+        weight: Weight | None = None if declined else narrow
         if problem.groups:
             weight, scales = BlockWeight(b, scales[1], a, scales[0]), ()
-        return cls(node, _unpadded(node), a, b, bias, scales, call, problem, weight)
+        return cls(node, _unpadded(node), a, b, bias, scales, call, problem, weight, declined)
 
     @classmethod
     def _of_int4(cls, node: Node) -> GemmNode | None:
@@ -254,6 +259,16 @@ class Products:
         is_even = all(shape_of(part) == half for part in parts)
         is_uncast = all(dtype_of(part) == dtype_of(node) for part in parts)
         return list(parts) if is_even and is_uncast else []
+
+
+def _declined(wide: Problem, weight: ByteWeight) -> Decision | None:
+    b = weight.matrix(layout_of(weight.node))
+    assert b is not None
+    groups = weight.groups([*map(layout_of, weight.tensors)]) if weight.tensors else None
+    narrow = replace(wide, b=b.as_operand(), b_dtype=b.dtype, groups=groups)
+    narrow = replace(narrow, epilogue=wide.full_epilogue).resized(at())
+    reason = operands.refusal(narrow) or operands.stride_refusal(narrow)
+    return Decision.skipped(narrow, f"{reason}, so the weight is widened first") if reason else None
 
 
 def _recipe(node: Node, flow: Flow, depth: int) -> str:

@@ -52,7 +52,7 @@ class ByteWeight:
         if weight is None or [op for op, _ in weight.steps] not in _FORMS:
             return None
         nodes = (*weight.work, weight.node, *(x.node for _, x in weight.steps))
-        if any(map(may_be_mutated, nodes)) or _is_written_anyway(matrix):
+        if any(may_be_mutated(base_of(x)) for x in nodes) or _is_written_anyway(matrix):
             return None
         is_readable = weight.matrix(layout_of(weight.node)) is not None
         has_scales = not weight.tensors or weight.groups([*map(layout_of, weight.tensors)])
@@ -95,6 +95,8 @@ class ByteWeight:
         if len(sizes) > 1:
             return None
         size = max(sizes, default=max(GROUP_SIZES))
+        if size == 1 and inputs[0].strides[2]:  # no scale, but a wide weight under a narrow mask
+            return None
         return Groups(size, (inputs[0],), (*inputs[1:],), self.steps[0][0] is aten.sub)
 
     @property
