@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch._dynamo.device_interface import CudaInterface
+from torch._dynamo.source import LocalSource
 from torch._inductor import config as inductor
 from torch._inductor.debug import DebugContext
 from torch._inductor.graph import GraphLowering
@@ -13,7 +14,7 @@ from torch._inductor.select_algorithm import TritonTemplateCaller
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 import torch_cutlass_tune as tune
 from tests.search.recorded import RecordedBench, RecordedScreen
@@ -60,7 +61,18 @@ def lower(stand_in, monkeypatch):
     monkeypatch.setattr(Scheduler, "compile_kernel", lambda *_, **__: (None, None))
     monkeypatch.setattr(Scheduler, "_asserts_need_real_inputs", lambda *_: False, raising=False)
 
-    def lower(function, *, cutlass, aten, triton, fused=1000.0, wholes=None, size=64, **settings):
+    def lower(
+        function,
+        *,
+        cutlass,
+        aten,
+        triton,
+        fused=1000.0,
+        wholes=None,
+        size=64,
+        dynamic=False,
+        **settings,
+    ):
         """The generated code, given each backend's time in microseconds.
 
         ``fused`` is that of a fusion of Inductor's. ``wholes`` has those of our own contest of
@@ -79,6 +91,10 @@ def lower(stand_in, monkeypatch):
         shape_env = ShapeEnv()
         with FakeTensorMode(shape_env=shape_env) as mode:
             inputs = [torch.empty(size, size, dtype=torch.bfloat16, device="cuda:0") for _ in "ab"]
+            if dynamic:
+                symbol = shape_env.create_symbol(40, LocalSource("m"), DimDynamic.DYNAMIC)
+                rows = shape_env.create_symintnode(symbol, hint=40)
+                inputs[0] = inputs[0].new_empty(rows, size)
             module = make_fx(lambda a, b: (function(a, b),))(*inputs)
         with (
             inductor.patch(

@@ -8,10 +8,14 @@ import pytest
 import torch
 from torch._inductor import config as inductor
 from torch._inductor.scheduler import Scheduler
-from torch._inductor.select_algorithm import AlgorithmSelectorCache, TritonTemplateCaller
+from torch._inductor.select_algorithm import (
+    AlgorithmSelectorCache,
+    TritonTemplate,
+    TritonTemplateCaller,
+)
 
 import torch_cutlass_tune as tune
-from torch_cutlass_tune.lowering.gemm import deferred
+from torch_cutlass_tune.lowering.gemm import deferred, seam
 from torch_cutlass_tune.lowering.graph_state import NOT_FOR_RANKS
 from torch_cutlass_tune.profiler.workload import Workload
 from torch_cutlass_tune.tuning import job_store, tuner
@@ -152,3 +156,16 @@ def test_inductor_overrules_a_winner_neither_in_a_job_nor_at_level_0(lower):
         assert CALLS["cutlass"] in code()
     with tune.config.patch(cutlass_tune_level=0):
         assert CALLS["cutlass"] in code()
+
+
+@pytest.mark.parametrize(("size", "is_generated"), [(64, False), (63, True)])
+def test_a_dynamic_gemm_gets_tritons_templates_only_if_we_cannot_run_it(
+    lower, monkeypatch, size, is_generated
+):
+    offered, pick = [], seam.templates_to_generate
+    monkeypatch.setattr(
+        seam, "templates_to_generate", lambda *x: offered.extend(pick(*x)) or offered[:1]
+    )
+    code = lower(torch.mm, cutlass=1, aten=2, triton=3, size=size, dynamic=True)
+    assert any(isinstance(x, TritonTemplate) for x in offered) == is_generated
+    assert (CALLS["cutlass"] in code) != is_generated

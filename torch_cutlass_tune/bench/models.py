@@ -184,7 +184,7 @@ MODELS = {
             (8, 1000),
             "training",
             _NO_DROPOUT,
-            first_length=900,
+            first_length=904,  # attention's mask makes another graph unless both are multiples of 8
         ),
         Model("llama_prefill", "LlamaModel", (1, 2048), config=_LLAMA_3_8B),
         Model("llama_decode", "LlamaModel", (1, 16), config=_LLAMA_3_8B),

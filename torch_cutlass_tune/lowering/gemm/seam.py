@@ -84,10 +84,14 @@ def enter(kernel_inputs: Any, op: str, overrides: Mapping[str, Any] | None) -> l
 def templates_to_generate(entry: Placeholder, templates: Sequence[Any]) -> Sequence[Any]:
     """Drops Triton's if we will tune the GEMM without them, since generating their code is slow."""
     gemm, settings = entry.gemm, entry.settings
-    is_ours = not entry.refusal and gemm.is_static and may_search(settings)
-    if not (is_ours and leaves_out_triton(settings, gemm.problem())):
+    if entry.refusal or isinstance(entry.gpu, str) or not may_search(settings):
         return templates
-    return [template for template in templates if isinstance(template, ExternKernelChoice)]
+    if gemm.is_static:
+        is_without = leaves_out_triton(settings, gemm.problem())
+    else:  # they would only serve a GEMM that no kernel of ours can run
+        plan = GraphState.current().plan(gemm.problem(), entry.gpu, settings)
+        is_without = not isinstance(plan, str) and "aten" in competitors(settings, gemm.problem())
+    return [x for x in templates if isinstance(x, ExternKernelChoice) or not is_without]
 
 
 def _resolve(choices: list[Any]) -> list[Any]:
