@@ -7,11 +7,13 @@ from torch._inductor import config as inductor
 from typer.testing import CliRunner
 
 from tests.helpers import H100
+from tests.lowering.conftest import stand_in  # noqa: F401
+from tests.lowering.stand_in import Timer
 from torch_cutlass_tune.bench import demo, layers, ranking, report, runner
 from torch_cutlass_tune.bench.runner import ArmResult, CaseResult
 from torch_cutlass_tune.cli import app
 from torch_cutlass_tune.core.settings import Search
-from torch_cutlass_tune.offline.workloads import OPS, load_cases
+from torch_cutlass_tune.offline.workloads import OPS, Case, load_cases
 from torch_cutlass_tune.search import generator
 from torch_cutlass_tune.system import devices
 
@@ -105,3 +107,17 @@ def test_the_command_compiles_a_case_with_gemm_only(tmp_path, monkeypatch):
     line = ["bench", "--gemm-only", "--backends", "ATEN", "--json", str(tmp_path / "results.json")]
     (options,) = CliRunner().invoke(app, line).exception.args
     assert options == runner.options_of("ours", "ATEN", gemm_only=True)
+
+
+@pytest.mark.parametrize("op", ["w_int8", "w_fp8", "linear"])
+def test_only_a_quantised_weight_has_a_bf16_arm(op, stand_in, monkeypatch):  # noqa: F811
+    class CpuTimer(Timer):
+        launches = 1
+
+    monkeypatch.setattr(runner, "GraphTimer", lambda sets, *_: CpuTimer(stand_in, sets))
+    case, gpu = Case("weight8", op, 1, 16, 64, 128), replace(H100, l2_bytes=1)
+    found = runner.run_case(case, ["bf16", "ours"], gpu, torch.device("cpu"), "ATEN,CUTLASS")
+    assert [d.problem.is_quantised for d in found.arms["ours"].decisions] == [op != "linear"]
+    assert all(arm.error < 5e-3 for arm in found.arms.values())
+    summary = "".join(report.summary_rows([found]))
+    assert ("2.000x bf16" in summary) == (op != "linear")

@@ -246,3 +246,20 @@ def test_a_record_cannot_name_other_code(op, cause, stand_in, tmp_path):
     (path := tmp_path / "record.json").write_text(json.dumps(fields))
     (result,) = data("tune", path, status=1)
     assert cause in result["reason"]
+
+
+def test_quantised_weights_are_tuned_from_their_record(machine, rivals, tmp_path):
+    x, codes, scales = machine.new(24, 128), (machine.new(64, 128) * 9).char(), machine.new(64, 4)
+
+    column = machine.new(64)
+
+    def function(x):
+        grouped = (codes.to(x.dtype).view(64, 4, 32) * scales[..., None]).view(64, 128)
+        return F.linear(x, grouped).relu(), torch._weight_int8pack_mm(x, codes, column)
+
+    def run():
+        for actual, eager in zip(torch.compile(function, mode=MODE)(x), function(x), strict=True):
+            assert (actual - eager).float().norm() < 0.01 * eager.float().norm()
+
+    decisions = round_trip(run, tmp_path / "record.json")
+    assert any("int8 in groups of 32" in str(decision.problem) for decision in decisions)
