@@ -185,9 +185,10 @@ def test_layouts_that_are_left_to_the_library(machine, name, change, reason):
     assert reason in decision.reason
 
 
-def test_an_fp8_output_is_left_to_the_library(machine):
+def test_an_fp8_output_agrees_with_the_library(machine):
     op = replace(OPS["fp8"], out=E4M3, per_row=False)
     tensors = op.tensors(64, 272, 208, machine.device)
-    actual = torch.compile(by_name(op), mode=MODE)(tensors)
-    assert torch.equal(actual.float(), by_name(op)(tensors).float())
-    assert "an output in float8_e4m3fn" in tune.decisions()[0].reason
+    tensors["scale_a"].fill_(0.5), tensors["scale_b"].fill_(2)  # so that sums are exact
+    compiled = torch.compile(by_name(op), mode=MODE)
+    assert torch.equal(compiled(tensors).float(), by_name(op)(tensors).float())
+    assert machine.launched(compiled, tensors)

@@ -191,7 +191,7 @@ def test_a_file_that_is_no_record_is_left_alone(stand_in, tmp_path, caplog):
 def test_the_sample_of_format_1_opens_whole_and_is_tuned(stand_in, tmp_path):
     items = record.loads(SAMPLE.read_bytes(), SAMPLE)
     record.add(copy := tmp_path / "copy.json", items)
-    expected = json.loads(SAMPLE.read_text()) | {"format": 2}
+    expected = json.loads(SAMPLE.read_text()) | {"format": record.KIND.format}
     assert json.loads(copy.read_text()) == expected
     kinds = {(item.fusion is not None, item.is_bucket) for item in items}
     assert kinds == {(True, False), (False, False), (False, True)}
@@ -203,7 +203,16 @@ def test_the_sample_of_format_2_opens_whole(tmp_path):
     (item,) = record.loads(sample.read_bytes(), sample)
     assert item.unsplit_dtypes == ("bfloat16",)
     record.add(copy := tmp_path / "copy.json", [item])
+    assert json.loads(copy.read_text())["gemms"] == json.loads(sample.read_text())["gemms"]
+
+
+def test_the_sample_of_format_3_opens_whole_and_is_tuned(stand_in, tmp_path):
+    sample = SAMPLE.with_name("record_format_3.json")
+    items = record.loads(sample.read_bytes(), sample)
+    assert items[0].problem.groups.size == 32
+    record.add(copy := tmp_path / "copy.json", items)
     assert json.loads(copy.read_text()) == json.loads(sample.read_text())
+    assert "0 failed" in invoke("tune", sample, "--backends", "ATEN").stdout
 
 
 def test_a_record_whose_keys_were_sorted_reads_the_same():

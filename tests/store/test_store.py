@@ -14,23 +14,20 @@ SAMPLE = DATA / f"decision_format_{store.FORMAT}.json"
 
 @pytest.fixture
 def entry(cache_dir):
-    entry = store.read(SAMPLE)
+    entry = store.read(DATA / "decision_format_7.json")
     store.save(cache_dir, entry)
     return entry
 
 
-def test_the_sample_of_the_current_format_opens_whole(entry, cache_dir):
-    assert (entry.key.problem.b_dtype, entry.key.problem.fast_accum) == ("float8_e4m3fn", True)
-    assert entry.decision.tuning_seconds > 0
-    assert (entry.decision.unfinished, entry.decision.budget) == (True, 12)
-    assert entry.conditions.search.unsplit_dtypes == ("bfloat16",)
-    assert any(finalist.host_us > 0 for finalist in entry.decision.finalists)
-    assert {"ranked", "probe"} <= {m.phase for m in entry.decision.measured}
+def test_the_sample_of_the_current_format_opens_whole(cache_dir):
+    store.save(cache_dir, entry := store.read(SAMPLE))
+    problem = entry.key.problem
+    assert (problem.b_dtype, problem.groups.size, problem.groups.packing) == ("int4", 128, 4)
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6, 7])
 def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     sample = DATA / f"decision_format_{version}.json"
     store.save(cache_dir, store.read(sample))
@@ -51,8 +48,10 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
         decision["problem"].update(b_dtype=None, fast_accum=False, tf32=False)
     if version < 6:
         decision.update(tuning_seconds=0, built_by="")
-    conditions["search"]["unsplit_dtypes"] = []
-    decision.update(unfinished=False, budget=None)
+    if version < 7:
+        conditions["search"]["unsplit_dtypes"] = []
+        decision.update(unfinished=False, budget=None)
+    decision["problem"]["groups"] = None
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0, "host_us": 0} | f for f in decision["finalists"]]
@@ -83,6 +82,15 @@ def test_the_samples_of_earlier_formats_say_what_they_did():
     fused = store.read(DATA / "decision_format_4.json")
     assert {"tanh", "mul"} <= set(fused.key.problem.epilogue.ops)
     assert {"ranked", "probe", "refinement"} <= {m.phase for m in fused.decision.measured}
+
+
+def test_the_sample_of_format_7_says_what_it_did(entry):
+    assert (entry.key.problem.b_dtype, entry.key.problem.fast_accum) == ("float8_e4m3fn", True)
+    assert entry.decision.tuning_seconds > 0
+    assert (entry.decision.unfinished, entry.decision.budget) == (True, 12)
+    assert entry.conditions.search.unsplit_dtypes == ("bfloat16",)
+    assert any(finalist.host_us > 0 for finalist in entry.decision.finalists)
+    assert {"ranked", "probe"} <= {m.phase for m in entry.decision.measured}
 
 
 def test_a_decision_is_served_only_for_its_own_key_and_conditions(entry, cache_dir):

@@ -16,15 +16,10 @@ from ..core.problem import Problem
 from ..core.settings import Search
 from ..system.files import digest
 
-FORMAT = 7
+FORMAT = 8
 
-_LATER_FIELDS = (
-    "epilogue",
-    "b_dtype",
-    "fast_accum",
-    "tf32",
-    "groups",
-)  # than format 1's problem has
+# Those that format 1's problem lacks.
+_LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32", "groups")
 
 
 @dataclass(frozen=True)

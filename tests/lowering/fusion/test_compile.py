@@ -264,7 +264,7 @@ def test_an_entry_with_a_damaged_epilogue_is_a_miss(run, cache_dir, step):
 
 
 def test_a_graph_that_cannot_be_read_is_tuned_unfused_with_a_warning(run, monkeypatch, caplog):
-    monkeypatch.setattr("torch_cutlass_tune.lowering.fusion.find_regions", lambda *_: 1 / 0)
+    monkeypatch.setattr("torch_cutlass_tune.lowering.fusion.find_regions", lambda *_, **__: 1 / 0)
     assert run() == [False]
     assert "nothing in it is fused into a GEMM: ZeroDivisionError" in caplog.text
 

@@ -150,7 +150,7 @@ def test_a_residual_stream_is_fused_in_bfloat16_up_to_its_last_sum():
     ],
 )
 def test_a_value_that_inductor_would_round_too_is_fused(rest):
-    assert ops_of(lambda x, w: rest((x @ w).tanh(), w), torch.float16)[0] == ("tanh",)
+    assert ops_of(lambda x, w: rest((x @ w).tanh(), w), torch.float16)[0][0] == "tanh"
 
 
 def test_a_bound_that_the_dtype_cannot_hold_ends_the_chain():
