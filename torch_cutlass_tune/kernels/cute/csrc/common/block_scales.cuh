@@ -1,7 +1,7 @@
 // The float32 scales of block-scaled fp8 operands, which come with each stage.
 //
-// One warp copies them element by element, so they may have any strides. Each is for 128 of K, and
-// for one line of its operand or for 128 of them.
+// Producer warps copy them element by element, so they may have any strides. Each is for 128 of K,
+// and for one line of its operand or for 128 of them.
 #pragma once
 
 #include "common/work.cuh"
@@ -18,17 +18,22 @@ struct alignas(8) LineScales {
 
   float at[Groups][kCount];
 
-  // Beyond an edge the last line or group is read instead.
-  CUTLASS_DEVICE void load(const BlockScaleParams& from, int part, int first_line, int lines,
-                           int first_group, int last_group) {
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int run = lane_id(); run < kCount / Parts; run += 32) {
+  // Beyond an edge the last line or group is read instead. As a loop, the copies of one thread
+  // would take longer than the stage's MMAs.
+  template <int Loaders>
+  CUTLASS_DEVICE void load(int loader, const BlockScaleParams& from, int part, int first_line,
+                           int lines, int first_group, int last_group) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int first_run = 0; first_run < kCount / Parts; first_run += Loaders) {
+      const int run = first_run + loader;
+      if (first_run + Loaders > kCount / Parts && run >= kCount / Parts) return;
       const unsigned line = min(first_line + run * kRun, lines - 1);
       const float* own = static_cast<const float*>(from.data) + line / Block * from.line_stride;
       CUTLASS_PRAGMA_UNROLL
       for (int group = 0; group < Groups; ++group) {
         const uint32_t to = cute::cast_smem_ptr_to_uint(&at[group][part * kCount / Parts + run]);
-        const float* source = own + min(first_group + group, last_group) * from.group_stride;
+        const unsigned index = group ? min(first_group + group, last_group) : first_group;
+        const float* source = own + index * from.group_stride;
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(source) : "memory");
       }
     }
@@ -72,22 +77,23 @@ class Factors {
 // `Height` rows of A share a scale, and `Width` columns of B.
 template <int Height, int Width>
 struct BlockScales {
-  static constexpr int kLoaders = 32;
-
   template <class C>
   struct Stage {
+    static constexpr int kLoaders = C::kSwapped ? 32 : 96;  // threads
     static constexpr int kGroups = C::kTileK / 128;
 
     LineScales<C::kTileM, 1, Height, kGroups> a;
     LineScales<C::kTileN, C::kProducts, Width, kGroups> b;
 
-    // Called by a whole warp. Each lane arrives at `full` once its copies have landed.
-    CUTLASS_DEVICE void load(const Params& p, const Tile& tile, int block, const void* full) {
-      const int first = block * kGroups, last = (p.k - 1) / 128;
-      a.load(p.block_scales[0], 0, tile.row, p.m, first, last);
+    // Each loader arrives at `full` once its copies have landed.
+    CUTLASS_DEVICE void load(const Params& p, int loader, const Tile& tile, int block,
+                             const void* full) {
+      const int first = block * kGroups, last = unsigned(p.k - 1) / 128;
+      a.template load<kLoaders>(loader, p.block_scales[0], 0, tile.row, p.m, first, last);
       CUTLASS_PRAGMA_UNROLL
       for (int part = 0; part < C::kProducts; ++part) {
-        b.load(p.block_scales[1 + part], part, tile.col, p.n, first, last);
+        b.template load<kLoaders>(kLoaders - 1 - loader, p.block_scales[1 + part], part, tile.col,
+                                  p.n, first, last);
       }
       const uint32_t barrier = cute::cast_smem_ptr_to_uint(full);
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");

@@ -19,16 +19,19 @@ constexpr int kConsumerWarps = 8;
 
 // In place of the class in block_scales.cuh.
 struct NoBlockScales {
-  static constexpr int kLoaders = 0;
-
   template <class C>
   struct Stage {
+    static constexpr int kLoaders = 0;
+
     struct Ones {
       CUTLASS_DEVICE float operator[](int) const { return 1; }
     };
     CUTLASS_DEVICE Ones factors(int, int) const { return {}; }
   };
 };
+
+template <class C>
+using StageScales = typename C::Math::Scales::template Stage<C>;
 
 // How the tensor cores multiply elements of `Bytes` bytes.
 template <class Atom_, int Bytes, class Scales_ = NoBlockScales>

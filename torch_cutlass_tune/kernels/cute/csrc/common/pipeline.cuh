@@ -40,12 +40,12 @@ struct SharedStorage {
   cutlass::arch::ClusterBarrier empty[C::kStages];  // every reader in the cluster is done with it
   cutlass::arch::ClusterBarrier turn[2];            // ping-pong: the tensor cores are yours
   cutlass::arch::ClusterTransactionBarrier landed[kConsumerWarps][kMaxSlots];  // see fused.cuh
-  typename C::Math::Scales::template Stage<C> scales[C::kStages];
+  StageScales<C> scales[C::kStages];
 
   CUTLASS_DEVICE void init_barriers() {
     constexpr int kReaders = (C::kPingPong ? kConsumerWarps / 2 : kConsumerWarps) * C::kClusterSize;
     for (int stage = 0; stage < C::kStages; ++stage) {
-      full[stage].init(1 + C::Math::Scales::kLoaders);
+      full[stage].init(1 + StageScales<C>::kLoaders);
       empty[stage].init(kReaders);
     }
     turn[0].init(kConsumerWarps / 2);

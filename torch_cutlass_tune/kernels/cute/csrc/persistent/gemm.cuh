@@ -45,8 +45,8 @@ CUTLASS_DEVICE void gemm(const Params& p) {
       wait_for_previous_kernel();
       produce(p, smem, scheduler, first);
     }
-    if constexpr (C::Math::Scales::kLoaders) {
-      if (warp == 1) {
+    if constexpr (StageScales<C>::kLoaders) {
+      if (warp > 0) {
         wait_for_previous_kernel();
         produce_scales(p, smem, scheduler, first);
       }

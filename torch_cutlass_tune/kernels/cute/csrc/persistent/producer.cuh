@@ -1,4 +1,4 @@
-// The producers: one thread that keeps the ring full through TMA, and a warp for any block scales.
+// The producers: one thread that keeps the ring full through TMA, and three warps for block scales.
 #pragma once
 
 #include "common/pipeline.cuh"
@@ -75,7 +75,8 @@ CUTLASS_DEVICE void produce_scales(const Params& p, SharedStorage<C>& smem,
     for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
       auto& scales = smem.scales[ring.stage];
-      scales.load(p, work.tile, work.first_k_block + block, &smem.full[ring.stage]);
+      scales.load(p, threadIdx.x - 32, work.tile, work.first_k_block + block,
+                  &smem.full[ring.stage]);
     }
     at = scheduler.next(at);
     if (!scheduler.has(at)) break;

@@ -79,7 +79,9 @@ CUTLASS_DEVICE void produce_swapped(const Params& p, SwappedStorage<C>& smem, Sc
         const int batch = tile.batch * p.a_batched;
         Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, batch, 0);
       }
-      if constexpr (C::Math::Scales::kLoaders) smem.scales[ring.stage].load(p, tile, index, full);
+      if constexpr (StageScales<C>::kLoaders) {
+        smem.scales[ring.stage].load(p, lane_id(), tile, index, full);
+      }
     }
     __syncwarp();
     if (scheduler.is_last()) let_next_kernel_start();

@@ -62,7 +62,7 @@ struct SwappedStorage {
   char b[C::kStages][Right::kBytes];
   cutlass::arch::ClusterTransactionBarrier full[C::kStages];
   cutlass::arch::ClusterBarrier empty[C::kStages];
-  typename C::Math::Scales::template Stage<C> scales[C::kStages];
+  StageScales<C> scales[C::kStages];
 
   // After the main loop, the stages hold this block's sums, as rows of the output.
   static constexpr int kPitch = C::kTileN + 4;  // spreads a warp's writes over all banks
@@ -71,7 +71,7 @@ struct SwappedStorage {
 
   CUTLASS_DEVICE void init_barriers() {
     for (int stage = 0; stage < C::kStages; ++stage) {
-      full[stage].init(1 + C::Math::Scales::kLoaders);
+      full[stage].init(1 + StageScales<C>::kLoaders);
       empty[stage].init(C::kConsumers / 32);
     }
     cutlass::arch::fence_barrier_init();
