@@ -35,10 +35,17 @@ OPS = {
 }
 """The ops that are tuned, by Inductor's names for them."""
 
+GROUPED_OPS = {
+    "grouped_mm": TorchOp("_grouped_mm", ROUNDINGS, ("a", "b", "offs")),
+    "scaled_grouped_mm": TorchOp("_scaled_grouped_mm", FLOAT8, ("a", "b", *SCALES, "offs")),
+}
+"""Those of experts. Inductor does not offer them to us, so they are only ever tuned as fusions."""
+
 
 def is_tuned(problem: Problem) -> bool:
     """Whether this release knows its op and dtype. A file may name any."""
-    return problem.op in OPS and problem.dtype in OPS[problem.op].dtypes
+    op = (OPS | GROUPED_OPS).get(problem.op)
+    return op is not None and problem.dtype in op.dtypes
 
 
 def in_launch_order(roles: Collection[str]) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from .epilogue import FLOAT8, ROUNDINGS, Epilogue, Input, Resize
+from .experts import Experts, IndexRole, typical_sizes
 from .weights import INT4, Groups
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int8": 1, **dict.fromkeys(FLOAT8, 1)}
@@ -40,7 +41,7 @@ class Operand:
 class Tensor:
     """One input of a launch, as batches of matrices. Strides and offset are in elements."""
 
-    role: Literal["a", "weight", "scale", "shift", "side"]
+    role: Literal["a", "weight", "scale", "shift", "side"] | IndexRole
     dtype: str
     shape: tuple[int, int, int]
     strides: tuple[int, int, int]
@@ -75,6 +76,7 @@ class Problem:
     tf32: bool = False
     """Whether float32 operands may be rounded to TF32."""
     groups: Groups | None = None
+    experts: Experts | None = None
 
     @classmethod
     def linear(
@@ -108,9 +110,9 @@ class Problem:
         bias = self.bias and self.bias.resized(new)
         epilogue = self.epilogue and self.epilogue.resized(new)
         groups = self.groups and self.groups.resized(new)
-        return replace(
-            self, batch=batch, m=m, n=n, k=k, a=a, b=b, bias=bias, epilogue=epilogue, groups=groups
-        )
+        experts = self.experts and self.experts.resized(new)
+        sized = replace(self, batch=batch, m=m, n=n, k=k, a=a, b=b, bias=bias)
+        return replace(sized, epilogue=epilogue, groups=groups, experts=experts)
 
     @property
     def sizes(self) -> tuple[Any, ...]:
@@ -126,8 +128,40 @@ class Problem:
 
     @property
     def batched(self) -> bool:
-        """Whether torch's tensors for this op have three dimensions."""
-        return self.op in ("bmm", "baddbmm")
+        """Whether the op's result has three dimensions."""
+        return self.op in ("bmm", "baddbmm") or self.routing == "depth"
+
+    @property
+    def routing(self) -> str | None:
+        return self.experts.routing if self.experts else None
+
+    @property
+    def alternates(self) -> bool:
+        return self.experts is not None and self.experts.alternates
+
+    @property
+    def weight_count(self) -> int:
+        """How many matrices B has, some of which may be the same."""
+        return self.experts.count if self.experts and self.routing != "depth" else self.batch
+
+    @property
+    def typical_sizes(self) -> tuple[int, ...]:
+        """For each expert, its share of the rows, of K or of the batch, as it is tuned."""
+        assert self.experts is not None
+        total = {"rows": self.m, "depth": self.k, "picked": self.batch}[self.experts.routing]
+        return typical_sizes(self.experts.count, total)
+
+    @property
+    def weights_read(self) -> int:
+        """How many of B's matrices a typical call reads."""
+        if self.routing == "depth":
+            return 1
+        return sum(size > 0 for size in self.typical_sizes) if self.experts else self.batch
+
+    @property
+    def multiplications(self) -> int:
+        batch = 1 if self.routing == "depth" else self.batch
+        return self.products * batch * self.m * self.n * self.k
 
     @property
     def products(self) -> int:
@@ -166,9 +200,10 @@ class Problem:
         return Epilogue.of_op((), bias, self.alpha, self.beta, self.dtype)
 
     def inputs(self) -> list[Tensor]:
-        """In a launch's order: A, each weight, the groups' tensors, and the side inputs."""
+        """In a launch's order: A, each weight, the groups' tensors, indices, and side inputs."""
         batch, m, n, k, epilogue = self.batch, self.m, self.n, self.k, self.full_epilogue
-        tensors = [Tensor("a", self.dtype, (batch, m, k), self.a.strides)]
+        rows = self.experts.gathers_from or m if self.experts else m
+        tensors = [Tensor("a", self.dtype, (batch, rows, k), self.a.strides)]
         tensors.append(self._weight(self.b_dtype or self.dtype, self.b.strides, 0))
         if x := epilogue.second_b:
             tensors.append(self._weight(x.dtype, x.strides, x.offset))
@@ -181,21 +216,39 @@ class Problem:
             shape = (1, count, _parts(n, groups.width))
             tensors += [Tensor("scale", x.dtype, shape, x.strides, x.offset) for x in groups.scales]
             tensors += [Tensor("shift", x.dtype, shape, x.strides, x.offset) for x in groups.shifts]
-        return tensors + [
-            Tensor("side", x.dtype, (batch * m // x.period, x.period, n), x.strides, x.offset)
-            for x in epilogue.sides
-        ]
+        tensors += map(self._index, self.indices)
+        return tensors + [self._side(*pair) for pair in enumerate(epilogue.sides)]
+
+    @property
+    def indices(self) -> dict[IndexRole, int]:
+        """The places of the experts' integer tensors among ``inputs``."""
+        roles = self.experts.indices if self.experts else []
+        return {role: place for place, role in enumerate(roles, self.first_side - len(roles))}
 
     @property
     def first_side(self) -> int:
         """Its place among ``inputs``."""
-        return 1 + self.products + (len(self.groups.tensors) if self.groups else 0)
+        indices = len(self.experts.indices) if self.experts else 0
+        return 1 + self.products + (len(self.groups.tensors) if self.groups else 0) + indices
+
+    def _index(self, role: IndexRole) -> Tensor:
+        assert self.experts is not None
+        routes = self.batch if self.routing == "picked" else self.experts.count
+        length = routes if role == "routes" else self.batch * self.m
+        return Tensor(role, "int64" if role == "scatter" else "int32", (1, 1, length), (0, 0, 1))
+
+    def _side(self, place: int, side: Input) -> Tensor:
+        outer = self.batch * self.m // side.period
+        if self.experts and place in (*self.experts.per_expert, *self.experts.tables):
+            outer = 1 if place in self.experts.tables else self.experts.count
+        return Tensor("side", side.dtype, (outer, side.period, self.n), side.strides, side.offset)
 
     def _weight(self, dtype: str, strides: tuple[int, int, int], offset: int) -> Tensor:
         """An int4 weight is described as if it were K-major. Each 8 columns take K words."""
         if dtype == INT4:
             return Tensor("weight", "int32", (1, self.n // 8, self.k), (0, self.k, 1), offset // 8)
-        return Tensor("weight", dtype, (self.batch, self.k, self.n), strides, offset)
+        width = 2 * self.n if self.alternates else self.n
+        return Tensor("weight", dtype, (self.weight_count, self.k, width), strides, offset)
 
     def outputs(self) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each contiguous result. A launch takes them after its inputs."""
@@ -206,10 +259,13 @@ class Problem:
     def fused_ops(self) -> tuple[str, ...]:
         """What its kernel does besides multiplying."""
         ops = self.full_epilogue.ops
+        if x := self.experts:
+            first = ["gather"] * (x.gathers_from != 0) + ["pick"] * (x.routing == "picked")
+            return (*first, *(op for op in ops if op not in ROUNDINGS), *["scatter"] * x.scatters)
         if not (self.is_quantised or self.groups):
             return ops
-        first = "dequantise" if self.is_quantised else "block scales"
-        return (first, *(x for x in ops if x not in ROUNDINGS))
+        widening = "dequantise" if self.is_quantised else "block scales"
+        return (widening, *(x for x in ops if x not in ROUNDINGS))
 
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batched else ""
@@ -217,7 +273,9 @@ class Problem:
         gemm += f" by {self.b_dtype}" * bool(self.b_dtype) + " fast" * self.fast_accum
         if self.groups and self.is_quantised:
             gemm += f" in groups of {self.groups.size}"
-        if self.epilogue is None:
+        if self.experts:
+            gemm += f" over {self.experts.count} experts"
+        if self.epilogue is None or not self.fused_ops:
             return gemm
         return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.fused_ops)}"
 

@@ -47,10 +47,11 @@ def estimate_us(
     problem: Problem,
     gpu: Gpu,
     rates: Rates = RATES,
+    items: int | None = None,
 ) -> float:
-    """For a persistent TMA kernel on Hopper."""
-    clusters = kernel.clusters(problem, gpu.sms)
-    waves = -(-kernel.items(problem) // clusters)
+    """For a persistent TMA kernel on Hopper. Uneven matrices have more ``items`` than their mean."""
+    clusters, items = kernel.clusters(problem, gpu.sms), items or kernel.items(problem)
+    waves = -(-items // clusters)
     steps = -(-problem.k // kernel.tile_k) * kernel.k_bytes // 128
 
     rows = kernel.rows_loaded(problem)
@@ -74,7 +75,7 @@ def estimate_us(
         busiest = main_loops + waves * epilogue
 
     dram = _dram_bytes(kernel, swizzle, raster, problem, gpu)
-    steps_per_sm = kernel.items(problem) * kernel.cluster_size * steps / gpu.sms
+    steps_per_sm = items * kernel.cluster_size * steps / gpu.sms
     power = steps_per_sm * (cycles * rates.power_per_cycle + lines * rates.power_per_line)
     total = slowest(busiest, dram * rates.dram_byte, power + dram * rates.power_per_dram_byte)
     return (rates.launch + (kernel.cluster_size - 1) * rates.cluster_launch + total) / 1000

@@ -49,18 +49,20 @@ def layout(a: OperandView, b: OperandView) -> str:
 
 def _views(problem: Problem, multiple: int | None) -> tuple[OperandView | str, OperandView | str]:
     batch, row, col = problem.b.strides
+    of_a = (problem.batch, problem.m, problem.k)
+    of_b = (problem.weight_count, 2 * problem.n if problem.alternates else problem.n, problem.k)
     return (
-        _view(problem, problem.m, problem.a.strides, multiple, 8 * ELEMENT_BYTES[problem.dtype]),
-        _view(problem, problem.n, (batch, col, row), multiple, weight_bits(problem)),
+        _view(of_a, problem.a.strides, multiple, 8 * ELEMENT_BYTES[problem.dtype]),
+        _view(of_b, (batch, col, row), multiple, weight_bits(problem)),
     )
 
 
 def _view(
-    problem: Problem, extent: int, strides: tuple[int, int, int], multiple: int | None, bits: int
+    shape: tuple[int, int, int], strides: tuple[int, int, int], multiple: int | None, bits: int
 ) -> OperandView | str:
-    """The view of an extent x K operand, or what is wrong with it."""
-    batch_stride, mn_stride, k_stride = strides
-    batches = problem.batch if batch_stride else 1
+    """The view of a batch x extent x K operand, or what is wrong with it."""
+    (batches, extent, k), (batch_stride, mn_stride, k_stride) = shape, strides
+    batches = batches if batch_stride else 1
     whole = 8 * ALIGNMENT_BYTES // bits
     multiple = multiple or whole
     unaligned = f"is not a multiple of {whole} elements"
@@ -69,8 +71,8 @@ def _view(
 
     fault = "is contiguous in neither dimension"
     for k_major, inner, inner_stride, lines, line_stride in (
-        (True, problem.k, k_stride, extent, mn_stride),
-        (False, extent, mn_stride, problem.k, k_stride),
+        (True, k, k_stride, extent, mn_stride),
+        (False, extent, mn_stride, k, k_stride),
     ):
         if inner_stride != 1 and inner != 1:
             continue

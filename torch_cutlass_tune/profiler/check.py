@@ -18,6 +18,7 @@ import torch
 from ..core.epilogue import FLOAT8, ROUNDINGS, SOURCES, Epilogue, Step
 from ..core.problem import Problem
 from ..runtime import evaluate
+from ..runtime.routed import Block
 from .operands import spread
 
 _BLOCK_SIDE, _BLOCK_ELEMENTS = 2048, 2**25  # these bound the memory that the reference takes
@@ -61,7 +62,8 @@ def mismatch(
     count = 0
     for block in _blocks(problem):
         sources = evaluate.inputs_of_block(problem, inputs, block)
-        count += _count_wrong(problem.full_epilogue, sources, [s[block] for s in stores], slack)
+        found = [store[evaluate.destination(problem, inputs, block)] for store in stores]
+        count += _count_wrong(problem.full_epilogue, sources, found, slack)
     total = sum(store.numel() for store in stores)
     return f"{count} of {total} elements differ from the reference" if count else None
 
@@ -74,12 +76,11 @@ def rehearse(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
         _is_near(value, value, 0).any().item()
 
 
-def _blocks(problem: Problem) -> Iterator[evaluate.Block]:
-    side = max(1, min(_BLOCK_SIDE, _BLOCK_ELEMENTS // problem.k))
+def _blocks(problem: Problem) -> Iterator[Block]:
+    k = max(problem.typical_sizes) if problem.routing == "depth" else problem.k
+    side = max(1, min(_BLOCK_SIDE, _BLOCK_ELEMENTS // k))
     rows, cols = min(side, problem.m), min(side, problem.n)
-    batches = min(
-        2 * _BLOCK_SIDE**2 // (rows * cols), _BLOCK_ELEMENTS // (problem.k * max(rows, cols))
-    )
+    batches = min(2 * _BLOCK_SIDE**2 // (rows * cols), _BLOCK_ELEMENTS // (k * max(rows, cols)))
 
     def parts(size: int, step: int) -> list[slice]:
         return [slice(start, start + step) for start in range(0, size, step)]

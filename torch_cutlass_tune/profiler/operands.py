@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..core.epilogue import FLOAT8, Resize
+from ..core.experts import IndexRole
 from ..core.layouts import name_of
 from ..core.problem import Problem
 from ..core.weights import INT4
@@ -79,7 +80,8 @@ def make_sets(
 def make_inputs(
     problem: Problem, views: Iterable[View], device: torch.device, count: int
 ) -> list[dict[str, torch.Tensor]]:
-    """The buffers of ``make_sets``, without outputs."""
+    """The buffers of ``make_sets``, without outputs. The first views are the problem's inputs."""
+    views = list(views)
     lengths: dict[str, int] = {}
     dtypes = {}
     for view in views:
@@ -104,4 +106,26 @@ def make_inputs(
         return pool.random_(generator=generator) if dtype == torch.bool else pool.fill_(1)
 
     pools = {name: random(length, dtypes[name]) for name, length in lengths.items()}
+    for role, place in problem.indices.items():
+        view, values = views[place], _indices(problem, role, generator)
+        pools[view.buffer][:, view.offset : view.offset + len(values)] = values
     return [{name: pool[i] for name, pool in pools.items()} for i in range(count)]
+
+
+def _indices(problem: Problem, role: IndexRole, generator: torch.Generator) -> torch.Tensor:
+    """Those of a typical routing."""
+    experts, device = problem.experts, generator.device
+    assert experts is not None
+    sizes = torch.tensor(problem.typical_sizes, device=device)
+    if role in ("gather", "scatter"):
+        places = torch.randperm(problem.m, generator=generator, device=device)
+        return places % experts.gathers_from if role == "gather" else places
+    if role == "routes" and experts.routing != "picked":
+        return sizes.cumsum(0)
+    owners = torch.repeat_interleave(sizes)
+    if experts.routing == "picked":
+        shuffle = torch.randperm(len(owners), generator=generator.manual_seed(0), device=device)
+        owners = owners[shuffle].repeat_interleave(problem.m if role == "lookup" else 1)
+    if role == "routes":
+        return owners
+    return owners % min(problem.full_epilogue.sides[place].period for place in experts.tables)

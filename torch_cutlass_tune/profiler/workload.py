@@ -114,9 +114,13 @@ class Workload:
         problem = self.problem
         tensors = [(math.prod(shape), dtype) for shape, dtype in problem.outputs()]
         tensors += [(v.distinct_elements, v.dtype or problem.dtype) for v in {*self.operands}]
-        operations = 2 * problem.products * problem.batch * problem.m * problem.n * problem.k
-        operations = operations * ELEMENT_BYTES[problem.dtype] // 2
-        return operations, sum(count * getattr(torch, dtype).itemsize for count, dtype in tensors)
+        moved = sum(count * getattr(torch, dtype).itemsize for count, dtype in tensors)
+        size = ELEMENT_BYTES[problem.dtype]
+        if problem.routing in ("rows", "picked"):
+            idle = problem.weight_count - problem.weights_read
+            weights = {*self.operands[1 : 1 + problem.products]}
+            moved -= size * idle * sum(x.distinct_elements for x in weights) // problem.weight_count
+        return problem.multiplications * size, moved
 
     def _bind(self, launcher: Launcher, operands: OperandSet) -> Callable[[], object]:
         tensors = (*map(operands.tensor, self.operands), *operands.outputs)

@@ -59,6 +59,7 @@ def _layout(entry: Entry) -> Facets:
         "TF32": _plain(problem.tf32),
         "epilogue": _plain(epilogue),
         **({"scales": digest(asdict(problem.groups))[:_HASH]} if problem.groups else {}),
+        **({"routing": digest(asdict(problem.experts))[:_HASH]} if problem.experts else {}),
     }
 
 

@@ -8,23 +8,61 @@ import torch
 
 from ..core.epilogue import FLOAT8, ROUNDINGS, SOURCES, Epilogue, Step
 from ..core.problem import Problem
+from . import routed
+from .routed import Block
 from .widen import block_scaled, widened
-
-Block = tuple[slice, slice, slice]
-"""Of batches, rows and columns."""
 
 
 def inputs_of_block(
     problem: Problem, tensors: Sequence[torch.Tensor], block: Block
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The products, in float32 or int32, and the side inputs."""
+    views = _views(problem, tensors)
+    indices = {role: views[place].flatten() for role, place in problem.indices.items()}
     batches, rows, cols = block
-    a, *others = (
+    numbers = torch.arange(problem.batch * problem.m, device=views[0].device)
+    numbers = numbers.view(problem.batch, problem.m)[batches, rows]
+
+    def side(place: int, x: torch.Tensor) -> torch.Tensor:
+        if problem.experts and place in problem.experts.tables:
+            return x[0, indices["lookup"][numbers], cols]
+        if problem.experts and place in problem.experts.per_expert:
+            owners = routed.owners(indices["routes"], problem.m).clamp_max(len(x) - 1)
+            return x[owners[numbers], 0, cols]
+        return x[numbers // x.shape[1], numbers % x.shape[1], cols]
+
+    if problem.experts:
+        a, weights = views[0], views[1 : 1 + problem.products]
+        if problem.alternates:
+            weights = [x[..., place::2] for place, x in enumerate(weights)]
+        products = [
+            routed.product(problem, a, b[..., cols], indices, block, _multiply) for b in weights
+        ]
+    else:
+        products = _products(problem, views, block)
+    return products, [side(*pair) for pair in enumerate(views[problem.first_side :])]
+
+
+def destination(
+    problem: Problem, tensors: Sequence[torch.Tensor], block: Block
+) -> tuple[slice, slice | torch.Tensor, slice]:
+    """Where a block's results lie in each of ``stores_of``."""
+    if (place := problem.indices.get("scatter")) is None:
+        return block
+    return block[0], _views(problem, tensors)[place].flatten()[block[1]], block[2]
+
+
+def _views(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [
         tensor.as_strided(x.shape, x.strides, tensor.storage_offset() + x.offset)
         for tensor, x in zip(tensors, problem.inputs(), strict=True)
-    )
-    count, first_side = problem.products, problem.first_side - 1
-    groups, sides, left = others[count:first_side], others[first_side:], a[batches, rows]
+    ]
+
+
+def _products(problem: Problem, views: list[torch.Tensor], block: Block) -> list[torch.Tensor]:
+    (batches, rows, cols), count = block, problem.products
+    a, *others = views[: problem.first_side]
+    groups, left = others[count:], a[batches, rows]
     if problem.groups and problem.groups.of_a:
         left = block_scaled(a, groups.pop(0), problem.groups.height, rows)
     is_narrow = problem.is_quantised or problem.groups
@@ -32,10 +70,7 @@ def inputs_of_block(
         widened(problem, b, groups[i::count], cols) if is_narrow else b[:, :, cols]
         for i, b in enumerate(others[:count])
     )
-    products = [_multiply(left, b[batches]) for b in weights]
-    numbers = torch.arange(problem.batch * problem.m, device=a.device)
-    numbers = numbers.view(problem.batch, problem.m)[batches, rows]
-    return products, [x[numbers // x.shape[1], numbers % x.shape[1], cols] for x in sides]
+    return [_multiply(left, b[batches]) for b in weights]
 
 
 def stores_of(problem: Problem, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -81,7 +116,7 @@ def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[tor
         inputs = inputs_of_block(problem, tensors, whole)
     values = results(problem.full_epilogue, *inputs)
     for store, value in zip(stores_of(problem, outputs), values, strict=True):
-        store.copy_(value)
+        store[destination(problem, tensors, whole)] = value.to(store.dtype)
 
 
 def _saturated(value: torch.Tensor, dtype: str) -> torch.Tensor:

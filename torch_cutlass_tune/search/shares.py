@@ -18,8 +18,9 @@ def busy_us(operations: float, bytes_moved: float) -> float:
 def weight_us(problem: Problem) -> float:
     """Of its products alone. A launch is left out, since no choice of kernel saves it."""
     wide, size = problem.widened, ELEMENT_BYTES[problem.dtype]
-    elements = wide.m * wide.k + wide.k * wide.n + wide.m * wide.n
-    return wide.batch * busy_us(size * wide.m * wide.n * wide.k, size * elements)
+    of_a = (1 if problem.routing == "depth" else wide.batch) * wide.m * wide.k
+    elements = of_a + wide.weights_read * wide.k * wide.n + wide.batch * wide.m * wide.n
+    return busy_us(size * problem.multiplications, size * elements)
 
 
 class Shares:

@@ -19,7 +19,7 @@ from ..system.files import digest
 FORMAT = 8
 
 # Those that format 1's problem lacks.
-_LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32", "groups")
+_LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32", "groups", "experts")
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,8 @@ def _check(decision: Decision) -> None:
     times = [m.time_us for m in decision.measured]
     times += [time for f in finalists for time in (f.time_us, f.spaced_time_us)]
     others = [decision.tuning_seconds, *(x for f in finalists for x in (f.noise_us, f.host_us))]
-    if not all(0 < size < 2**63 for size in (problem.batch, problem.m, problem.n, problem.k)):
+    sizes = (problem.batch, problem.m, problem.n, problem.k, problem.weight_count)
+    if not all(0 < size < 2**63 for size in sizes):
         raise ValueError("a size is out of range")
     if not all(0 < time < math.inf for time in times) or not all(0 <= x < math.inf for x in others):
         raise ValueError("a time is out of range")

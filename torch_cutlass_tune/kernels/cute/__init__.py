@@ -13,6 +13,7 @@ from .. import elements, operands
 from ..family import Launcher
 from ..plan import LaunchPlan
 from ..tiling import Tiling
+from . import experts
 from .persistent import fused_space, launch, ranking, space, stream_k
 from .persistent.fused_kernel import FusedKernel
 from .persistent.kernel import PersistentKernel
@@ -40,10 +41,12 @@ class CuteFamily:
         has_bytes = any(dtype in FLOAT8 for dtype, _ in problem.full_epilogue.stores)
         if problem.n % (multiple := operands.TMA_MULTIPLE * (1 + has_bytes)):
             return f"the output is not aligned: N={problem.n} is not a multiple of {multiple}"
+        if problem.experts and (reason := experts.refusal(problem)):
+            return reason
         return fused_space.refusal(problem) if problem.epilogue else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
-        for kernel in () if problem.is_quantised else space.kernels(problem):
+        for kernel in space.kernels(problem) if _is_persistent(problem) else ():
             yield kernel.name
             if stream_k.suits(kernel):
                 yield kernel.as_stream_k().name
@@ -52,7 +55,7 @@ class CuteFamily:
     def estimates(
         self, problem: Problem, gpu: Gpu, swizzles: Sequence[int]
     ) -> Iterator[tuple[Candidate, float]]:
-        if not problem.is_quantised:
+        if _is_persistent(problem):
             yield from ranking.estimates(self.name, problem, gpu, swizzles)
         for swapped in swapped_space.kernels(problem):
             for split in swapped_space.splits(swapped, problem, gpu):
@@ -102,6 +105,11 @@ class CuteFamily:
         if isinstance(kernel, SwappedKernel):
             return swapped_launch.plan(kernel, candidate, problem, sms, all_sms)
         return launch.plan(kernel, candidate, problem, sms)
+
+
+def _is_persistent(problem: Problem) -> bool:
+    """Whether the persistent template can run it."""
+    return not problem.is_quantised and problem.routing != "picked"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -56,9 +56,9 @@ def is_batched(operand: TensorMap) -> bool:
 
 
 def weight_maps(kernel: Tiling, problem: Problem, sharers: int = 1) -> list[TensorMap]:
-    extent = kernel.tile_n // problem.products
+    extent = kernel.tile_n if problem.alternates else kernel.tile_n // problem.products
     maps = [operand_map(kernel, Pointer(1), operands.views(problem)[1], extent, sharers)]
-    if second := problem.full_epilogue.second_b:
+    if (second := problem.full_epilogue.second_b) and not problem.alternates:
         start = Pointer(2, second.offset * ELEMENT_BYTES[second.dtype])
         view = operands.views(operands.second_product(problem))[1]
         maps.append(operand_map(kernel, start, view, extent, sharers))

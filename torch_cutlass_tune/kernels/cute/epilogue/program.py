@@ -10,9 +10,10 @@ from ....core.epilogue import DTYPE_BYTES, STORE_BYTES, Input, Step
 from ....core.problem import ALIGNMENT_BYTES, Problem
 from ....system.files import digest
 from ... import operands
+from ..experts import Form
 from .expressions import statements
 
-SUFFIX = r"_(?:fused|gated)_[0-9a-f]{8}"
+SUFFIX = r"(?:_grouped|_picked)?_(?:fused|gated)_[0-9a-f]{8}"
 """Matches ``Program.suffix``."""
 
 _MAX_STAGED_BYTES = 8  # per element; further matrices are read element by element
@@ -38,13 +39,15 @@ class Program:
     """For each side input, its class in sides.cuh and its dtype."""
     stores: tuple[tuple[str, int], ...]
     scaling: Scaling | None = None
+    experts: Form | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> Program:
         epilogue = problem.full_epilogue
         readers, staged_bytes = [], 0
-        for side in epilogue.sides:
-            kind = _reader(side, problem)
+        for place, side in enumerate(epilogue.sides):
+            is_table = problem.experts and place in problem.experts.tables
+            kind = "Lookup" if is_table else _reader(side, problem)
             staged_bytes += DTYPE_BYTES[side.dtype] * (kind == "Staged")
             is_too_many = kind == "Staged" and staged_bytes > _MAX_STAGED_BYTES
             readers.append(("Strided" if is_too_many else kind, side.dtype))
@@ -52,13 +55,15 @@ class Program:
         if (x := problem.groups) and problem.is_quantised:
             shift = x.shifts[0].dtype if x.shifts else None
             scaling = Scaling(x.size, x.scales[0].dtype, shift, x.has_zero_points, x.packing)
-        stores = tuple(epilogue.stores)
-        return _shared(cls(epilogue.steps, epilogue.products, (*readers,), stores, scaling))
+        stores, form = tuple(epilogue.stores), Form.of(problem)
+        return _shared(cls(epilogue.steps, epilogue.products, (*readers,), stores, scaling, form))
 
     @functools.cached_property
     def suffix(self) -> str:
         fields = tuple(field for field in astuple(self) if field is not None)
-        return f"_{'gated' if self.products == 2 else 'fused'}_{digest(fields)[:8]}"
+        routing = self.experts.routing if self.experts else ""
+        first = {"": "", "picked": "_picked"}.get(routing, "_grouped")
+        return f"{first}_{'gated' if self.products == 2 else 'fused'}_{digest(fields)[:8]}"
 
     @functools.cached_property
     def statements(self) -> list[str]:
@@ -102,6 +107,7 @@ def _reader(side: Input, problem: Problem) -> str:
     multiple = ALIGNMENT_BYTES // DTYPE_BYTES[side.dtype]
     suits_tma = (
         side.aligned
+        and not (problem.experts and problem.experts.scatters)
         and side.offset % multiple == 0
         and side.dtype != "bool"
         and col == 1

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ....build.source import Source
 from ....core.problem import Problem
 from ...structs import INT, TENSOR_MAP, Struct
+from .. import experts
 from ..arguments import SIDE
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
@@ -89,6 +90,7 @@ class FusedKernel:
             **({"second_b": TENSOR_MAP} if program.products == 2 else {}),
             sides=(SIDE, len(program.readers) + 1),  # an array cannot be empty
             second_b_batched=INT,
+            **(experts.MEMBERS if program.experts else {}),
         )
 
     def source(self) -> Source:
@@ -108,14 +110,16 @@ class FusedKernel:
             *(program.products, self.piece_cols, self.slots),
             elements * program.slot_bytes_per_element,
         )
+        form = program.experts
         declarations = _DECLARATIONS.format(
-            plain=self.plain.config,
+            plain=form.wrapped(self.plain.config) if form else self.plain.config,
             arguments=", ".join(map(str, arguments)),
             readers=", ".join(readers),
             stores=", ".join(stores),
             statements="\n    ".join(program.statements),
         )
-        return self.plain.source_with(self.name, self.params, "epilogue/fused.cuh", declarations)
+        header, routing = "epilogue/fused.cuh", form.routing if form else None
+        return self.plain.source_with(self.name, self.params, header, declarations, routing)
 
     def _slots(self, piece_cols: int) -> int:
         slot_bytes = PIECE_ROWS * piece_cols * self.program.slot_bytes_per_element

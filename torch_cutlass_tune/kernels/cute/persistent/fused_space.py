@@ -9,7 +9,7 @@ from dataclasses import replace
 from ....core.problem import Problem
 from ... import operands
 from ..epilogue.program import Program
-from . import space
+from . import grouped, space
 from .fused_kernel import FusedKernel
 from .kernel import PersistentKernel
 
@@ -36,7 +36,7 @@ def refusal(problem: Problem) -> str | None:
 
 def kernels(problem: Problem) -> Iterator[FusedKernel]:
     program = Program.of(problem)
-    is_strided = any(kind == "Strided" for kind, _ in program.readers)
+    is_strided = any(kind in ("Strided", "Lookup") for kind, _ in program.readers)
     seen = set()
     for plain in space.kernels(problem):
         kernel = _with_slots(plain, program)
@@ -44,6 +44,8 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
             continue
         # Narrow stores are slow, and pay only where the tile's width must fit the SM count.
         if kernel.out_n % 32 and (plain.tile_m > 64 or problem.m > 128):
+            continue
+        if problem.experts and not grouped.suits(kernel.plain, problem):
             continue
         if kernel.piece_cols and kernel.name not in seen:
             seen.add(kernel.name)

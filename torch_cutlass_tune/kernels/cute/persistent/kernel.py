@@ -32,9 +32,16 @@ _STREAM_K_MEMBERS = {"split": INT, "counters": POINTER, "partial_sums": POINTER,
 
 _STORE_BUFFER_BYTES = 8 * 2048  # one buffer for each consumer warp
 _MAX_STORE_BUFFERS = 4
+_GROUP_TABLE_BYTES = 2048  # `rows_before`, less the little that fits beside the barriers
 
 STREAM_K = "streamk"
 _SCHEDULES = {"cooperative": "Cooperative", "pingpong": "PingPong", STREAM_K: "Cooperative"}
+_WHOLE_TILES = ("TileScheduler", "persistent/tile_scheduler.cuh")
+_SCHEDULERS = {
+    STREAM_K: ("StreamKScheduler", "persistent/stream_k_scheduler.cuh"),
+    "rows": ("RowGroupScheduler", "experts/grouped_schedulers.cuh"),
+    "depth": ("DepthGroupScheduler", "experts/grouped_schedulers.cuh"),
+}
 
 _NAME = re.compile(
     rf"cutlass_tune_cute_sm90_{LABEL}"
@@ -124,11 +131,19 @@ class PersistentKernel(Tiling):
         declarations = f"using C = {self.config};\nusing Finish = Epilogue<C, {element}>;"
         return self.source_with(self.name, self.params, "epilogue/epilogue.cuh", declarations)
 
-    def source_with(self, name: str, params: Struct, epilogue: str, declarations: str) -> Source:
+    def launch_bytes(self, routing: str | None) -> int:
+        """Of shared memory."""
+        return self.shared_bytes + _GROUP_TABLE_BYTES * (routing == "rows")
+
+    def source_with(
+        self, name: str, params: Struct, epilogue: str, declarations: str, routing: str | None = None
+    ) -> Source:
         """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
-        fits = f"sizeof(SharedStorage<C>) <= {self.shared_bytes} && kThreads == {THREADS}"
+        fits = f"sizeof(SharedStorage<C>) <= {self.launch_bytes(routing)} && kThreads == {THREADS}"
         declarations += f"\nstatic_assert({fits});"
-        scheduler, header = ("StreamK", "stream_k") if self.is_stream_k else ("Tile", "tile")
-        headers = [epilogue, "persistent/gemm.cuh", f"persistent/{header}_scheduler.cuh"]
-        function = f"gemm<C, {scheduler}Scheduler<C>, {source.main_loop(self)}, Finish>"
+        scheduler, header = _SCHEDULERS.get(routing or self.schedule, _WHOLE_TILES)
+        headers, loop = [epilogue, "persistent/gemm.cuh", header], source.main_loop(self)
+        if routing:
+            headers, loop = [*headers, "experts/ragged_loop.cuh"], f"RaggedLoop<C, {loop}>"
+        function = f"gemm<C, {scheduler}<C>, {loop}, Finish>"
         return source.source(self, name, params, headers, declarations, function, "kThreads, 1")

@@ -9,7 +9,8 @@ from ....core.epilogue import STORE_BYTES
 from ....core.problem import Problem
 from ... import operands
 from ...plan import Geometry, LaunchPlan, Pointer, TensorMap
-from .. import arguments
+from .. import arguments, experts
+from . import grouped
 from .fused_kernel import FusedKernel
 from .kernel import PIECE_ROWS, THREADS, PersistentKernel
 from .stream_k import Cut
@@ -23,27 +24,31 @@ def plan(
     loop, rows = kernel.plain, kernel.plain.rows_loaded(problem)
     a = arguments.operand_map(loop, Pointer(0), operands.views(problem)[0], rows, loop.cluster_n)
     b, *second_b = arguments.weight_maps(loop, problem, loop.cluster_m)
+    gathers = "gather" in problem.indices
     values: dict[str, Any] = {
         **arguments.sizes(problem),
         **arguments.block_scales(problem),
-        "a": a,
-        "b": b,
+        **experts.arguments(problem),
+        **({} if gathers else {"a": experts.ragged(a) if problem.experts else a}),
+        "b": experts.ragged(b) if problem.routing == "depth" else b,
         "a_batched": arguments.is_batched(a),
         "b_batched": arguments.is_batched(b),
         "swizzle": candidate.swizzle,
         "raster_along_n": candidate.raster == "along_n",
-        "stage_bytes": (rows + loop.tile_n) * loop.k_bytes,
+        "stage_bytes": ((0 if gathers else rows) + loop.tile_n) * loop.k_bytes,
     }
     for weight in second_b:
         values |= {"second_b": weight, "second_b_batched": arguments.is_batched(weight)}
     values |= _fused(kernel, problem) if isinstance(kernel, FusedKernel) else _plain(loop, problem)
     clusters, workspace_bytes = loop.clusters(problem.widened, sms), 0
+    if problem.experts:
+        clusters = max(1, min(grouped.most_items(loop, problem), sms // loop.cluster_size))
     if loop.is_stream_k:
         cut = Cut.of(loop, problem, candidate.split)
         clusters = max(1, min(cut.strips, sms // loop.cluster_size))
         values, workspace_bytes = values | cut.arguments, cut.workspace_bytes
     grid, cluster = (clusters * loop.cluster_size, 1, 1), (loop.cluster_size, 1, 1)
-    geometry = Geometry(grid, cluster, THREADS, loop.shared_bytes)
+    geometry = Geometry(grid, cluster, THREADS, loop.launch_bytes(problem.routing))
     return LaunchPlan(kernel.name, geometry, kernel.params.pack(**values), workspace_bytes)
 
 
@@ -67,6 +72,8 @@ def _fused(kernel: FusedKernel, problem: Problem) -> dict[str, object]:
         sizes = (problem.n, problem.m, problem.batch if outer else 1)
         start, box = arguments.side_start(problem, index), (kernel.piece_cols, PIECE_ROWS, 1)
         maps.append(TensorMap(start, sizes, (row, outer or row), box, STORE_BYTES[side.dtype]))
+    if problem.routing == "rows":
+        maps = list(map(experts.ragged, maps))
     return {"maps": maps, "sides": arguments.sides(problem)}
 
 

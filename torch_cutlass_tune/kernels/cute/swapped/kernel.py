@@ -12,7 +12,7 @@ from ....core.problem import Problem
 from ...elements import ELEMENTS
 from ...structs import INT, INT64, POINTER, TENSOR_MAP, Struct
 from ...tiling import LABEL, Tiling
-from .. import source
+from .. import experts, source
 from ..arguments import SIDE, SIZES, block_scale_members
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
@@ -40,7 +40,7 @@ _NAME = re.compile(
 )
 
 _DECLARATIONS = """\
-using C = SwappedConfig<{arguments}>;
+using C = {config};
 
 struct Program {{
   using Inputs = Types<{inputs}>;
@@ -58,7 +58,7 @@ _PLAIN = (
     "results[0] = p.alpha * products[0];",
     "results[0] = fmaf(p.beta, sides[0], p.alpha * products[0]);",
 )
-_SPREADS = {"Row": "Row", "Column": "Column", "Staged": "Any", "Strided": "Any"}
+_SPREADS = {"Staged": "Any", "Strided": "Any"}  # the others are named as their readers
 
 
 def reachable(slots: int, split: int) -> int:
@@ -102,7 +102,8 @@ class SwappedKernel(Tiling):
     @property
     def params(self) -> Struct:
         more: dict[str, Any] = weights.MEMBERS if self.narrow else block_scale_members(self)
-        return Struct("Params", **_MEMBERS, **more)
+        has_experts = self.program and self.program.experts
+        return Struct("Params", **_MEMBERS, **more, **(experts.MEMBERS if has_experts else {}))
 
     @property
     def weight_bytes(self) -> int:
@@ -156,9 +157,10 @@ class SwappedKernel(Tiling):
             raise ValueError(f"{self.name!r} cannot be built without its problem")
         arguments = [*source.leading_arguments(self, swapped=True), self.stages, products]
         arguments.append(self.narrow.type if self.narrow else "PlainWeights")
+        config = f"SwappedConfig<{', '.join(map(str, arguments))}>"
         declarations = _DECLARATIONS.format(
-            arguments=", ".join(map(str, arguments)),
-            inputs=", ".join(f"Side<{TYPES[t]}, Spread::{_SPREADS[kind]}>" for kind, t in inputs),
+            config=program.experts.wrapped(config) if program and program.experts else config,
+            inputs=", ".join(f"Side<{TYPES[t]}, Spread::{_SPREADS.get(x, x)}>" for x, t in inputs),
             outputs=", ".join(TYPES[dtype] for dtype in outputs),
             statements="\n    ".join(statements),
             shared_bytes=self.shared_bytes,

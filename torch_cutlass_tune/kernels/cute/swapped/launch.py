@@ -8,7 +8,7 @@ from ....core.decision import Candidate
 from ....core.problem import Problem
 from ... import operands
 from ...plan import Geometry, LaunchPlan, Pointer
-from .. import arguments
+from .. import arguments, experts
 from .kernel import SwappedKernel
 
 _MAX_BLOCKS = 2**30
@@ -34,12 +34,13 @@ def plan(
     packed = kernel.params.pack(
         **arguments.sizes(problem),
         **arguments.block_scales(problem),
+        **experts.arguments(problem),
         a=a,
         **weights,
         sides=[] if kernel.suffix == "_bias_none" else arguments.sides(problem),
         stores=[{"data": x.start, "pitch": x.pitch} for x in arguments.stores(problem)],
         a_batched=arguments.is_batched(a),
-        b_batched=[problem.batch > 1 and arguments.is_batched(x) for x in maps],
+        b_batched=[problem.weight_count > 1 and arguments.is_batched(x) for x in maps],
         stage_bytes=rows * kernel.k_bytes + kernel.weight_bytes,
     )
     return LaunchPlan(kernel.name, geometry, packed)

@@ -63,6 +63,8 @@ _MIN_BYTES_OF_K = 512  # that a block takes of each row, if K is split
 
 def kernels(problem: Problem) -> Iterator[SwappedKernel]:
     """For this dtype, layout and epilogue, whatever the sizes."""
+    if problem.routing in ("rows", "depth"):
+        return
     a, b = operands.views(problem)
     element, layout = elements.label(problem), operands.layout(a, b)
     blank = SwappedKernel(element, layout, 0, 0, 0, 1, 1, SCHEDULE, 0, "").with_epilogue_of(problem)

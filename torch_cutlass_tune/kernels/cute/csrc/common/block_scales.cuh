@@ -4,6 +4,7 @@
 // and for one line of its operand or for 128 of them.
 #pragma once
 
+#include "common/pipeline.cuh"
 #include "common/work.cuh"
 
 namespace cutlass_tune {
@@ -95,8 +96,7 @@ struct BlockScales {
         b.template load<kLoaders>(kLoaders - 1 - loader, p.block_scales[1 + part], part, tile.col,
                                   p.n, first, last);
       }
-      const uint32_t barrier = cute::cast_smem_ptr_to_uint(full);
-      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+      arrive_after_copies(full);
     }
 
     CUTLASS_DEVICE auto factors(int group, int first_row) const {

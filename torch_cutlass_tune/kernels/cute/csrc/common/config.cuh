@@ -17,6 +17,26 @@ enum class BiasKind { None, Row, Matrix, Strided };
 constexpr int kThreads = 384;  // one producer and two consumer warpgroups
 constexpr int kConsumerWarps = 8;
 
+// How work is divided among experts, as in core/experts.py.
+enum class Routing { None, Rows, Depth, Picked };
+
+// What a config says of experts, unless it is wrapped in `WithExperts`.
+struct NoExperts {
+  static constexpr Routing kRouting = Routing::None;
+  static constexpr bool kGathers = false, kScatters = false, kAlternates = false;
+};
+
+// With `Alternates`, a gated pair's products are the even and the odd columns of one weight.
+template <class Plain, Routing Routing_, bool Gathers, bool Scatters, bool Alternates>
+struct WithExperts : Plain {
+  static constexpr Routing kRouting = Routing_;
+  static constexpr bool kGathers = Gathers, kScatters = Scatters, kAlternates = Alternates;
+};
+
+// From how many tensors B's tile is filled.
+template <class C>
+constexpr int kWeights = C::kAlternates ? 1 : C::kProducts;
+
 // In place of the class in block_scales.cuh.
 struct NoBlockScales {
   template <class C>
@@ -46,7 +66,7 @@ struct Multiplies {
 template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
           int ClusterM, int ClusterN, Schedule Schedule_, int Stages, int StoreBuffers,
           BiasKind Bias>
-struct Config {
+struct Config : NoExperts {
   using Math = Math_;
   using Sum = typename Math::Sum;
   using Arguments = Params;  // through this, code may name members that only some kernels have

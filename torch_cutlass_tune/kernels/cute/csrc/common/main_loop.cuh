@@ -43,6 +43,15 @@ CUTLASS_DEVICE void fence(Sum (&acc)[Slabs][Registers]) {
   }
 }
 
+template <class Sum, int Slabs, int Registers>
+CUTLASS_DEVICE void clear(Sum (&acc)[Slabs][Registers]) {
+  CUTLASS_PRAGMA_UNROLL
+  for (auto& slab : acc) {
+    CUTLASS_PRAGMA_UNROLL
+    for (Sum& value : slab) value = 0;
+  }
+}
+
 // A main loop's `multiply` takes a stage for each of the work's blocks, and calls `issued` once its
 // last MMA is under way. `kRegisters` of each thread hold sums.
 
@@ -51,10 +60,11 @@ template <class C>
 struct PipelinedLoop {
   static constexpr int kRegisters = C::kSlabs * C::kSlabRegisters;
 
-  template <class Storage, class Callback>
+  template <class Storage, int Slabs, class Callback>
   CUTLASS_DEVICE static void multiply(const Params&, const Work& work, Storage& smem,
                                       RingPosition<C::kStages>& ring, int first_row,
-                                      typename C::Accumulator& acc, Callback issued) {
+                                      typename C::Sum (&acc)[Slabs][C::kSlabRegisters],
+                                      Callback issued) {
     int in_flight = 0;
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
@@ -79,15 +89,11 @@ template <class C>
 struct PromotingLoop {
   static constexpr int kRegisters = (C::kSlabs + 1) * C::kSlabRegisters;
 
-  template <class Storage, class Callback>
+  template <class Storage, int Slabs, class Callback>
   CUTLASS_DEVICE static void multiply(const Params&, const Work& work, Storage& smem,
                                       RingPosition<C::kStages>& ring, int first_row,
-                                      typename C::Accumulator& acc, Callback issued) {
-    CUTLASS_PRAGMA_UNROLL
-    for (auto& slab : acc) {
-      CUTLASS_PRAGMA_UNROLL
-      for (float& value : slab) value = 0;
-    }
+                                      float (&acc)[Slabs][C::kSlabRegisters], Callback issued) {
+    clear(acc);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
       smem.full[ring.stage].wait(ring.phase);
@@ -97,13 +103,13 @@ struct PromotingLoop {
     issued();
   }
 
-  template <class Storage>
+  template <class Storage, int Slabs>
   CUTLASS_DEVICE static void promote_stage(const Storage& smem, int stage, int first_row,
-                                           typename C::Accumulator& acc) {
+                                           float (&acc)[Slabs][C::kSlabRegisters]) {
     CUTLASS_PRAGMA_UNROLL
     for (int k = 0; k < C::kTileK; k += 128) {
       CUTLASS_PRAGMA_UNROLL
-      for (int slab = 0; slab < C::kSlabs; ++slab) {
+      for (int slab = 0; slab < Slabs; ++slab) {
         float part[1][C::kSlabRegisters];
         issue<typename C::Math, Storage, 128>(smem, stage, first_row + slab * 64, k, part, false);
         const auto factors = smem.scales[stage].factors(k / 128, first_row + slab * 64);

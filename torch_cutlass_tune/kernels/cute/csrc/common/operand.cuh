@@ -86,6 +86,6 @@ template <class C>
 using TileA = OperandTile<C::kMajorA, C::kTileM, C::kTileK, C::Math::kBytes, C::kClusterN>;
 template <class C>
 using TileB =
-    OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, C::kClusterM, C::kProducts>;
+    OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, C::kClusterM, kWeights<C>>;
 
 }  // namespace cutlass_tune

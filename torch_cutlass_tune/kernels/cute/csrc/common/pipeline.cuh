@@ -8,6 +8,8 @@ namespace cutlass_tune {
 constexpr int kStoreBufferBytes = 16 * 64 * 2;  // a warp's 16 rows by 64 columns of 16 bits
 constexpr int kMaxSlots = 8;  // into which a fused epilogue divides a warp's buffers
 
+constexpr int kMaxExperts = 512;
+
 template <int Stages>
 struct RingPosition {
   int stage = 0;
@@ -41,11 +43,12 @@ struct SharedStorage {
   cutlass::arch::ClusterBarrier turn[2];            // ping-pong: the tensor cores are yours
   cutlass::arch::ClusterTransactionBarrier landed[kConsumerWarps][kMaxSlots];  // see fused.cuh
   StageScales<C> scales[C::kStages];
+  unsigned rows_before[C::kRouting == Routing::Rows ? kMaxExperts + 2 : 1];  // see experts/
 
   CUTLASS_DEVICE void init_barriers() {
     constexpr int kReaders = (C::kPingPong ? kConsumerWarps / 2 : kConsumerWarps) * C::kClusterSize;
     for (int stage = 0; stage < C::kStages; ++stage) {
-      full[stage].init(1 + StageScales<C>::kLoaders);
+      full[stage].init(1 + StageScales<C>::kLoaders + C::kGathers * 128);
       empty[stage].init(kReaders);
     }
     turn[0].init(kConsumerWarps / 2);
@@ -62,6 +65,19 @@ struct SharedStorage {
     }
   }
 };
+
+template <class Storage>
+CUTLASS_DEVICE Storage& shared() {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  return *reinterpret_cast<Storage*>(shared_bytes);
+}
+
+// Once this thread's cp.async copies have landed.
+CUTLASS_DEVICE void arrive_after_copies(const void* barrier) {
+  const uint32_t address = cute::cast_smem_ptr_to_uint(barrier);
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+}
+CUTLASS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Programmatic dependent launch. Every thread waits before it reads or writes global memory.
 CUTLASS_DEVICE void wait_for_previous_kernel() {

@@ -7,6 +7,7 @@
 
 #include "epilogue/functions.cuh"
 #include "common/pipeline.cuh"
+#include "epilogue/scatter.cuh"
 #include "epilogue/sides.cuh"
 
 namespace cutlass_tune {
@@ -23,11 +24,13 @@ struct FusedConfig : Plain {
 };
 
 // The `Index`-th result, which leaves from `Offset` bytes into a slot.
-template <class C, int Index, class Element, int Offset>
+template <class C, int Index, class Element_, int Offset>
 class Store {
-  using Piece = Staged<Element, C::kPieceCols>;
+  using Piece = Staged<Element_, C::kPieceCols>;
 
  public:
+  using Element = Element_;
+
   CUTLASS_DEVICE void set(int pair, const float* left, const float* right) {
     Piece::set(held_, pair, {left[Index], right[Index]});
   }
@@ -67,7 +70,7 @@ class FusedEpilogue {
   CUTLASS_DEVICE static void prefetch_maps(const typename C::Arguments& p) {
     CUTLASS_PRAGMA_UNROLL
     for (const auto& map : p.maps) cute::prefetch_tma_descriptor(&map);
-    if constexpr (C::kProducts == 2) cute::prefetch_tma_descriptor(&p.second_b);
+    if constexpr (kWeights<C> == 2) cute::prefetch_tma_descriptor(&p.second_b);
   }
 
   CUTLASS_DEVICE FusedEpilogue(const typename C::Arguments& p, SharedStorage<C>& smem, int warp)
@@ -95,6 +98,7 @@ class FusedEpilogue {
       }
       __syncwarp();
     }
+    if constexpr (C::kScatters) scatter_.begin(p_, origin);
     return Inputs(p_, origin);
   }
 
@@ -137,11 +141,16 @@ class FusedEpilogue {
     compute(acc[piece / kPiecesAcross], inputs, piece, outputs);
 
     if constexpr (!kStages) {
-      if (lane_id() == 0) cute::tma_store_wait<C::kSlots - 1>();
+      if (!C::kScatters && lane_id() == 0) cute::tma_store_wait<C::kSlots - 1>();
       next_ = next_ + 1 == C::kSlots ? 0 : next_ + 1;
     }
     __syncwarp();
     outputs.write(slot);
+    if constexpr (C::kScatters) {
+      __syncwarp();
+      const int slab = piece / kPiecesAcross, col = corner(origin, piece).col;
+      return scatter_.template send<typename Outputs::Element>(p_, slab, col, slot);
+    }
     cute::tma_store_fence();
     __syncwarp();
     if (lane_id() == 0) {
@@ -162,25 +171,48 @@ class FusedEpilogue {
       float4 quads[Inputs::kCount + 1];
       inputs.quads(piece / kPiecesAcross, col, group, quads);
 
+      typename C::Sum products[4][C::kProducts];
+      take(slab, col, products);
       float results[4][Outputs::kCount];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 4; ++i) {
-        typename C::Sum products[C::kProducts];
         float sides[Inputs::kCount + 1];
-        CUTLASS_PRAGMA_UNROLL
-        for (int j = 0; j < C::kProducts; ++j) products[j] = slab[(j * C::kOutN + col) / 2 + i];
         CUTLASS_PRAGMA_UNROLL
         for (int j = 0; j < Inputs::kCount; ++j) {
           sides[j] = i == 0 ? quads[j].x : i == 1 ? quads[j].y : i == 2 ? quads[j].z : quads[j].w;
         }
-        Program::apply(products, sides, results[i]);
+        Program::apply(products[i], sides, results[i]);
       }
       outputs.set(2 * group, results[0], results[1]);
       outputs.set(2 * group + 1, results[2], results[3]);
     }
   }
 
+  // This lane's four values of each product, in the 8 columns of the output from `col` on.
+  CUTLASS_DEVICE static void take(const typename C::Sum (&slab)[C::kSlabRegisters], int col,
+                                  typename C::Sum (&products)[4][C::kProducts]) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int j = 0; j < C::kProducts; ++j) {
+      if constexpr (C::kAlternates) {
+        // A row's four lanes hold its columns 0 to 3 and 4 to 7 in turn, and want them in pairs.
+        const int lane = lane_id() % 4, source = lane % 2 * 2 + lane / 2;
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 4; i += 2) {
+          const auto left = slab[col + i + j], right = slab[col + 4 + i + j];
+          const auto x = __shfl_sync(~0u, lane % 2 ? right : left, source, 4);
+          const auto y = __shfl_sync(~0u, lane % 2 ? left : right, source ^ 1, 4);
+          products[i][j] = lane < 2 ? x : y;
+          products[i + 1][j] = lane < 2 ? y : x;
+        }
+      } else {
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 4; ++i) products[i][j] = slab[(j * C::kOutN + col) / 2 + i];
+      }
+    }
+  }
+
   const typename C::Arguments& p_;
+  Scatter<C> scatter_;
   char* slots_;
   cutlass::arch::ClusterTransactionBarrier* landed_;
   int next_ = 0;         // without side matrices, the slots are a ring

@@ -23,13 +23,18 @@ struct Unstaged {
   CUTLASS_DEVICE void fetch(const char*) {}
 };
 
-// One row for all rows of a batch. The warp holds it, and hands it out by shuffle.
+// One row for all rows of a batch, or of an expert. The warp holds it, and hands it out by shuffle.
 template <class C, int Index, class Element>
 class RowSide : public Unstaged<Index> {
  public:
-  CUTLASS_DEVICE RowSide(const typename C::Arguments& p, const Tile& origin) {
+  CUTLASS_DEVICE RowSide(const typename C::Arguments& p, const Tile& origin)
+      : RowSide(p, origin,
+                (C::kRouting == Routing::Rows ? origin.expert : origin.batch) *
+                    p.sides[Index].outer_stride) {}
+
+  CUTLASS_DEVICE RowSide(const typename C::Arguments& p, const Tile& origin, int64_t start) {
     const SideParams& side = p.sides[Index];
-    const auto* row = static_cast<const Element*>(side.data) + origin.batch * side.outer_stride;
+    const auto* row = static_cast<const Element*>(side.data) + start;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kRegisters; ++i) {
       held_[i] = row[min(origin.col + 32 * i + lane_id(), p.n - 1) * side.col_stride];
@@ -56,7 +61,7 @@ class ColumnSide : public Unstaged<Index> {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < 2 * C::kSlabs; ++i) {
       const int row = origin.row + i / 2 * 64 + i % 2 * 8 + lane_id() / 4;
-      held_[i] = *line_of<Element>(p.sides[Index], p.m, origin.batch, row);
+      held_[i] = *line_of<Element>(p.sides[Index], row_number<C>(p, origin.batch, row));
     }
   }
 
@@ -70,7 +75,7 @@ class ColumnSide : public Unstaged<Index> {
 };
 
 // Any layout, element by element.
-template <class C, int Index, class Element>
+template <class C, int Index, class Element, bool IsTable = false>
 class StridedSide : public Unstaged<Index> {
  public:
   CUTLASS_DEVICE StridedSide(const typename C::Arguments& p, const Tile& origin)
@@ -79,16 +84,53 @@ class StridedSide : public Unstaged<Index> {
   CUTLASS_DEVICE float4 quad(int slab, int col, int) const {
     const SideParams& side = p_.sides[Index];
     const int row = origin_.row + slab * 64 + lane_id() / 4;
-    const Element* upper = line_of<Element>(side, p_.m, origin_.batch, row);
-    const Element* lower = line_of<Element>(side, p_.m, origin_.batch, row + 8);
+    const Element *upper = line(row), *lower = line(row + 8);
     const int64_t x = min(origin_.col + col + lane_id() % 4 * 2, p_.n - 2) * side.col_stride;
     const int64_t y = x + side.col_stride;
     return {float(upper[x]), float(upper[y]), float(lower[x]), float(lower[y])};
   }
 
  private:
+  CUTLASS_DEVICE const Element* line(int row) const {
+    const SideParams& side = p_.sides[Index];
+    const uint32_t number = row_number<C>(p_, origin_.batch, row);
+    if constexpr (IsTable) {
+      return static_cast<const Element*>(side.data) + looked_up<C>(p_, number) * side.row_stride;
+    } else {
+      return line_of<Element>(side, number);
+    }
+  }
+
   const typename C::Arguments& p_;
   Tile origin_;
+};
+
+// A table, in which each row looks up a row. For an expert's bias, all of a warp find the same one.
+template <class C, int Index, class Element>
+class LookupSide : public Unstaged<Index> {
+ public:
+  CUTLASS_DEVICE LookupSide(const typename C::Arguments& p, const Tile& origin)
+      : first_(p, origin, found(p, origin, 0) * p.sides[Index].row_stride), each_(p, origin) {
+    bool is_same = true;
+    CUTLASS_PRAGMA_UNROLL
+    for (int slab = 0; slab < C::kSlabs; ++slab) {
+      is_same &= found(p, origin, slab * 64 + lane_id() % 16) == found(p, origin, 0);
+    }
+    is_same_ = __all_sync(~0u, is_same);
+  }
+
+  CUTLASS_DEVICE float4 quad(int slab, int col, int group) const {
+    return is_same_ ? first_.quad(slab, col, group) : each_.quad(slab, col, group);
+  }
+
+ private:
+  CUTLASS_DEVICE static int found(const typename C::Arguments& p, const Tile& origin, int row) {
+    return looked_up<C>(p, row_number<C>(p, origin.batch, origin.row + row));
+  }
+
+  RowSide<C, Index, Element> first_;
+  StridedSide<C, Index, Element, true> each_;
+  bool is_same_;
 };
 
 // A matrix that TMA brings, piece by piece, to `Offset` bytes into a slot. Its tensor map is `Map`.
@@ -121,7 +163,7 @@ class StagedSide {
 
  private:
   CUTLASS_DEVICE static int batch(const typename C::Arguments& p, const Tile& at) {
-    return p.sides[Index].outer_stride ? at.batch : 0;
+    return C::kRouting == Routing::Rows || p.sides[Index].outer_stride ? at.batch : 0;
   }
 
   typename Piece::Registers held_;

@@ -66,14 +66,20 @@ struct Staged {
     }
   }
 
+  // The 16 bytes that start `byte` bytes into the piece, were its lines not swizzled.
+  CUTLASS_DEVICE static uint4 chunk(const char* buffer, int byte) {
+    return *reinterpret_cast<const uint4*>(buffer + swizzled(byte));
+  }
+
  private:
+  CUTLASS_DEVICE static int swizzled(int at) { return at ^ (at >> 7 & (kLineBytes / 16 - 1)) << 4; }
+
   // The address that this lane gives for the access that starts at register `i`.
   CUTLASS_DEVICE static int place(int i) {
     const int pair = kWide ? i / 2 : i;
     const int row = kByMatrices ? lane_id() % 16 : lane_id() / 4 + pair % 2 * 8;
     const int col = kByMatrices ? i * 4 + lane_id() / 16 * 8 : pair / 2 * 8 + lane_id() % 4 * 2;
-    const int at = (row * Cols + col) * int(sizeof(Element));
-    return at ^ (at >> 7 & (kLineBytes / 16 - 1)) << 4;  // TMA's swizzle for lines of this width
+    return swizzled((row * Cols + col) * int(sizeof(Element)));
   }
 };
 

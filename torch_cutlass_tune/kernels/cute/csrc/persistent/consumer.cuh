@@ -9,9 +9,8 @@ namespace cutlass_tune {
 // `warp` counts consumer warps from 0, and is uniform across the warp.
 template <class C, class Scheduler, class MainLoop, class Epilogue>
 CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
-  static_assert(!(C::kPingPong && Scheduler::kSplitsK), "ping-pong needs works of one length");
+  static_assert(!(C::kPingPong && Scheduler::kSplitsK), "ping-pong takes whole tiles");
   const Scheduler scheduler(p);
-  const int whole = k_blocks<C>(p);
   const int group = warp / 4;
   const int first_row = C::kPingPong ? 0 : group * C::kConsumerRows;
 
@@ -19,9 +18,16 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
   RingPosition<C::kStages> ring;
   uint32_t turn_phase = group == 0;  // the first warpgroup starts without being handed the turn
   auto at = scheduler.first();
-  if (C::kPingPong && group == 1) {
-    at = scheduler.next(at);
-    ring.skip(whole);
+  // The stages of the other warpgroup's tile.
+  [[maybe_unused]] auto pass_over = [&](auto other) {
+    const int blocks = scheduler.blocks(other);
+    ring.skip(C::kRouting == Routing::None ? blocks : __shfl_sync(~0u, blocks, 0));
+  };
+  if constexpr (C::kPingPong) {
+    if (group == 1) {
+      pass_over(at);
+      at = scheduler.next(at);
+    }
   }
 
   for (; scheduler.has(at); at = scheduler.next(C::kPingPong ? scheduler.next(at) : at)) {
@@ -46,7 +52,7 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
         if constexpr (C::kPingPong) {
           if (lane_id() == 0) smem.turn[group ^ 1].arrive();
           turn_phase ^= 1;
-          ring.skip(whole);  // the other warpgroup's tile
+          pass_over(scheduler.next(at));
         }
       });
       epilogue.store(acc, inputs, origin);

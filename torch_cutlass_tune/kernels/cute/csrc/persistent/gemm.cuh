@@ -11,27 +11,34 @@ CUTLASS_DEVICE void gemm(const Params& p) {
   // Blocks start with 168 registers a thread. Larger accumulators take the producer's.
   constexpr int kAccumulators = MainLoop::kRegisters;
   constexpr bool kRebalance = kAccumulators > 96 || Scheduler::kSplitsK;
-  constexpr int kProducerRegisters = kAccumulators >= 192 ? 24 : 40;
-  constexpr int kConsumerRegisters = kAccumulators >= 192 ? 240 : 232;
+  constexpr int kProducerRegisters = (kAccumulators >= 192 ? 24 : 40) + 16 * C::kGathers;
+  constexpr int kConsumerRegisters = 252 - kProducerRegisters / 2;
+  constexpr bool kIsGrouped = C::kRouting != Routing::None;
 
-  extern __shared__ __align__(1024) char shared_bytes[];
-  auto& smem = *reinterpret_cast<SharedStorage<C>*>(shared_bytes);
+  auto& smem = shared<SharedStorage<C>>();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
   if (threadIdx.x == 64) smem.init_barriers();
   if (threadIdx.x == 32) {
-    cute::prefetch_tma_descriptor(&p.a);
+    if constexpr (!C::kGathers) cute::prefetch_tma_descriptor(&p.a);
     cute::prefetch_tma_descriptor(&p.b);
     Epilogue::prefetch_maps(p);
   }
   __syncwarp();
   if constexpr (C::kClusterSize > 1) cute::cluster_arrive_relaxed();
 
-  // The scheduler's divisions run while the barriers are set up. The asm keeps them here.
   const Scheduler scheduler(p);
-  Work first = scheduler.work(scheduler.first());
-  asm volatile("" : "+r"(first.tile.batch), "+r"(first.tile.row), "+r"(first.tile.col));
-  if (warp == 3 && cute::elect_one_sync()) prefetch_first_blocks<C>(p, scheduler, first);
+  Work first;
+  if constexpr (kIsGrouped) {
+    wait_for_previous_kernel();
+    if (warp == 3) Scheduler::prepare(p);
+    if constexpr (C::kClusterSize > 1) __syncthreads();
+  } else {
+    // The scheduler's divisions run while the barriers are set up. The asm keeps them here.
+    first = scheduler.work(scheduler.first());
+    asm volatile("" : "+r"(first.tile.batch), "+r"(first.tile.row), "+r"(first.tile.col));
+    if (warp == 3 && cute::elect_one_sync()) prefetch_first_blocks<C>(p, scheduler, first);
+  }
   __syncwarp();
   if constexpr (C::kClusterSize > 1) {
     cute::cluster_wait();
@@ -39,9 +46,14 @@ CUTLASS_DEVICE void gemm(const Params& p) {
     __syncthreads();
   }
 
+  if constexpr (kIsGrouped) {  // other grids are never so large that a block has no work
+    if (!scheduler.has(scheduler.first())) return;
+    first = scheduler.work(scheduler.first());
+  }
+
   if (warp < 4) {
     if constexpr (kRebalance) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (threadIdx.x == 0) {
+    if (C::kGathers || threadIdx.x == 0) {
       wait_for_previous_kernel();
       produce(p, smem, scheduler, first);
     }

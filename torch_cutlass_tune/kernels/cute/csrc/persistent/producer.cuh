@@ -1,7 +1,8 @@
-// The producers: one thread that keeps the ring full through TMA, and three warps for block scales.
+// The producers: one thread that keeps the ring full through TMA, and others for what TMA cannot.
 #pragma once
 
 #include "common/pipeline.cuh"
+#include "experts/gather.cuh"
 #include "persistent/grid.cuh"
 
 namespace cutlass_tune {
@@ -32,31 +33,46 @@ CUTLASS_DEVICE void prefetch_first_blocks(const typename C::Arguments& p,
   }
 }
 
-// `work` is this block's first. The grid is never so large that a block has none.
+// Asks TMA for one block of a work.
+template <class C>
+CUTLASS_DEVICE void load_stage(const typename C::Arguments& p, SharedStorage<C>& smem, int stage,
+                               const Work& work, int k) {
+  const Tile& tile = work.tile;
+  const int rank = Grid<C>::rank(), batch = C::kRouting == Routing::Rows ? tile.expert : tile.batch;
+  int of_a = C::kRouting == Routing::Rows ? tile.batch : batch * p.a_batched;
+  int of_b = batch * p.b_batched;
+  if constexpr (C::kRouting == Routing::Depth) of_a = of_b = work.end_k;
+
+  smem.full[stage].arrive_and_expect_tx(p.stage_bytes);
+  auto* full = reinterpret_cast<uint64_t*>(&smem.full[stage]);
+  if constexpr (!C::kGathers) TileA<C>::load(p.a, full, smem.a[stage], tile.row, k, of_a, rank);
+  TileB<C>::load(p.b, full, smem.b[stage], tile.col << C::kAlternates, k, of_b, rank);
+  if constexpr (kWeights<C> == 2) {
+    TileB<C>::load(p.second_b, full, smem.b[stage], tile.col, k, batch * p.second_b_batched, rank,
+                   1);
+  }
+}
+
+// Called by thread 0, or by the whole warpgroup if it gathers. `work` is this block's first.
 template <class C, class Scheduler>
 CUTLASS_DEVICE void produce(const typename C::Arguments& p, SharedStorage<C>& smem,
                             const Scheduler& scheduler, Work work) {
-  const int rank = Grid<C>::rank();
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
+  [[maybe_unused]] Gather<C> gather;
 
   for (auto at = scheduler.first();; work = scheduler.work(at)) {
-    const Tile& tile = work.tile;
+    if constexpr (C::kGathers) gather.begin(p, work.tile);
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
-      smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
-      auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
-      const int k = (work.first_k_block + block) * C::kTileK;
-      TileA<C>::load(p.a, full, smem.a[ring.stage], tile.row, k, tile.batch * p.a_batched, rank);
-      TileB<C>::load(p.b, full, smem.b[ring.stage], tile.col, k, tile.batch * p.b_batched, rank);
-      if constexpr (C::kProducts == 2) {
-        TileB<C>::load(p.second_b, full, smem.b[ring.stage], tile.col, k,
-                       tile.batch * p.second_b_batched, rank, 1);
-      }
+      const int k = work.first_k + (work.first_k_block + block) * C::kTileK;
+      if (!C::kGathers || threadIdx.x == 0) load_stage(p, smem, ring.stage, work, k);
+      if constexpr (C::kGathers) gather.load(p, &smem.full[ring.stage], smem.a[ring.stage], k);
     }
     at = scheduler.next(at);
     if (!scheduler.has(at)) break;
   }
+  if constexpr (C::kGathers) wait_for_copies();
   let_next_kernel_start();
 
   // A block must outlive its peer's last arrivals on its barriers.
@@ -81,7 +97,7 @@ CUTLASS_DEVICE void produce_scales(const Params& p, SharedStorage<C>& smem,
     at = scheduler.next(at);
     if (!scheduler.has(at)) break;
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_copies();
 }
 
 }  // namespace cutlass_tune

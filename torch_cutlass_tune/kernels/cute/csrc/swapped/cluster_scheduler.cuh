@@ -15,6 +15,7 @@ class ClusterScheduler {
   CUTLASS_DEVICE explicit ClusterScheduler(const Params& p)
       : along_m_((p.m - 1) / C::kTileM + 1),
         along_n_((p.n - 1) / C::kOutN + 1),
+        batches_(p.batch),
         items_(along_m_ * along_n_ * p.batch) {
     const unsigned all = k_blocks<C>(p);
     work.first_k_block = all * rank() / split();
@@ -26,15 +27,17 @@ class ClusterScheduler {
   CUTLASS_DEVICE void next() { go_to(item_ + cute::cluster_grid_dims().x); }
 
  private:
-  // Tiles that read the same columns of B run together.
+  // Tiles that read the same columns of B run together. Batches may have picked the same B.
   CUTLASS_DEVICE void go_to(unsigned item) {
-    const unsigned column = item / along_m_, batch = column / along_n_;
+    constexpr bool kPicks = C::kRouting == Routing::Picked;
+    const unsigned line = item / along_m_, count = kPicks ? batches_ : along_n_;
+    const unsigned outer = line / count, inner = line - outer * count;
     item_ = item;
-    work.tile = {int(batch), int(item - column * along_m_) * C::kTileM,
-                 int(column - batch * along_n_) * C::kOutN};
+    work.tile = {int(kPicks ? inner : outer), int(item - line * along_m_) * C::kTileM,
+                 int(kPicks ? outer : inner) * C::kOutN};
   }
 
-  unsigned along_m_, along_n_, items_, item_;
+  unsigned along_m_, along_n_, batches_, items_, item_;
 };
 
 }  // namespace cutlass_tune

@@ -54,16 +54,20 @@ CUTLASS_DEVICE void prefetch_weights(const Params& p, const Work& work) {
 }
 
 template <class C, class Scheduler>
-CUTLASS_DEVICE void produce_swapped(const Params& p, SwappedStorage<C>& smem, Scheduler scheduler) {
+CUTLASS_DEVICE void produce_swapped(const typename C::Arguments& p, SwappedStorage<C>& smem,
+                                    Scheduler scheduler) {
   using Storage = SwappedStorage<C>;
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
-  if (p.m <= C::kTileM && cute::elect_one_sync()) prefetch_weights<C>(p, scheduler.work);
+  constexpr bool kPicks = C::kRouting == Routing::Picked;
+  if (!kPicks && p.m <= C::kTileM && cute::elect_one_sync()) prefetch_weights<C>(p, scheduler.work);
   __syncwarp();
   sync_block<C>();  // the barriers are ready
   wait_for_previous_kernel();
 
   for (;; scheduler.next()) {
     const Tile& tile = scheduler.work.tile;
+    int weight = tile.batch;
+    if constexpr (kPicks) weight = static_cast<const int*>(p.routes)[tile.batch];
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < scheduler.work.k_blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
@@ -72,9 +76,9 @@ CUTLASS_DEVICE void produce_swapped(const Params& p, SwappedStorage<C>& smem, Sc
       if (cute::elect_one_sync()) {
         smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
         CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < C::kProducts; ++i) {
-          const int batch = tile.batch * p.b_batched[i];
-          Storage::Left::load(p, full, smem.a[ring.stage], tile.col, k, batch, i);
+        for (int i = 0; i < kWeights<C>; ++i) {
+          const int col = tile.col << C::kAlternates;
+          Storage::Left::load(p, full, smem.a[ring.stage], col, k, weight * p.b_batched[i], i);
         }
         const int batch = tile.batch * p.a_batched;
         Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, batch, 0);
@@ -120,8 +124,7 @@ CUTLASS_DEVICE void consume_swapped(const Params& p, SwappedStorage<C>& smem, Sc
 
 template <class C, class Scheduler, class MainLoop, class Epilogue>
 CUTLASS_DEVICE void swapped_gemm(const Params& p) {
-  extern __shared__ __align__(1024) char shared_bytes[];
-  auto& smem = *reinterpret_cast<SwappedStorage<C>*>(shared_bytes);
+  auto& smem = shared<SwappedStorage<C>>();
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < C::kConsumers / 32) {
     consume_swapped<C, Scheduler, MainLoop, Epilogue>(p, smem, Scheduler(p), warp);

@@ -14,7 +14,8 @@ CUTLASS_DEVICE unsigned rank() { return cute::block_rank_in_cluster(); }
 // of its MMAs. In a gated pair, each half of those columns comes from its own weight.
 template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
           int Stages, int Products, class Weights_>
-struct SwappedConfig {
+struct SwappedConfig : NoExperts {
+  using Arguments = Params;
   using Math = Math_;
   using Weights = Weights_;
   using Sum = typename Math::Sum;
@@ -33,7 +34,7 @@ struct SwappedConfig {
 // Weights that the MMAs read from shared memory. The folder `widening` has other kinds.
 struct PlainWeights {
   template <class C>
-  using Layout = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, 1, C::kProducts>;
+  using Layout = OperandTile<C::kMajorB, C::kTileN, C::kTileK, C::Math::kBytes, 1, kWeights<C>>;
 
   template <class C>
   struct Tile : Layout<C> {

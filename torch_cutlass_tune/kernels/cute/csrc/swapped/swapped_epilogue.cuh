@@ -25,8 +25,8 @@ struct Types {
   }
 };
 
-// A side input that is one row for all rows, one value for each row, or anything.
-enum class Spread { Row, Column, Any };
+// A side input that is one row for all rows, one value for each row, anything, or a table.
+enum class Spread { Row, Column, Any, Lookup };
 
 template <class Element_, Spread Spread_>
 struct Side {
@@ -68,10 +68,12 @@ class SwappedEpilogue {
 
   // An accumulator's rows are the output's columns.
   CUTLASS_DEVICE void share(const typename C::Accumulator& acc, int warp) const {
-    Sum* corner = sums_ + lane_id() % 4 * 2 * kPitch + warp * 16;
+    Sum* corner = sums_ + lane_id() % 4 * 2 * kPitch;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < C::kSlabRegisters; ++i) {
-      corner[(i / 4 * 8 + i % 2) * kPitch + SwappedStorage<C>::Left::column(i / 2 % 2)] = acc[0][i];
+      const int col = warp * 16 + SwappedStorage<C>::Left::column(i / 2 % 2);
+      corner[(i / 4 * 8 + i % 2) * kPitch + (C::kAlternates ? col % 2 * C::kOutN + col / 2 : col)] =
+          acc[0][i];
     }
   }
 
@@ -114,10 +116,15 @@ class SwappedEpilogue {
   CUTLASS_DEVICE const typename Input::Element* address(Input, int place, int row) const {
     using Element = typename Input::Element;
     const SideParams& side = p_.sides[place];
-    const Element* line =
-        Input::kSpread == Spread::Row
-            ? static_cast<const Element*>(side.data) + tile_.batch * side.outer_stride
-            : line_of<Element>(side, p_.m, tile_.batch, tile_.row + row);
+    const uint32_t number = row_number<C>(p_, tile_.batch, tile_.row + row);
+    const Element* line = static_cast<const Element*>(side.data);
+    if constexpr (Input::kSpread == Spread::Row) {
+      line += tile_.batch * side.outer_stride;
+    } else if constexpr (Input::kSpread == Spread::Lookup) {
+      line += looked_up<C>(p_, number) * side.row_stride;
+    } else {
+      line = line_of<Element>(side, number);
+    }
     return Input::kSpread == Spread::Column ? line : line + col_ * side.col_stride;
   }
 
