@@ -31,7 +31,7 @@ class Experts:
     count: int
     routing: Routing
     gathers_from: int = 0
-    """If not 0, A has so many rows, and an int32 tensor names one for each of M, or -1 for zeros."""
+    """If not 0, A has so many rows. An int32 tensor names one for each of M, or -1 for zeros."""
     scatters: bool = False
     """Whether an int64 permutation gives each row of the result its place."""
     alternates: bool = False

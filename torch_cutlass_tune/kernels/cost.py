@@ -49,7 +49,7 @@ def estimate_us(
     rates: Rates = RATES,
     items: int | None = None,
 ) -> float:
-    """For a persistent TMA kernel on Hopper. Uneven matrices have more ``items`` than their mean."""
+    """For a persistent TMA kernel on Hopper. Uneven groups have more ``items`` than their mean."""
     clusters, items = kernel.clusters(problem, gpu.sms), items or kernel.items(problem)
     waves = -(-items // clusters)
     steps = -(-problem.k // kernel.tile_k) * kernel.k_bytes // 128

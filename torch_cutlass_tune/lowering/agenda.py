@@ -8,10 +8,12 @@ made. A GEMM that Inductor lays out otherwise than it was traced is tuned when i
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch._inductor import config
+from torch.fx import Node
 
 from ..core.problem import Gpu
 from ..profiler import progress
@@ -20,13 +22,15 @@ from ..system.deadline import spending
 from . import fusion
 from .caches import compile_settings
 from .contest import Contest
-from .fusion import Fusion, outcome, plain_forms
+from .fusion import Fusion, indices, outcome, plain_forms
 from .fusion.alternatives import lowered
 from .fusion.excerpt import Excerpt
 from .fusion.flow import value_of
-from .fusion.products import GemmNode
+from .fusion.gemms import GemmNode, is_gemm
+from .fusion.routing import GROUPED, skipped
 from .gemm import describe
 from .graph_state import GraphState
+from .pins import MARK
 from .ranges import Range
 
 _Entry = Fusion | GemmNode
@@ -45,25 +49,44 @@ def tune_ahead(lowering: Any) -> None:
         return
     if describe.compile_refusal():
         return
-    plain_forms.write_out(lowering.graph)
-    gemms = list(filter(None, map(GemmNode.of, lowering.graph.nodes)))
-    used = {value_of(gemm.node).device for gemm in gemms}
+    graph = lowering.graph
+    plain_forms.write_out(graph)
+    used = {value_of(node).device for node in graph.nodes if is_gemm(node)}
     gpus = {device: card for device in used if isinstance(card := devices.gpu_of(device), Gpu)}
-    if not gpus or (state := GraphState.current()).is_lent:
+    if not gpus:
         return
-    settings = compile_settings()
+    is_lent = GraphState.current().is_lent
+    indices.prepare(graph, is_excerpt=is_lent)
+    nodes = [node for node in graph.nodes if is_gemm(node) and value_of(node).device in gpus]
+    if is_lent:  # a rival of a kernel that moves rows: the kernel that does not
+        nodes = [node for node in nodes if node.target in GROUPED and MARK in node.meta]
+    fusions = _tune(lowering, nodes, gpus, weighs=not is_lent)
+    lost = {x.node for found in fusions if found.moves_rows for x in found.gemms}
+    _tune(lowering, [node for node in graph.nodes if node in lost], gpus, weighs=False)
+    for node in (
+        nodes if is_lent else ()
+    ):  # if it is still there, the rival fails, so do not tune it
+        node.meta["should_fallback"] = True
 
-    for gemm in gemms:
-        if gemm.declined and value_of(gemm.node).device in gpus:
-            state.add_settled(gemm.declined)
+
+def _tune(
+    lowering: Any, nodes: Sequence[Node], gpus: Mapping[torch.device, Gpu], *, weighs: bool
+) -> list[Fusion]:
+    """Unless it ``weighs`` these GEMMs, their shares of the graph are known already."""
+    if not nodes:
+        return []
+    state, settings = GraphState.current(), compile_settings()
+    gemms = list(filter(None, map(GemmNode.of, nodes)))
+    for decision in filter(None, (*map(skipped, nodes), *(gemm.declined for gemm in gemms))):
+        state.add_settled(decision)
     may_fuse = settings.fuse_epilogues or any(gemm.needs_region for gemm in gemms)
-    fusions = fusion.find(lowering.graph, gpus, settings) if may_fuse else []
+    fusions = fusion.find(lowering.graph, gemms, gpus, settings) if may_fuse else []
     in_regions = {gemm.node for found in fusions for gemm in found.gemms}
-    plain = [x for x in gemms if x.node not in in_regions and value_of(x.node).device in gpus]
-    for found in fusions:
+    plain = [x for x in gemms if x.node not in in_regions]
+    for found in fusions if weighs else ():
         for region in found.regions:
             state.shares.add(found.example, [gemm.example for gemm in region.products.gemms])
-    for gemm in plain:
+    for gemm in plain if weighs else ():
         state.shares.add(gemm.example)
 
     tunes_plain_ahead = len(state.shares) > 1 and not settings.why_not_tuning
@@ -89,6 +112,7 @@ def tune_ahead(lowering: Any) -> None:
                 waiting += _started(_unfused([entry] if tunes_plain_ahead else []))
                 waiting.sort(key=lambda turn: turn.distance)
     outcome.apply(lowering, {found: ranges[found] for found in fusions}, settings)
+    return fusions
 
 
 def _started(ranges: Mapping[Any, Range]) -> list[_Turn]:
@@ -106,7 +130,7 @@ def _distinct(gemms: Iterable[GemmNode]) -> Iterable[GemmNode]:
 
 
 def _unfused(fusions: Iterable[Fusion]) -> dict[GemmNode, Range]:
-    gemms = _distinct(gemm for found in fusions for gemm in found.gemms)
+    gemms = _distinct(gemm for found in fusions for gemm in found.gemms if not gemm.experts)
     return {gemm: _range_of(gemm) for gemm in gemms}
 
 

@@ -19,7 +19,7 @@ class Traced:
         self.module = make_fx(flat, select_decomp_table(), tracing_mode="fake")(*inputs)
         self.module.graph.eliminate_dead_code()
         self.flow = Flow(self.module.graph)
-        self.regions = find_regions(self.module.graph, self.flow, lambda _: True)
+        self.regions = find_regions(self.module.graph.nodes, self.flow, lambda _: True)
         self.inputs = inputs
 
     @property

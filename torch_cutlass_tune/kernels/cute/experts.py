@@ -33,7 +33,7 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> Form | None:
         x = problem.experts
-        return x and cls(x.routing, x.gathers_from != 0, x.scatters, x.alternates)
+        return cls(x.routing, x.gathers_from != 0, x.scatters, x.alternates) if x else None
 
     def wrapped(self, config: str) -> str:
         flags = ", ".join(str(flag).lower() for flag in self[1:])
@@ -48,7 +48,9 @@ def refusal(problem: Problem) -> str | None:
         return "experts are covered in 16 bits, and in fp8 with a scale for each row"
     if experts.routing == "picked":
         is_short = problem.m <= MAX_PICKED_ROWS
-        return None if is_short else f"a picked weight is read in place up to {MAX_PICKED_ROWS} rows"
+        return (
+            None if is_short else f"a picked weight is read in place up to {MAX_PICKED_ROWS} rows"
+        )
     if max(problem.m, problem.k, experts.gathers_from) > _MAX_ROWS:
         return f"a size is above {_MAX_ROWS}"
     if experts.routing == "depth":

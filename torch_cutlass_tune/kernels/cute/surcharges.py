@@ -55,7 +55,9 @@ def persistent_rates(
     kernel: PersistentKernel | FusedKernel, problem: Problem, extra: Surcharges | None = None
 ) -> cost.Rates:
     loop, rates, extra = kernel.plain, cost.RATES, extra or SURCHARGES
-    if has_narrow_panels(loop.b_k_major, loop.tile_n // (1 if problem.alternates else problem.products)):
+    if has_narrow_panels(
+        loop.b_k_major, loop.tile_n // (1 if problem.alternates else problem.products)
+    ):
         of_a, of_b = loop.rows_loaded(problem) / loop.cluster_n, loop.tile_n / loop.cluster_m
         factor = 1 + extra.narrow_line * of_b / (of_a + of_b)
         rates = replace(

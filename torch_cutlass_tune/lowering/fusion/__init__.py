@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +27,7 @@ from .alternatives import source_of, view_of
 from .excerpt import Excerpt
 from .extract import Surroundings
 from .flow import Flow, detach_sizes, value_of
-from .products import GemmNode
+from .gemms import GemmNode
 from .regions import Region, find_regions
 from .request import FusionRequest
 
@@ -52,6 +52,10 @@ class Fusion:
     @property
     def is_static(self) -> bool:
         return self.request.is_static
+
+    @property
+    def moves_rows(self) -> bool:
+        return next(iter(self.regions)).moves_rows
 
     @property
     def may_be_dropped(self) -> bool:
@@ -87,7 +91,9 @@ class Fusion:
             _ = self.unfused
 
 
-def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> list[Fusion]:
+def find(
+    graph: Graph, gemms: Sequence[GemmNode], gpus: Mapping[torch.device, Gpu], settings: Settings
+) -> list[Fusion]:
     def can_run(problem: Problem) -> bool:
         example = problem.resized(at())
         return any(generator.rank(example, gpu, settings.search) for gpu in gpus.values())
@@ -96,7 +102,10 @@ def find(graph: Graph, gpus: Mapping[torch.device, Gpu], settings: Settings) -> 
         detach_sizes(graph)
         flow = Flow(graph)
         regions = find_regions(
-            graph, flow, functools.cache(can_run), fuses=bool(settings.fuse_epilogues)
+            [gemm.node for gemm in gemms],
+            flow,
+            functools.cache(can_run),
+            fuses=bool(settings.fuse_epilogues),
         )
     except (
         Exception

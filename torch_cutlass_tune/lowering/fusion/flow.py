@@ -19,7 +19,7 @@ from ..symbols import Size, product, size_at, size_of, strides_of, symbols_in
 aten = torch.ops.aten
 
 # These are lowered to kernels of their own, though Inductor lists them nowhere as such.
-_GEMMS = (aten.addmm, aten.baddbmm, aten._scaled_mm)
+_GEMMS = (aten.addmm, aten.baddbmm, aten._scaled_mm, aten._grouped_mm, aten._scaled_grouped_mm)
 
 _RESHAPES = {aten.reshape, aten.view, aten._unsafe_view, aten.alias}
 _RESHAPES |= {aten.squeeze, aten.unsqueeze, aten.expand}
@@ -91,6 +91,14 @@ def detach_sizes(graph: Graph) -> None:
     for node in graph.nodes:
         if op_of(node) in _SIZE_QUERIES and is_size(node) and is_tensor(node.args[0]):
             node.target, node.args, node.kwargs = _traced_size, (), {}
+
+
+def size_node(user: Node, size: torch.SymInt) -> Node:
+    """A new node for it, just before its user."""
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(_traced_size)
+    node.meta["val"] = size
+    return node
 
 
 def _traced_size() -> Any:
@@ -183,9 +191,10 @@ def _is_arithmetic(node: Node) -> bool:
     return is_size(node) and all(map(is_size, node.all_input_nodes))
 
 
-def may_be_mutated(node: Node) -> bool:
+def may_be_mutated(node: Node, *, but_by: Node | None = None) -> bool:
     """If so, its op does not tell its value: readers after the mutation still refer to it."""
-    return any(may_be_mutated(user) if is_view(user) else _is_barrier(user) for user in node.users)
+    users = (user for user in node.users if user is not but_by)
+    return any(may_be_mutated(user) if is_view(user) else _is_barrier(user) for user in users)
 
 
 class Flow:

@@ -15,7 +15,8 @@ from ...core.epilogue import Resize
 from ...store.record import RecordedGraph, RecordedOp
 from .excerpt import Excerpt, resized
 from .flow import is_fusible
-from .products import GEMMS, INT4_GEMM
+from .gemms import GEMMS, INT4_GEMM
+from .routing import GROUPED
 
 _TORCH_TYPES = (torch.dtype, torch.layout, torch.memory_format)
 _TARGET = re.compile(r"(aten|prims)\.(\w+)\.(\w+)", re.ASCII)
@@ -90,10 +91,10 @@ def excerpt_of(
         target = _target(op.target)
         kwargs = {argument(name): argument(x) for name, x in op.kwargs.items()}
         node = graph.call_function(target, tuple(argument(op.args)), kwargs)
-        if target not in (*GEMMS, INT4_GEMM) and not is_fusible(node):
+        if target not in (*GEMMS, *GROUPED, INT4_GEMM) and not is_fusible(node):
             raise ValueError(f"{op.target} does not belong in a fusion's contest")
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-        node.meta = {"val": target(*args, **kwargs), **(marks if target in GEMMS else {})}
+        node.meta = {"val": target(*args, **kwargs), **(marks if target in GEMMS | GROUPED else {})}
         values.append(node)
     graph.output(tuple(argument({"value": place}) for place in program.outputs))
     return Excerpt(graph, inputs)

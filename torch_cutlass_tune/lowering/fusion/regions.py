@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import networkx
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ...core.epilogue import MAX_SIDES, MAX_STEPS, MAX_STORES, Epilogue, Input, Output, Step
+from ...core.experts import Experts
 from ...core.layouts import Layout
 from ...core.problem import Problem
 from ..symbols import product, size_at
 from .aten_ops import UnknownError, dtype_of
-from .flow import Flow, is_contiguous, is_stored, is_tensor, is_view, layout_of, numel_of, value_of
-from .products import GemmNode, Products
+from .flow import (
+    Flow,
+    is_contiguous,
+    is_stored,
+    is_tensor,
+    is_view,
+    layout_of,
+    numel_of,
+    shape_of,
+    value_of,
+)
+from .gemms import GemmNode
+from .products import Products
 from .rounding import Rounding
+from .routing import Return
 from .translate import MAX_DEPTH, GraphFacts, Side, Translator
 
 
@@ -32,12 +45,31 @@ class Region:
     steps: tuple[str, ...]
     sides: tuple[Side, ...]
     outputs: tuple[Output, ...]
+    order: Node | None = None
+    """If its one output is scattered: the place of each row."""
 
     @property
     def inputs(self) -> list[Node]:
         """In the order in which the kernel takes them."""
         products, sides = self.products, [side.node for side in self.sides]
-        return [products.gemms[0].a, *products.weights, *products.group_tensors, *sides]
+        return [
+            products.gemms[0].a,
+            *products.weights,
+            *products.group_tensors,
+            *self._indices,
+            *sides,
+        ]
+
+    @property
+    def _indices(self) -> list[Node]:
+        experts, lookups = self.products.gemms[0].experts, {side.lookup for side in self.sides}
+        return [*(experts.indices if experts else ()), *filter(None, (*lookups, self.order))]
+
+    @property
+    def moves_rows(self) -> bool:
+        """Whether it gathers or scatters."""
+        experts = self.products.gemms[0].experts
+        return bool(self.order or (experts and experts.sources))
 
     @property
     def computed(self) -> set[Node]:
@@ -51,14 +83,17 @@ class Region:
 
     def problem(self, layouts: Sequence[Layout], followed_by: str = "") -> Problem | None:
         """Given how ``inputs`` lie in memory, unless one of them cannot be read so."""
-        gemm, (_, m, n) = self.products.gemms[0], self.products.shape
+        gemm, (batch, m, n) = self.products.gemms[0], self.products.shape
         first_group, first_side = 1 + len(self.products.weights), len(layouts) - len(self.sides)
         matrices = self.products.matrices(layouts[1:first_group])
         sides = [
-            side.as_input(layout, self.products.shape)
+            side.as_input(layout, self.products)
             for side, layout in zip(self.sides, layouts[first_side:], strict=True)
         ]
-        of_groups = layouts[first_group:first_side]
+        first_index = first_side - len(self._indices)
+        of_groups, indices = layouts[first_group:first_index], layouts[first_index:first_side]
+        if any(x.strides != (1,) and x.shape != (1,) for x in indices):
+            return None
         groups = self.products.groups(of_groups) if of_groups else None
         if None in (*matrices, *sides) or (of_groups and not groups):
             return None
@@ -67,11 +102,27 @@ class Region:
         for layout in second:
             strides = layout.as_operand().strides
             offset = product((n, strides[2])) if self.products.stacked else 0
+            offset = 0 if self.products.alternates else offset
             second_b = Input(layout.dtype, strides, k, offset, layout.aligned)
         epilogue = Epilogue(
             self.steps, (*filter(None, sides),), self.outputs, second_b, followed_by
         )
-        return replace(gemm.call.product(a, b), m=m, n=n, epilogue=epilogue, groups=groups)
+        problem = replace(gemm.call.product(a, b), m=m, n=n, epilogue=epilogue, groups=groups)
+        if self.order:  # its one rounding stands in for that of the product
+            problem = replace(problem, epilogue=epilogue.without_roundings())
+        return replace(problem, batch=batch, experts=self._experts(a))
+
+    def _experts(self, a: Layout) -> Experts | None:
+        if (weight := self.products.gemms[0].experts) is None:
+            return None
+        places = list(enumerate(self.sides))
+        return Experts(
+            *(weight.count, weight.routing, a.shape[0] if weight.sources else 0),
+            scatters=self.order is not None,
+            alternates=self.products.alternates,
+            per_expert=tuple(place for place, side in places if side.has_one_for == "expert"),
+            tables=tuple(place for place, side in places if side.lookup),
+        )
 
     def traced_problem(self, followed_by: str = "") -> Problem:
         problem = self.problem(list(map(layout_of, self.inputs)), followed_by)
@@ -80,15 +131,13 @@ class Region:
 
 
 def find_regions(
-    graph: Graph, flow: Flow, can_run: Callable[[Problem], bool], *, fuses: bool = True
+    nodes: Iterable[Node], flow: Flow, can_run: Callable[[Problem], bool], *, fuses: bool = True
 ) -> list[Region]:
-    """In the graph's order. A gated form is only taken if we ``can_run`` it.
+    """Of the GEMMs among ``nodes``, in order. A gated form is only taken if we ``can_run`` it.
 
     A GEMM that ``needs_region`` is one by itself too. Unless it ``fuses``, there are no others.
     """
-    keys = {
-        gemm: gemm.sibling_key(flow) for gemm in map(GemmNode.of, graph.nodes) if gemm is not None
-    }
+    keys = {gemm: gemm.sibling_key(flow) for gemm in map(GemmNode.of, nodes) if gemm is not None}
     siblings = defaultdict(list)
     for gemm, key in keys.items():
         siblings[key].append(gemm)
@@ -103,7 +152,9 @@ def find_regions(
         place = flow.place[gemm.node]
         ready = (x for x in others if all(flow.last_kernel_before[y] < place for y in x.right))
         forms = [Products((gemm, x)) for x in ready]
-        forms += [Products((gemm,), stacked=True)] if gemm.shape[2] % 2 == 0 else []
+        if gemm.shape[2] % 2 == 0:
+            forms.append(Products((gemm,), stacked=True))
+            forms += [Products((gemm,), stacked=True, alternates=True)] * bool(gemm.experts)
         gated = (_region(products, facts, fuses) for products in forms)
         mixed = (region for region in gated if region and _mixes_products(region))
         usable = (r for r in mixed if (x := r.problem([*map(layout_of, r.inputs)])) and can_run(x))
@@ -121,24 +172,44 @@ def _region(products: Products, facts: GraphFacts, fuses: bool) -> Region | None
     """The longest chain that fits in a kernel, unless that is just a GEMM of wide operands."""
     results = [gemm.result for gemm in products.gemms]
     members = _grow(products, facts) if fuses else list(results)
-    may_be_bare = products.gemms[0].needs_region
-    while len(members) >= len(results) + (not may_be_bare):
+    first = products.gemms[0]
+    back = (
+        Return.after(members, first.node, facts.flow, facts.rounding)
+        if fuses and first.may_move_rows
+        else None
+    )
+    is_whole = back and shape_of(back.rows) == products.shape[1:]
+    if back and is_whole and (region := _writing(products, members, (back.rows,), facts)):
+        region = replace(region, members=(*members, back.node), written=(back.node,))
+        return replace(region, absorbed=region.absorbed | back.work, order=back.order)
+    while len(members) >= len(results) + (not first.needs_region):
         written = _to_write(members, results, facts.rounding)
-        if set(written) <= set(results) and not may_be_bare:
+        if set(written) <= set(results) and not first.needs_region:
             return None
-        translator = Translator(products, set(members), facts)
-        try:
-            outputs = tuple(Output(dtype_of(node), translator.places(node)) for node in written)
-        except UnknownError:  # too deep
-            outputs = ()
-        steps, sides = tuple(translator.steps.texts), tuple(translator.sides)
-        stores = sum(len(output.steps) for output in outputs)
-        if outputs and len(steps) <= MAX_STEPS and len(sides) <= MAX_SIDES and stores <= MAX_STORES:
-            widening = (gemm.weight.work for gemm in products.gemms if gemm.weight)
-            absorbed = frozenset(translator.absorbed).union(*widening)
-            return Region(products, tuple(members), written, absorbed, steps, sides, outputs)
+        if region := _writing(products, members, written, facts):
+            return region
         members.pop()
     return None
+
+
+def _writing(
+    products: Products, members: Sequence[Node], written: tuple[Node, ...], facts: GraphFacts
+) -> Region | None:
+    """Unless that is too much for a kernel."""
+    translator = Translator(products, set(members), facts)
+    try:
+        outputs = tuple(Output(dtype_of(node), translator.places(node)) for node in written)
+    except UnknownError:  # too deep
+        return None
+    steps, sides = tuple(translator.steps.texts), tuple(translator.sides)
+    stores = sum(len(output.steps) for output in outputs)
+    if not outputs or len(steps) > MAX_STEPS or len(sides) > MAX_SIDES or stores > MAX_STORES:
+        return None
+    if products.alternates and stores > len(outputs):  # halves are stored side by side
+        return None
+    before = (gemm.weight.work for gemm in products.gemms if gemm.weight)
+    absorbed = frozenset(translator.absorbed).union(*before)
+    return Region(products, tuple(members), written, absorbed, steps, sides, outputs)
 
 
 def _grow(products: Products, facts: GraphFacts) -> list[Node]:

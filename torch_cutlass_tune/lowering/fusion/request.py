@@ -26,7 +26,7 @@ from .bound import bound_of
 from .excerpt import Excerpt
 from .extract import Surroundings
 from .flow import layout_of, symbols_of, value_of
-from .products import GEMMS, INT4_GEMM
+from .gemms import GEMMS, INT4_GEMM
 from .programs import program_of
 from .regions import Region
 
@@ -82,10 +82,14 @@ class FusionRequest:
         """A ``bucket`` has one rival: ATen, and Inductor's code for all sizes after it."""
         problem, values = self.problem_at(bucket), bucket or {}
         unfused: list[Backend] = ["cutlass", *competitors(settings, problem)]
-        if not (has_choices := not self._targets.isdisjoint(GEMMS)):
-            unfused = [x for x in unfused if x == "aten" and INT4_GEMM in self._targets]
+        has_choices = not (self._targets.isdisjoint(GEMMS) or problem.experts)
+        if not has_choices:
+            has_library = bool(problem.experts) or INT4_GEMM in self._targets
+            allowed = {"aten": has_library, "cutlass": {"gather", "scatter"} & {*problem.indices}}
+            unfused = [x for x in unfused if allowed.get(x)]
+        is_tuned = {x: bucket is None and (has_choices or x != "aten") for x in unfused}
         rivals = {
-            Rival(x, f"{x} + pointwise"): self._whole_on(x) if bucket is None else self._untuned
+            Rival(x, f"{x} + pointwise"): self._whole_on(x) if is_tuned[x] else self._untuned
             for x in unfused
             if settings.fuse_epilogues != "always" and (bucket is None or x == "aten")
         }

@@ -107,6 +107,7 @@ def _call(
 ) -> list[Any]:
     *others, (shape, last) = ((list(shape_of(x)), value_of(x)) for x in region.written)
     results = [lowering.empty_strided(s, None, dtype=x.dtype, device=x.device) for s, x in others]
+    in_place &= region.order is None
     sides = enumerate(region.sides, len(inputs) - len(region.sides))
     whole_sides = [index for index, side in sides if in_place and not side.is_broadcast]
     layout = ir.FixedLayout(last.device, last.dtype, shape)

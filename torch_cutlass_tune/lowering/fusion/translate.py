@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from torch._inductor import config
 from torch.fx import Node
@@ -29,9 +30,11 @@ from .flow import (
     value_of,
     viewed_by,
 )
-from .products import GemmNode, Products
+from .gemms import GemmNode
+from .products import Products
 from .readings import Reading
 from .rounding import Rounding
+from .routing import CHECKED, row_lookup
 from .weights import as_row
 
 MAX_DEPTH = 64
@@ -51,17 +54,35 @@ class Side:
     half: Half
     reading: Reading | None = None
     """For the scale of a weight's columns, which is spread over the weight and not the frame."""
+    has_one_for: Literal["row", "expert"] | None = None
+    """For a scale of experts in fp8, whose first dimension counts those."""
+    lookup: Node | None = None
+    """For a table: the row of it that each row of the product takes."""
 
     @property
     def is_broadcast(self) -> bool:
-        return numel_of(self.node) != product(self.frame)
+        return bool(self.has_one_for or self.lookup) or numel_of(self.node) != product(self.frame)
 
-    def as_input(self, layout: Layout, shape: tuple[Size, Size, Size]) -> Input | None:
-        batch, m, n = shape
-        own = as_row(self.reading, layout) if self.reading else layout
-        width = n if self.half is None else 2 * n
-        found = own.as_side(self.frame, batch, m, width) if own else None
-        return found and replace(found, offset=product((self.half or 0, n, found.strides[2])))
+    def as_input(self, layout: Layout, products: Products) -> Input | None:
+        batch, m, n = products.shape
+        _, row, col = layout.as_operand().strides
+        found: Input | None
+        if self.lookup:
+            found = Input(layout.dtype, (0, row, col), layout.shape[0])
+        elif self.has_one_for:
+            found = Input(
+                layout.dtype, (0, col, 0) if self.has_one_for == "row" else (row, 0, col), m
+            )
+        else:
+            own = as_row(self.reading, layout) if self.reading else layout
+            width = n if self.half is None else 2 * n
+            found = own.as_side(self.frame, batch, m, width) if own else None
+        if found is None or self.half is None:
+            return found
+        outer, row, col = found.strides
+        if products.alternates:
+            return replace(found, strides=(outer, row, 2 * col), offset=product((self.half, col)))
+        return replace(found, offset=product((self.half, n, col)))
 
 
 @dataclass(frozen=True)
@@ -128,8 +149,10 @@ class Translator:
         place = steps.scaled(steps.source("product", product), gemm.call.alpha)
         if gemm.weight and (reading := gemm.weight.column_scale):
             place = steps.add("mul", place, self._side(Side(reading.node, frame, half, reading)))
-        for scale in gemm.scales:
-            place = steps.add("mul", place, self._place(scale, frame, half))
+        for scale, each in zip(gemm.scales, ("row", "expert"), strict=False):
+            side = Side(scale, frame, half, has_one_for=each)  # type: ignore[arg-type]
+            own = self._side(side) if gemm.experts else self._place(scale, frame, half)
+            place = steps.add("mul", place, own)
         if gemm.bias is not None:
             bias = steps.rounded(self._place(gemm.bias, frame, half), dtype_of(gemm.bias))
             place = steps.add("add", place, steps.scaled(bias, gemm.call.beta))
@@ -151,6 +174,10 @@ class Translator:
             return self.steps.constant(constant)
         if flow.last_kernel_before[node] >= flow.place[self._first]:
             raise UnknownError  # it is not there yet when the GEMM runs
+        if table := self._table(node, frame, half):
+            place = self._side(table)
+            self.absorbed.add(node)
+            return place
         if self._is_worth_absorbing(node, frame):
             before = len(self.steps.texts), list(self.sides), set(self.absorbed), dict(self._places)
             try:
@@ -163,6 +190,16 @@ class Translator:
                 return place
         return self._side(Side(node, frame, half))
 
+    def _table(self, node: Node, frame: Frame, half: Half) -> Side | None:
+        """If the node looks up a row for each row of experts, as all such sides do."""
+        (batch, m, n), found = self._products.shape, row_lookup(node)
+        if not found or self._products.gemms[0].problem.routing not in ("rows", "picked"):
+            return None
+        (table, lookup), shape = found, (product((batch, m)), n if half is None else 2 * n)
+        is_shared = all(side.lookup in (None, lookup) for side in self.sides)
+        is_usable = CHECKED in lookup.meta and is_shared and shape_of(node) == frame == shape
+        return Side(table, frame, half, lookup=lookup) if is_usable else None
+
     def _side(self, side: Side) -> int:
         node, base = side.node, base_of(side.node)
         if (
@@ -170,7 +207,7 @@ class Translator:
             or value_of(node).device != value_of(self._first).device
         ):
             raise UnknownError
-        if side.as_input(layout_of(node), self._products.shape) is None:
+        if side.as_input(layout_of(node), self._products) is None:
             raise UnknownError
         # Such a matrix, like dropout's noise, would be written to memory for our sake alone.
         if self._is_lazy(base) and not self._is_early(base) and self._is_large(base):

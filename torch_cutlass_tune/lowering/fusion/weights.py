@@ -27,6 +27,7 @@ from .flow import (
     value_of,
 )
 from .readings import Reading, is_static
+from .routing import ExpertWeight
 
 _CAST = torch.ops.prims.convert_element_type
 _GEMMS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
@@ -175,7 +176,7 @@ class BlockWeight:
         )
 
 
-Weight = ByteWeight | Int4Weight | BlockWeight
+Weight = ByteWeight | Int4Weight | BlockWeight | ExpertWeight
 
 
 def transposed(layout: Layout) -> Layout:

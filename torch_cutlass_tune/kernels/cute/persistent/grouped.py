@@ -13,7 +13,9 @@ _MAX_GATHERED_ROWS = 128  # of a tile: the producer has no registers for the sou
 
 def suits(kernel: PersistentKernel, problem: Problem) -> bool:
     assert problem.experts is not None
-    if problem.experts.gathers_from and (kernel.cluster_n > 1 or kernel.tile_m > _MAX_GATHERED_ROWS):
+    if problem.experts.gathers_from and (
+        kernel.cluster_n > 1 or kernel.tile_m > _MAX_GATHERED_ROWS
+    ):
         return False
     fits = kernel.launch_bytes(problem.routing) <= SHARED_LIMIT
     return fits and kernel.cluster_is_busy(mean_of(problem).widened)

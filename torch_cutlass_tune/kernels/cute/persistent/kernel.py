@@ -136,7 +136,12 @@ class PersistentKernel(Tiling):
         return self.shared_bytes + _GROUP_TABLE_BYTES * (routing == "rows")
 
     def source_with(
-        self, name: str, params: Struct, epilogue: str, declarations: str, routing: str | None = None
+        self,
+        name: str,
+        params: Struct,
+        epilogue: str,
+        declarations: str,
+        routing: str | None = None,
     ) -> Source:
         """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
         fits = f"sizeof(SharedStorage<C>) <= {self.launch_bytes(routing)} && kThreads == {THREADS}"

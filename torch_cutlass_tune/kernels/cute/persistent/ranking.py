@@ -30,7 +30,9 @@ def estimates(
             yield Candidate(family, kernel.name, swizzle, raster), time
 
     # Where whole tiles should be faster, a stream-K candidate would only cost a build.
-    for kernel in (x.as_stream_k() for x in kernels if stream_k.suits(x.plain) and not problem.experts):
+    for kernel in (
+        x.as_stream_k() for x in kernels if stream_k.suits(x.plain) and not problem.experts
+    ):
         rates = persistent_rates(kernel, problem)
         for cut in stream_k.cuts(kernel.plain, problem, gpu):
             candidate = Candidate(family, kernel.name, min(swizzles), "along_m", split=cut.split)
