@@ -26,7 +26,8 @@ def test_every_op_has_its_cases_shape_and_a_float64_reference(case):
     op = OPS[case.op]
     expected = op.reference(op.inputs(small, torch.randn))
     assert expected.dtype == torch.float64
-    assert expected.numel() == case.b * 32 * (256 if case.op == "mlp" else 128)
+    rows = 32 if case.op == "grouped" else case.b * 32
+    assert expected.numel() == rows * (256 if case.op == "mlp" else 128)
 
 
 def result(case, **times):

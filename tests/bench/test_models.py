@@ -26,6 +26,7 @@ def tiny(name):
     model = MODELS[name]
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"intermediate_size": 128, "num_key_value_heads": 2, "vocab_size": 256}
+    sizes |= {"moe_intermediate_size": 32, "num_local_experts": 8} if "moe" in name else {}
     shape = (2, *model.shape[1:]) if name == "vit" else (1, 16)
     mask_length = 16 if name == "bert" else model.mask_length
     lengths = {"mask_length": mask_length, "first_length": model.first_length and 9}

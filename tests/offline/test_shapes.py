@@ -220,7 +220,7 @@ SPREADSHEET_ERRORS += ["#ÜBERLAUF!", "#NV", "#VÆRDI!", "#I/T", "#¿NOMBRE?", "
         ("8,8,8,,maybe", "bias must be"),
         ("8,8,8,,,conv", "op must be one of"),
         ("8,8,8,,1,swiglu", "for linear layers"),
-        ("8,8,8,,,linear,2", "only bmm has a batch"),
+        ("8,8,8,,,linear,2", "only bmm and grouped have a batch"),
         ("8,8,8,,,,,8", "it has 8 values"),
         ('8,"8,8', "quotation mark"),
     ],

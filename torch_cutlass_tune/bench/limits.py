@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from ..offline.workloads import OPS, Case
+from ..offline.workloads import GROUPED, OPS, Case
 from ..profiler.graph_timer import GraphTimer
 from ..system.documents import FileError
 from . import results
@@ -31,10 +31,10 @@ class Limits:
     bytes_per_us: float
 
     def least_us(self, case: Case) -> dict[str, float] | None:
-        """What each limit alone allows, if every tensor moves once. Only for bfloat16."""
+        """What each limit alone allows, if every tensor moves once. Only for dense bfloat16."""
         op = OPS[case.op]
         inputs = op.inputs(case, functools.partial(torch.empty, device="meta"))
-        if inputs[0].dtype != torch.bfloat16 or op.weight:
+        if inputs[0].dtype != torch.bfloat16 or op.weight or case.op == GROUPED:
             return None
         moved = sum(tensor.nbytes for tensor in (*inputs, op.function(*inputs)))
         return {"math": case.flops / self.flops_per_us, "memory": moved / self.bytes_per_us}

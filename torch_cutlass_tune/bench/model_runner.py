@@ -17,7 +17,7 @@ from ..lowering.arms import nothing_tuned_yet, plain_misses
 from ..search.drift import without_drift
 from ..system import journal
 from .models import NEW_TOKENS, Model
-from .runner import BF16, options_of
+from .runner import BF16, QUACK, options_of
 
 _WARM_UP_STEPS = 3  # CUDA graphs are recorded in the second
 _ROUNDS, _SAMPLE_S = 15, 0.05
@@ -75,7 +75,7 @@ def run_model(
 ) -> ModelResult:
     module, x = model.build(device)
     narrow = model.quantise(module) if model.quantised else module
-    arms = [arm for arm in arms if arm != BF16 or model.quantised]
+    arms = [arm for arm in arms if arm != QUACK and (arm != BF16 or model.quantised)]
     wide = x.float() if x.is_floating_point() else x
     expected = model.step(copy.deepcopy(module).float(), wide, None)()
 

@@ -28,6 +28,12 @@ _LLAMA_3_2_1B = _LLAMA_3_8B | {  # 4 of its 16 layers
     "intermediate_size": 8192,
     "tie_word_embeddings": True,
 }
+_QWEN3_30B_A3B = {  # the other sizes are the configuration's defaults
+    "head_dim": 128,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 2,  # of its 48
+    "vocab_size": 6400,  # cut alike, so that the head keeps its share of a training step
+}
 _NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
 
 
@@ -194,6 +200,16 @@ MODELS = {
         Model("llama_1b_decode", "LlamaModel", (8, 1), config=_LLAMA_3_2_1B),
         Model("llama_int8", "LlamaModel", (8, 1), config=_LLAMA_3_8B, quantised="int8"),
         Model("llama_int4", "LlamaModel", (8, 1), config=_LLAMA_3_8B, quantised="int4"),
+        Model("qwen3_moe_prefill", "Qwen3MoeModel", (1, 4096), config=_QWEN3_30B_A3B),
+        Model("qwen3_moe_decode", "Qwen3MoeModel", (16, 1), config=_QWEN3_30B_A3B),
+        Model(
+            "qwen3_moe_picked",
+            "Qwen3MoeModel",
+            (8, 1),
+            config=_QWEN3_30B_A3B | {"experts_implementation": "batched_mm"},
+        ),
+        Model("qwen3_moe_train", "Qwen3MoeForCausalLM", (1, 4096), "training", _QWEN3_30B_A3B),
+        Model("mixtral_prefill", "MixtralModel", (1, 4096), config={"num_hidden_layers": 2}),
         Model(
             "llama_1b_lora", "LlamaForCausalLM", (2, 1024), "training", _LLAMA_3_2_1B, lora_rank=16
         ),

@@ -14,7 +14,7 @@ from ..core.decision import Decision
 from ..core.problem import Gpu
 from ..store import fingerprint
 from .results import FORMAT
-from .runner import BF16, CaseResult
+from .runner import BF16, QUACK, CaseResult
 
 _ROW = "{:<15}{:<14}{:<17}{:<13}{:>9}{:>8}{:>8}{:>9}{:>10}{:>9}  {}"
 HEADER = _ROW.format(
@@ -64,7 +64,7 @@ def summary(results: Sequence[CaseResult], over: str = "default") -> list[dict[s
     for result in results:
         for arm in result.arms:
             ratio, spaced = (result.speedup(arm, spaced=x, over=over) for x in (False, True))
-            if arm not in ("default", BF16) and ratio and spaced:
+            if arm not in ("default", BF16, over) and ratio and spaced:
                 groups.setdefault((result.case.group, arm), []).append((ratio, spaced))
     return [
         {
@@ -83,7 +83,7 @@ def summary_rows(results: Sequence[CaseResult]) -> list[str]:
     return [
         "{class:<15}{arm:<13}{geomean:.3f}x {over} (geometric mean of {cases}; "
         "spaced {geomean_spaced:.3f}x, worst {worst:.3f}x)".format(over=over, **row)
-        for over in ("default", BF16)
+        for over in ("default", BF16, QUACK)
         for row in summary(results, over)
     ]
 

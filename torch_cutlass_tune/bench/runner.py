@@ -20,12 +20,15 @@ from ..profiler.graph_timer import GraphTimer
 from ..profiler.operands import sets_to_rotate
 from ..profiler.timer import launches_per_sample
 from ..system import journal
+from . import quack
 
-_SAMPLE_US, ROUNDS = 5000, 31
+_SAMPLE_US, ROUNDS, _CHOOSING_ROUNDS = 5000, 31, 5
 _SLOW = 10  # times that, an arm's sample may take
 
 BF16 = "bf16"
 """The arm that runs a quantised weight's values in bfloat16, under plain ``torch.compile``."""
+
+QUACK = "quack"
 
 Inputs = tuple[torch.Tensor, ...]
 
@@ -101,15 +104,20 @@ def run_case(
     torch.compiler.reset()
     samples, facts = {}, {}
     # Ours goes first, so that it is not the arm that finds Triton's templates already compiled.
-    arms = [arm for arm in arms if arm != BF16 or op.weight]
+    left_out = {BF16: not op.weight, QUACK: case.op not in quack.OPS}
+    arms = [arm for arm in arms if not left_out.get(arm)]
     for arm in sorted(arms, key=lambda arm: arm != "ours"):
         options, function, own = options_of(arm, backends, gemm_only=gemm_only), op.function, sets
         if arm == BF16 and op.weight:
             function = _linear
             own = [(x, op.weight(*rest).bfloat16().contiguous()) for x, *rest in sets]
-        compiled = torch.compile(function, dynamic=False, options=options)
         listed, tuned = len(journal.decisions()), journal.stats().tuning_seconds
         start = time.perf_counter()
+        if arm == QUACK:
+            own = list(map(quack.arguments, sets))
+            compiled = _fastest(quack.functions(), GraphTimer(own, timer.launches, device))
+        else:
+            compiled = torch.compile(function, dynamic=False, options=options)
         with plain_misses():
             actual = compiled(*own[0])
         seconds = time.perf_counter() - start
@@ -131,6 +139,12 @@ def run_case(
     return CaseResult(
         case, {arm: ArmResult(times[arm, False], times[arm, True], *facts[arm]) for arm in arms}
     )
+
+
+def _fastest(functions: Sequence[Any], timer: GraphTimer[Inputs]) -> Any:
+    samples = {x: timer.prepare(functools.partial(bind, x), spaced=False) for x in functions}
+    times = timer.compare(samples, _CHOOSING_ROUNDS)
+    return min(times, key=times.__getitem__)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from ..offline.workloads import load_cases
 from ..system import devices
 from .arguments import choose, fail, plain_errors, settings
 
-_ARMS = ("default", "max-autotune", "ours", "bf16")
+_ARMS = ("default", "max-autotune", "ours", "bf16", "quack")
 
 
 def bench(
@@ -65,6 +65,10 @@ def bench(
     if any(m.quantised for m in chosen_models) and importlib.util.find_spec("torchao") is None:
         fail("a quantised model needs the torchao package: pip install torchao")
     chosen_arms = choose("--arm", arms, _ARMS)
+    if "quack" in chosen_arms and importlib.util.find_spec("quack") is None:
+        if arms:
+            fail("the arm quack needs its package: pip install quack-kernels")
+        chosen_arms.remove("quack")
     with plain_errors():
         check_spelling(backends or "")
     settings()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..system.documents import FileError, decode
 from . import misreadings
 from .misreadings import TableRow
-from .workloads import OPS, Case
+from .workloads import GROUPED, OPS, Case
 
 MAX_SIZE = 2**24
 MAX_ELEMENTS = 2**33
@@ -50,7 +50,8 @@ class Shape:
         for name in "bmnk":
             if not 0 < (size := getattr(self, name)) <= MAX_SIZE:
                 raise ValueError(f"{name.upper()} must be from 1 to {MAX_SIZE}; got {size}")
-        largest = self.b * max(self.m * self.n, self.m * self.k, self.n * self.k)
+        rows = self.m if self.op == GROUPED else self.b * self.m
+        largest = max(rows * self.n, rows * self.k, self.b * self.n * self.k)
         if largest > MAX_ELEMENTS:
             raise ValueError(f"a tensor may have {MAX_ELEMENTS} elements, and one has {largest}")
         if self.op not in OPS:
@@ -61,8 +62,10 @@ class Shape:
                 raise ValueError(f"for {self.op}, {wanted}; got {size}")
         if self.bias and self.op != "linear":
             raise ValueError(f"the bias column is for linear layers, and not for {self.op}")
-        if self.b > 1 and self.op != "bmm":
-            raise ValueError(f"only bmm has a batch: for {self.op}, multiply it into M")
+        if self.b > 1 and self.op not in ("bmm", GROUPED):
+            raise ValueError(
+                f"only bmm and grouped have a batch: for {self.op}, multiply it into M"
+            )
         return self
 
     def __str__(self) -> str:

@@ -17,6 +17,9 @@ from ..runtime.widen import unpacked
 Random = Callable[..., Tensor]
 """Makes a random float32 tensor of the given sizes."""
 
+GROUPED = "grouped"
+"""The op whose ``b`` counts experts, and whose ``m`` counts the rows of them all."""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -33,7 +36,8 @@ class Case:
 
     @property
     def flops(self) -> int:
-        return 2 * OPS[self.op].gemms * self.b * self.m * self.n * self.k
+        batch = 1 if self.op == GROUPED else self.b
+        return 2 * OPS[self.op].gemms * batch * self.m * self.n * self.k
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,18 @@ def _int4_values(words: Tensor, scales_and_offsets: Tensor) -> Tensor:
     return ((unpacked(words.flatten(1), words.shape[-1]) - 8) * scales + offsets).T
 
 
+def _grouped_inputs(c: Case, random: Random) -> tuple[Tensor, ...]:
+    """Each row goes to its best expert, and some experts are favoured."""
+    x, weights = _bf16(lambda c: [(c.m, c.k), (c.b, c.n, c.k)])(c, random)
+    chosen = (random(c.m, c.b) + random(c.b) / 5).argmax(1, keepdim=True)
+    return x, weights, (chosen <= torch.arange(c.b, device=x.device)).sum(0, dtype=torch.int32)
+
+
+def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    parts = x.tensor_split(ends[:-1].long().tolist())
+    return torch.cat([F.linear(*pair) for pair in zip(parts, weights, strict=True)])
+
+
 def _mlp(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> Tensor:
     return x + F.linear(F.gelu(F.linear(x, up, up_bias)), down, down_bias)
 
@@ -157,6 +173,12 @@ OPS = {
         in_float64=lambda x, w, sx, sw: x @ w.T * sx * sw,
     ),
     "int8": Op(lambda x, w: torch._int_mm(x, w.T), _int8_inputs, in_float64=lambda x, w: x @ w.T),
+    GROUPED: Op(
+        lambda x, w, ends: torch._grouped_mm(x, w.mT, ends),
+        _grouped_inputs,
+        in_float64=_grouped_product,
+        multiples=(8, 8),
+    ),
     "fp8_block": Op(
         lambda x, w, sx, sw: torch._scaled_mm(x, w.T, sx, sw.T, out_dtype=torch.bfloat16),
         _block_inputs,
