@@ -73,6 +73,12 @@ def test_any_sizes_of_groups(name, sizes, left_over, turn):
     check(FORMS[name], kernels[turn % min(3, len(kernels))], sizes, left_over, 336, 208)
 
 
+@pytest.mark.parametrize("name", ["rows by columns", "depth"])
+def test_tensors_so_large_that_no_memory_lies_just_before_them(name):
+    torch.cuda.empty_cache()
+    check(FORMS[name], kernels_of(FORMS[name])[0], (5, 40000, 0, 30001), 3, 1024, 1024)
+
+
 def test_as_many_experts_as_are_covered_on_few_sms():
     with carve_out(120):
         check(FORMS["rows"], kernels_of(FORMS["rows"])[0], (3, 0, 70, 1) * 128, 9, 64, 32)

@@ -84,13 +84,16 @@ def arguments(problem: Problem) -> dict[str, object]:
     return values | ({"scattered": Pointer(len(problem.inputs()))} if experts.scatters else {})
 
 
-def ragged(matrix: TensorMap) -> TensorMap:
-    """A map of any run of its lines, which TMA clips at the end of that run.
-
-    Line ``i`` of a run of ``length`` that ends at ``end`` has the coordinates
-    ``(lines - length + i, end)``. Both count in lines, from a start that lies ``lines`` too early.
-    """
+def from_any_line(matrix: TensorMap) -> TensorMap:
+    """Its third coordinate is a line to count from, before which TMA clips."""
     (inner, lines, _), pitch = matrix.sizes, matrix.strides[0]
-    offset = matrix.start.offset - lines * pitch * matrix.element_bytes
-    start = replace(matrix.start, offset=offset)
-    return replace(matrix, start=start, sizes=(inner, lines, lines + 1), strides=(pitch, pitch))
+    return replace(matrix, sizes=(inner, lines, lines + 1), strides=(pitch, pitch))
+
+
+def up_to_any_line(matrix: TensorMap) -> TensorMap:
+    """Its third coordinate is a line to end at, from which on TMA clips.
+
+    So it starts before the matrix does. That suits only stores: a clipped load reads at the start.
+    """
+    offset = matrix.start.offset - matrix.sizes[1] * matrix.strides[0] * matrix.element_bytes
+    return replace(from_any_line(matrix), start=replace(matrix.start, offset=offset))

@@ -24,13 +24,15 @@ def plan(
     loop, rows = kernel.plain, kernel.plain.rows_loaded(problem)
     a = arguments.operand_map(loop, Pointer(0), operands.views(problem)[0], rows, loop.cluster_n)
     b, *second_b = arguments.weight_maps(loop, problem, loop.cluster_m)
+    if problem.routing == "depth":
+        a, b = map(experts.from_any_line, (a, b))
     gathers = "gather" in problem.indices
     values: dict[str, Any] = {
         **arguments.sizes(problem),
         **arguments.block_scales(problem),
         **experts.arguments(problem),
-        **({} if gathers else {"a": experts.ragged(a) if problem.experts else a}),
-        "b": experts.ragged(b) if problem.routing == "depth" else b,
+        **({} if gathers else {"a": a}),
+        "b": b,
         "a_batched": arguments.is_batched(a),
         "b_batched": arguments.is_batched(b),
         "swizzle": candidate.swizzle,
@@ -66,14 +68,14 @@ def _plain(kernel: PersistentKernel, problem: Problem) -> dict[str, object]:
 
 def _fused(kernel: FusedKernel, problem: Problem) -> dict[str, object]:
     maps = [_store_map(store, problem, kernel.piece_cols) for store in arguments.stores(problem)]
+    if problem.routing == "rows":
+        maps = list(map(experts.up_to_any_line, maps))
     for index in kernel.program.staged:
         side = problem.full_epilogue.sides[index]
         outer, row, _ = side.strides
         sizes = (problem.n, problem.m, problem.batch if outer else 1)
         start, box = arguments.side_start(problem, index), (kernel.piece_cols, PIECE_ROWS, 1)
         maps.append(TensorMap(start, sizes, (row, outer or row), box, STORE_BYTES[side.dtype]))
-    if problem.routing == "rows":
-        maps = list(map(experts.ragged, maps))
     return {"maps": maps, "sides": arguments.sides(problem)}
 
 

@@ -6,7 +6,7 @@
 namespace cutlass_tune {
 
 // Under Routing::Rows, `batch` is the end of the group's rows, and `row` counts so that this end is
-// at M. The tensor maps add the two, so TMA clips a tile at the end of its group.
+// at M. The maps of the stores add the two, so TMA clips a tile at the end of its group.
 struct Tile {
   int batch, row, col;  // of the first element
   int expert;
@@ -16,8 +16,16 @@ struct Tile {
 struct Work {
   Tile tile;
   int first_k_block, k_blocks;
-  int first_k, end_k;  // under Routing::Depth: as a tile's `row` and `batch`, along K
+  // Under Routing::Depth, the blocks end with the group, which begins at `group_k`. So they start
+  // at a `first_k` of 0 or less, and TMA gives zeros before the group.
+  int first_k, group_k;
 };
+
+// The coordinates at which TMA loads a tile's rows. Below a group, it finds those of the next.
+template <class C>
+CUTLASS_DEVICE Tile for_loads(const Params& p, const Tile& tile) {
+  return C::kRouting == Routing::Rows ? Tile{0, tile.batch - p.m + tile.row, tile.col} : tile;
+}
 
 // A row's place among those of all batches or groups. One below the matrix is taken as the last.
 template <class C>

@@ -92,7 +92,7 @@ class FusedEpilogue {
           if (piece < C::kSlots) {
             request(origin, piece);
           } else {
-            Inputs::prefetch(p_, corner(origin, piece));
+            Inputs::prefetch(p_, for_loads<C>(p_, corner(origin, piece)));
           }
         }
       }
@@ -117,7 +117,7 @@ class FusedEpilogue {
   CUTLASS_DEVICE void request(const Tile& origin, int piece) {
     const int slot = piece % C::kSlots;
     landed_[slot].arrive_and_expect_tx(Inputs::kStagedBytes);
-    Inputs::request(p_, corner(origin, piece), slots_ + slot * C::kSlotBytes,
+    Inputs::request(p_, for_loads<C>(p_, corner(origin, piece)), slots_ + slot * C::kSlotBytes,
                     reinterpret_cast<uint64_t*>(&landed_[slot]));
   }
 

@@ -163,7 +163,7 @@ class StagedSide {
 
  private:
   CUTLASS_DEVICE static int batch(const typename C::Arguments& p, const Tile& at) {
-    return C::kRouting == Routing::Rows || p.sides[Index].outer_stride ? at.batch : 0;
+    return p.sides[Index].outer_stride ? at.batch : 0;
   }
 
   typename Piece::Registers held_;

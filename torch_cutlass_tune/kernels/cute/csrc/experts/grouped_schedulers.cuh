@@ -101,7 +101,7 @@ class DepthGroupScheduler : public TileScheduler<C> {
     const Tile tile = Tiles::work(item).tile;
     const Span span = span_of(p_, tile.batch, p_.k);
     const int blocks = (unsigned(span.length) + C::kTileK - 1) / C::kTileK;
-    return {tile, 0, blocks, p_.k - span.length, span.end};
+    return {tile, 0, blocks, span.length - blocks * C::kTileK, span.end - span.length};
   }
 
  private:

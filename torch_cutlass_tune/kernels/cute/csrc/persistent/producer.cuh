@@ -37,11 +37,11 @@ CUTLASS_DEVICE void prefetch_first_blocks(const typename C::Arguments& p,
 template <class C>
 CUTLASS_DEVICE void load_stage(const typename C::Arguments& p, SharedStorage<C>& smem, int stage,
                                const Work& work, int k) {
-  const Tile& tile = work.tile;
-  const int rank = Grid<C>::rank(), batch = C::kRouting == Routing::Rows ? tile.expert : tile.batch;
-  int of_a = C::kRouting == Routing::Rows ? tile.batch : batch * p.a_batched;
-  int of_b = batch * p.b_batched;
-  if constexpr (C::kRouting == Routing::Depth) of_a = of_b = work.end_k;
+  const Tile tile = for_loads<C>(p, work.tile);
+  const int rank = Grid<C>::rank();
+  const int batch = C::kRouting == Routing::Rows ? work.tile.expert : tile.batch;
+  int of_a = tile.batch * p.a_batched, of_b = batch * p.b_batched;
+  if constexpr (C::kRouting == Routing::Depth) of_a = of_b = work.group_k;
 
   smem.full[stage].arrive_and_expect_tx(p.stage_bytes);
   auto* full = reinterpret_cast<uint64_t*>(&smem.full[stage]);
