@@ -6,6 +6,14 @@
 
 namespace cutlass_tune {
 
+// In ping-pong: the stages of the other warpgroup's tile.
+template <class C, class Scheduler>
+CUTLASS_DEVICE void pass_over(RingPosition<C::kStages>& ring, const Scheduler& scheduler,
+                              typename Scheduler::Cursor at) {
+  const int blocks = scheduler.blocks(at);
+  ring.skip(C::kRouting == Routing::None ? blocks : __shfl_sync(~0u, blocks, 0));
+}
+
 // `warp` counts consumer warps from 0, and is uniform across the warp.
 template <class C, class Scheduler, class MainLoop, class Epilogue>
 CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
@@ -18,14 +26,9 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
   RingPosition<C::kStages> ring;
   uint32_t turn_phase = group == 0;  // the first warpgroup starts without being handed the turn
   auto at = scheduler.first();
-  // The stages of the other warpgroup's tile.
-  [[maybe_unused]] auto pass_over = [&](auto other) {
-    const int blocks = scheduler.blocks(other);
-    ring.skip(C::kRouting == Routing::None ? blocks : __shfl_sync(~0u, blocks, 0));
-  };
   if constexpr (C::kPingPong) {
     if (group == 1) {
-      pass_over(at);
+      pass_over<C>(ring, scheduler, at);
       at = scheduler.next(at);
     }
   }
@@ -52,7 +55,7 @@ CUTLASS_DEVICE void consume(const Params& p, SharedStorage<C>& smem, int warp) {
         if constexpr (C::kPingPong) {
           if (lane_id() == 0) smem.turn[group ^ 1].arrive();
           turn_phase ^= 1;
-          pass_over(scheduler.next(at));
+          pass_over<C>(ring, scheduler, scheduler.next(at));
         }
       });
       epilogue.store(acc, inputs, origin);
