@@ -12,6 +12,7 @@ import torch_cutlass_tune as tune
 from tests.helpers import ROOT, carve_out
 from tests.lowering.fusion import models
 from tests.lowering.fusion.chains import assert_agrees
+from tests.lowering.fusion.test_experts import experts_of, routed
 from tests.ops import OPS, tf32
 from torch_cutlass_tune.store import record
 
@@ -210,6 +211,7 @@ def test_the_sample_of_format_3_opens_whole_and_is_tuned(stand_in, tmp_path):
     sample = SAMPLE.with_name("record_format_3.json")
     items = record.loads(sample.read_bytes(), sample)
     assert items[0].problem.groups.size == 32
+    assert items[-1].problem.experts.scatters
     record.add(copy := tmp_path / "copy.json", items)
     assert json.loads(copy.read_text()) == json.loads(sample.read_text())
     assert "0 failed" in invoke("tune", sample, "--backends", "ATEN").stdout
@@ -272,3 +274,17 @@ def test_quantised_weights_are_tuned_from_their_record(machine, rivals, tmp_path
 
     decisions = round_trip(run, tmp_path / "record.json")
     assert any("int8 in groups of 32" in str(decision.problem) for decision in decisions)
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+def test_experts_are_tuned_from_their_record(machine, rivals, tmp_path, implementation):
+    module, _ = experts_of("gpt_oss", implementation, machine.device)
+    inputs = routed(machine, 8)
+
+    @torch.no_grad()
+    def run():
+        actual = torch.compile(module, options={"max_autotune_gemm": True})(*inputs)
+        torch.testing.assert_close(actual, module(*inputs), atol=0.03, rtol=0.03)
+
+    decisions = round_trip(run, tmp_path / "record.json")
+    assert any(x.problem.alternates and x.problem.experts.tables for x in decisions)

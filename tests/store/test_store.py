@@ -51,7 +51,7 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     if version < 7:
         conditions["search"]["unsplit_dtypes"] = []
         decision.update(unfinished=False, budget=None)
-    decision["problem"]["groups"] = None
+    decision["problem"].update(groups=None, experts=None)
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0, "host_us": 0} | f for f in decision["finalists"]]
