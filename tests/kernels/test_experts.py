@@ -48,5 +48,7 @@ def test_typical_groups_hold_all_rows_unevenly(total):
 
 def test_what_is_not_covered_has_a_reason():
     assert "more than 512 experts" in CUTE.refusal(FORMS["rows"].problem(513, 64, 64, 64), H100)
+    one_row = replace(FORMS["gathered halves"].problem(4, 1, 64, 64), a=Operand((0, 68, 1)))
+    assert "its stride 68" in CUTE.refusal(one_row, H100)
     along_k = replace(FORMS["depth"].problem(4, 64, 64, 64), a=Operand((0, 64, 1)))
     assert "K is not contiguous" in CUTE.refusal(along_k, H100)

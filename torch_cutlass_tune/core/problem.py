@@ -140,6 +140,10 @@ class Problem:
         return self.experts is not None and self.experts.alternates
 
     @property
+    def rows_of_a(self) -> int:
+        return (self.experts.gathers_from if self.experts else 0) or self.m
+
+    @property
     def weight_count(self) -> int:
         """How many matrices B has, some of which may be the same."""
         return self.experts.count if self.experts and self.routing != "depth" else self.batch
@@ -202,8 +206,7 @@ class Problem:
     def inputs(self) -> list[Tensor]:
         """In a launch's order: A, each weight, the groups' tensors, indices, and side inputs."""
         batch, m, n, k, epilogue = self.batch, self.m, self.n, self.k, self.full_epilogue
-        rows = self.experts.gathers_from or m if self.experts else m
-        tensors = [Tensor("a", self.dtype, (batch, rows, k), self.a.strides)]
+        tensors = [Tensor("a", self.dtype, (batch, self.rows_of_a, k), self.a.strides)]
         tensors.append(self._weight(self.b_dtype or self.dtype, self.b.strides, 0))
         if x := epilogue.second_b:
             tensors.append(self._weight(x.dtype, x.strides, x.offset))

@@ -49,7 +49,7 @@ def layout(a: OperandView, b: OperandView) -> str:
 
 def _views(problem: Problem, multiple: int | None) -> tuple[OperandView | str, OperandView | str]:
     batch, row, col = problem.b.strides
-    of_a = (problem.batch, problem.m, problem.k)
+    of_a = (problem.batch, problem.rows_of_a, problem.k)
     of_b = (problem.weight_count, 2 * problem.n if problem.alternates else problem.n, problem.k)
     return (
         _view(of_a, problem.a.strides, multiple, 8 * ELEMENT_BYTES[problem.dtype]),

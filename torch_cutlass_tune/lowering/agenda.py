@@ -19,6 +19,7 @@ from ..core.problem import Gpu
 from ..profiler import progress
 from ..system import devices
 from ..system.deadline import spending
+from ..system.journal import warn_once
 from . import fusion
 from .caches import compile_settings
 from .contest import Contest
@@ -56,12 +57,18 @@ def tune_ahead(lowering: Any) -> None:
     if not gpus:
         return
     is_lent = GraphState.current().is_lent
-    indices.prepare(graph, is_excerpt=is_lent)
+    try:
+        if is_lent:
+            indices.trust_inputs(graph)
+        else:
+            indices.prepare(graph, fuses=bool(compile_settings().fuse_epilogues))
+    except Exception as error:  # any pass may have written the graph, and it computes the same
+        warn_once(f"a graph's indexing could not be read, so it is not fused: {error!r}")
     nodes = [node for node in graph.nodes if is_gemm(node) and value_of(node).device in gpus]
     if is_lent:  # a rival of a kernel that moves rows: the kernel that does not
         nodes = [node for node in nodes if node.target in GROUPED and MARK in node.meta]
     fusions = _tune(lowering, nodes, gpus, weighs=not is_lent)
-    lost = {x.node for found in fusions if found.moves_rows for x in found.gemms}
+    lost = {x.node for found in fusions if found.does_indexing for x in found.gemms}
     _tune(lowering, [node for node in graph.nodes if node in lost], gpus, weighs=False)
     for node in (
         nodes if is_lent else ()

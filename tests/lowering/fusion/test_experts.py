@@ -95,12 +95,14 @@ def test_the_experts_of_transformers_are_two_kernels_and_a_sum(machine, no_grad,
     assert torch.equal(actual, compiled(*inputs))
     assert_ours_run(machine, compiled, *inputs, kinds=["_grouped_gated_", "_grouped_fused_"])
     up, down = fused()
-    assert (up[0], down[-2:]) == ("gather", ("mul", "scatter"))
+    assert (up[0], down[-1]) == ("gather", "scatter")
+    assert "mul" in down or "where" not in down  # later releases weigh the rows after their return
     assert code.count(f"(({TOKENS * CHOSEN}, {WIDTH}), ({WIDTH}, 1), torch.bfloat16)") == 1
 
 
 def test_rows_of_experts_on_other_ranks_add_nothing(machine, no_grad):
     module, _ = experts_of("qwen3_moe", "grouped_mm", machine.device)
+    module._is_expert_parallel = True  # which later releases ask for
     x, chosen, weights = routed(machine)
     is_elsewhere = torch.rand_like(weights) < 0.6
     inputs = x, chosen.masked_fill(is_elsewhere, EXPERTS), weights
@@ -212,19 +214,69 @@ def test_fp8_experts_with_a_gate(machine, no_grad, fast):
         )
 
 
-def test_an_order_that_is_not_known_to_be_a_permutation_is_left_to_inductor(machine, no_grad):
-    x, weights, ends = machine.new(40, WIDTH), machine.new(2, WIDTH, INNER), (8, 32)
-    order = torch.randint(40, (40,), device=x.device)
+def assigned(order, values):
+    out = torch.zeros_like(values)
+    out[order] = values
+    return out
 
-    def function(x, order, ends):
-        back = torch.zeros_like(order)
-        back[order] = torch.arange(40, device=x.device) * 0 + 3
-        return torch._grouped_mm(x, weights, ends)[back].view(20, 2, -1).sum(1)
 
-    compiled, inputs = torch.compile(function, options=OPTIONS), (x, order, ends_of(ends, x.device))
-    torch.testing.assert_close(compiled(*inputs), function(*inputs))
-    assert_ours_run(machine, compiled, *inputs, kinds=["_grouped_"])
-    assert fused() == [()]
+# Each is given the product and an argsort, and says whether the kernel may scatter.
+RETURNS = {
+    "argsort": (lambda y, order: y[order.argsort()], True),
+    "assigned": (lambda y, order: assigned(order, y), True),
+    "descending": (lambda y, order: y[order.argsort(descending=True)], False),
+    "no permutation": (lambda y, order: y[assigned(order // 2, order * 0 + 3)], False),
+    "of fewer rows": (
+        lambda y, order: y[(back := order[8:].argsort().argsort())] + y[8:][back],
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RETURNS)
+def test_only_the_inverse_of_a_sort_is_a_scatter(stand_in, no_grad, name):
+    (back, scatters), keys = RETURNS[name], torch.randperm(40)
+    x, weights = torch.randn(40, WIDTH).bfloat16(), torch.randn(2, WIDTH, INNER).bfloat16()
+
+    def function(keys):
+        return back(torch._grouped_mm(x, weights, ends_of((8, 32), "cpu")), keys.argsort())
+
+    with inductor.patch(cutlass_tune_fuse_epilogues="always"):
+        actual = torch.compile(function, options=OPTIONS)(keys)
+    torch.testing.assert_close(actual, function(keys), atol=0.2, rtol=0.02)
+    assert fused() == [("scatter",) * scatters]
+
+
+def test_a_gemm_whose_work_goes_to_a_later_kernel_is_still_tuned(stand_in, no_grad):
+    (x, y), weights = torch.randn(2, 40, WIDTH).bfloat16(), torch.randn(2, WIDTH, INNER).bfloat16()
+
+    def function(ends):
+        return torch._grouped_mm(x, weights, ends).relu() + F.silu(y @ weights[0])
+
+    compiled, ends = torch.compile(function, options=OPTIONS), ends_of((8, 32), "cpu")
+    torch.testing.assert_close(compiled(ends), function(ends), atol=0.2, rtol=0.02)
+    assert len(stand_in.launches_of(lambda: compiled(ends))) == 2
+
+
+def test_where_a_pick_loses_the_copy_s_gemm_is_fused_as_any_other(stand_in, no_grad):
+    stand_in.time_of = lambda candidate: 20.0 if "_picked_" in candidate.kernel else 5.0
+    x, weights = torch.randn(2, 4, 64, 64).bfloat16()
+    compiled = torch.compile(lambda picks: (x @ weights[picks]).relu(), options=OPTIONS)
+    picks = torch.tensor([0, 2, 1, 1])
+    torch.testing.assert_close(compiled(picks), (x @ weights[picks]).relu())
+    assert fused() == [("relu",)]
+
+
+def test_a_mask_that_reads_the_indices_of_a_gather_that_is_not_fused(stand_in):
+    x, weights = torch.randn(9, WIDTH).bfloat16(), torch.randn(2, WIDTH, INNER).bfloat16()
+    scale, ends = torch.randn(INNER, requires_grad=True), ends_of((8, 8), "cpu")
+
+    def function(rows):
+        return torch._grouped_mm(x[rows].masked_fill(rows[:, None] < 0, 0), weights, ends) * scale
+
+    rows = torch.randint(-1, 9, (16,))
+    with inductor.patch(cutlass_tune_level=0):
+        torch.testing.assert_close(torch.compile(function, options=OPTIONS)(rows), function(rows))
 
 
 @pytest.mark.parametrize("moving_us", [3.0, 7.0, 20.0])

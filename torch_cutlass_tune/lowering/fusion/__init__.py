@@ -54,8 +54,8 @@ class Fusion:
         return self.request.is_static
 
     @property
-    def moves_rows(self) -> bool:
-        return next(iter(self.regions)).moves_rows
+    def does_indexing(self) -> bool:
+        return next(iter(self.regions)).does_indexing
 
     @property
     def may_be_dropped(self) -> bool:

@@ -103,7 +103,8 @@ class GemmNode:
         weight: Weight | None = None if declined else narrow
         if problem.groups:
             weight, scales = BlockWeight(b, scales[1], a, scales[0]), ()
-        if node.target is aten.bmm.default and (picked := ExpertWeight.of_pick(b)):
+        may_pick = node.target is aten.bmm.default and MARK not in node.meta
+        if may_pick and (picked := ExpertWeight.of_pick(b)):
             weight, problem = picked, replace(problem, experts=Experts(picked.count, "picked"))
         return cls(node, _unpadded(node), a, b, bias, scales, call, problem, weight, declined)
 

@@ -103,7 +103,7 @@ def _kept_if_close(decision: Decision, request: Request) -> Decision:
 
 def _pinned(fusion: Fusion, pin: Pin) -> dict[Region, Lowering]:
     for gemm in fusion.gemms:
-        gemm.node.meta[MARK] = pin
-        if pin.contest and not gemm.is_lowered_as_gemm:
+        gemm.node.meta[MARK] = Pin() if fusion.does_indexing else pin  # it has another try
+        if pin.contest and (fusion.does_indexing or not gemm.is_lowered_as_gemm):
             GraphState.current().add_settled(pin.contest)
     return {}

@@ -66,10 +66,10 @@ class Region:
         return [*(experts.indices if experts else ()), *filter(None, (*lookups, self.order))]
 
     @property
-    def moves_rows(self) -> bool:
-        """Whether it gathers or scatters."""
+    def does_indexing(self) -> bool:
+        """Whether it gathers, scatters or picks. If it loses, a kernel that does not may win."""
         experts = self.products.gemms[0].experts
-        return bool(self.order or (experts and experts.sources))
+        return bool(self.order or (experts and experts.work))
 
     @property
     def computed(self) -> set[Node]:
@@ -133,7 +133,7 @@ class Region:
 def find_regions(
     nodes: Iterable[Node], flow: Flow, can_run: Callable[[Problem], bool], *, fuses: bool = True
 ) -> list[Region]:
-    """Of the GEMMs among ``nodes``, in order. A gated form is only taken if we ``can_run`` it.
+    """Of the GEMMs among ``nodes``. A gated form is only taken if we ``can_run`` it.
 
     A GEMM that ``needs_region`` is one by itself too. Unless it ``fuses``, there are no others.
     """
@@ -162,7 +162,10 @@ def find_regions(
             for partner in region.products.gemms[1:]:
                 others.remove(partner)
             # Work that nothing needs in memory is better done by the last kernel that can take it.
-            regions = [other for other in regions if region.absorbed.isdisjoint(other.written)]
+            ousted = [other for other in regions if not region.absorbed.isdisjoint(other.written)]
+            alone = [Products((x,)) for other in ousted for x in other.products.gemms]
+            regions = [other for other in regions if other not in ousted]
+            regions += filter(None, (_region(products, facts, False) for products in alone))
             regions.append(region)
             facts.kept.update(region.written if any(map(is_stored, region.computed)) else ())
     return regions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -38,7 +38,9 @@ from .rounding import Rounding
 
 GROUPED: dict[Any, str] = {getattr(aten, op.name).default: name for name, op in GROUPED_OPS.items()}
 
-# Marks in the metadata of the nodes that indices.py has written.
+_CAST = torch.ops.prims.convert_element_type
+
+# Marks in the metadata of the nodes that indices.py and unsorting.py have written.
 CHECKED, GATHERED, INVERSE = (f"cutlass_tune_{x}" for x in ("checked", "gathered", "inverse"))
 
 
@@ -59,10 +61,11 @@ class ExpertWeight:
     @classmethod
     def of_pick(cls, b: Node) -> ExpertWeight | None:
         path = picked_from(b)
-        if not (path and (found := row_lookup(path[-1])) and CHECKED in found[1].meta):
+        if not (path and (found := checked_lookup(path[-1]))):
             return None
         is_transposed = sum(map(_transposes, path)) % 2 == 1
-        return cls(found[0], "picked", found[1], is_transposed, work=frozenset(path))
+        work = frozenset(path) | found.work
+        return cls(found.table, "picked", found.indices, is_transposed, work=work)
 
     def gathering(self, a: Node) -> tuple[Node, ExpertWeight]:
         """What is read in place of A, and how."""
@@ -72,8 +75,9 @@ class ExpertWeight:
         if a.target is aten.where.self:
             mask, _, taken = a.all_input_nodes
             work += [mask, first_input(mask), taken]
-        source, sources = work[-1].all_input_nodes
-        return source, replace(self, sources=sources, work=frozenset(work))
+        if (found := checked_lookup(work[-1])) is None:
+            return a, self
+        return found.table, replace(self, sources=found.indices, work=found.work.union(work))
 
     @property
     def tensors(self) -> list[Node]:
@@ -105,6 +109,8 @@ def tensors_of(grouped: Node) -> dict[str, Node] | str:
     dimensions = [len(shape_of(nodes[role])) for role in "ab"]
     if dimensions[0] != 2:
         return "groups are covered along A's rows and along K, but not for an A of three dimensions"
+    if shape_of(nodes["a"])[-1] != shape_of(nodes["b"])[-2]:
+        return "A and B differ in K"
     if given.get("bias") or given.get("scale_result"):
         return "a bias or scale_result is not covered"
     if not is_contiguous(nodes["offs"]) or dtype_of(nodes["offs"]) != "int32":
@@ -140,6 +146,21 @@ def row_lookup(node: Any) -> tuple[Node, Node] | None:
         return None
     is_constant = not any(may_be_mutated(base_of(x)) for x in (node, tensor, vector))
     return (tensor, vector) if is_constant else None
+
+
+class Lookup(NamedTuple):
+    table: Node
+    indices: Node
+    """As a kernel takes them."""
+    work: frozenset[Node]
+
+
+def checked_lookup(node: Node) -> Lookup | None:
+    if not (found := row_lookup(node)) or op_of(found[1]) is not _CAST:
+        return None
+    (table, wide), indices = found, first_input(found[1])
+    is_checked = CHECKED in indices.meta and dtype_of(indices) == "int32"
+    return Lookup(table, indices, frozenset({node, wide})) if is_checked else None
 
 
 def picked_from(operand: Any) -> list[Node]:
@@ -178,6 +199,8 @@ class Return:
             return None
         (rows, inverse), (places, order) = found, found[1].all_input_nodes
         is_ready = flow.last_kernel_before[order] < flow.place[gemm]
+        if shape_of(node) != shape_of(rows):
+            return None
         if not is_ready or flow.stretch[node] != flow.stretch[gemm]:
             return None
         if not (rounding.may_read(rows) or _is_summed(node)):
@@ -186,10 +209,10 @@ class Return:
 
 
 def _is_summed(node: Node) -> bool:
-    """A sum does not magnify the rounding of a store, as a softmax or a difference may."""
+    """A weighted sum does not magnify the rounding of a store, as a softmax or a difference may."""
 
     def is_sum(user: Node) -> bool:
-        if is_reshape(user) or op_of(user) is torch.ops.prims.convert_element_type:
+        if is_reshape(user) or op_of(user) in (_CAST, aten.mul):
             return _is_summed(user)
         return op_of(user) is aten.sum or not is_fusible(user)
 

@@ -34,7 +34,7 @@ from .gemms import GemmNode
 from .products import Products
 from .readings import Reading
 from .rounding import Rounding
-from .routing import CHECKED, row_lookup
+from .routing import checked_lookup
 from .weights import as_row
 
 MAX_DEPTH = 64
@@ -174,9 +174,7 @@ class Translator:
             return self.steps.constant(constant)
         if flow.last_kernel_before[node] >= flow.place[self._first]:
             raise UnknownError  # it is not there yet when the GEMM runs
-        if table := self._table(node, frame, half):
-            place = self._side(table)
-            self.absorbed.add(node)
+        if (place := self._looked_up(node, frame, half)) is not None:
             return place
         if self._is_worth_absorbing(node, frame):
             before = len(self.steps.texts), list(self.sides), set(self.absorbed), dict(self._places)
@@ -190,15 +188,18 @@ class Translator:
                 return place
         return self._side(Side(node, frame, half))
 
-    def _table(self, node: Node, frame: Frame, half: Half) -> Side | None:
-        """If the node looks up a row for each row of experts, as all such sides do."""
-        (batch, m, n), found = self._products.shape, row_lookup(node)
-        if not found or self._products.gemms[0].problem.routing not in ("rows", "picked"):
+    def _looked_up(self, node: Node, frame: Frame, half: Half) -> int | None:
+        """If the node is a row of a table for each row of experts. All tables share one lookup."""
+        if self._products.gemms[0].problem.routing not in ("rows", "picked"):
             return None
-        (table, lookup), shape = found, (product((batch, m)), n if half is None else 2 * n)
-        is_shared = all(side.lookup in (None, lookup) for side in self.sides)
-        is_usable = CHECKED in lookup.meta and is_shared and shape_of(node) == frame == shape
-        return Side(table, frame, half, lookup=lookup) if is_usable else None
+        (batch, m, n), found = self._products.shape, checked_lookup(node)
+        if not found or any(side.lookup not in (None, found.indices) for side in self.sides):
+            return None
+        if not shape_of(node) == frame == (product((batch, m)), n if half is None else 2 * n):
+            return None
+        place = self._side(Side(found.table, frame, half, lookup=found.indices))
+        self.absorbed |= found.work
+        return place
 
     def _side(self, side: Side) -> int:
         node, base = side.node, base_of(side.node)

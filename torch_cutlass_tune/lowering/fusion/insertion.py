@@ -1,0 +1,43 @@
+"""Adds nodes to the graph that is being lowered, each just before its user."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from .flow import size_node, value_of
+
+CAST, IOTA = torch.ops.prims.convert_element_type.default, torch.ops.prims.iota.default
+
+
+def call(user: Node, shape: Any, dtype: torch.dtype, op: Any, /, *args: Any, **kwargs: Any) -> Node:
+    """Its value is contiguous: tracing the op could add guards."""
+    V.graph.garbage_collect_values = False  # its list of last uses is out of date
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(op, args, kwargs)
+    with value_of(user).fake_mode:  # type: ignore[attr-defined]
+        node.meta = {"val": value_of(user).new_empty(shape, dtype=dtype)}
+    node.meta |= {"custom": user.meta["custom"]} if "custom" in user.meta else {}
+    return node
+
+
+def cast(user: Node, source: Node, dtype: torch.dtype) -> Node:
+    return call(user, value_of(source).shape, dtype, CAST, source, dtype)
+
+
+def view(user: Node, op: Any, source: Node, argument: Any) -> Node:
+    node = call(user, (), value_of(source).dtype, op, source, argument)
+    with value_of(source).fake_mode:  # type: ignore[attr-defined]
+        node.meta["val"] = op(value_of(source), argument)
+    return node
+
+
+def arange(user: Node, tensor: Node, dtype: torch.dtype) -> Node:
+    """As long as the tensor."""
+    size: Any = value_of(tensor).shape[0]
+    length = size if type(size) is int else size_node(user, size)
+    options = {"dtype": dtype, "device": value_of(user).device, "requires_grad": False}
+    return call(user, (size,), dtype, IOTA, length, start=0, step=1, **options)
