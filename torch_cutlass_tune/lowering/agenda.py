@@ -56,23 +56,26 @@ def tune_ahead(lowering: Any) -> None:
     gpus = {device: card for device in used if isinstance(card := devices.gpu_of(device), Gpu)}
     if not gpus:
         return
-    is_lent = GraphState.current().is_lent
+    if GraphState.current().is_lent:
+        _tune_rival(lowering, gpus)
+        return
     try:
-        if is_lent:
-            indices.trust_inputs(graph)
-        else:
-            indices.prepare(graph, fuses=bool(compile_settings().fuse_epilogues))
+        indices.prepare(graph, fuses=bool(compile_settings().fuse_epilogues))
     except Exception as error:  # any pass may have written the graph, and it computes the same
         warn_once(f"a graph's indexing could not be read, so it is not fused: {error!r}")
     nodes = [node for node in graph.nodes if is_gemm(node) and value_of(node).device in gpus]
-    if is_lent:  # a rival of a kernel that moves rows: the kernel that does not
-        nodes = [node for node in nodes if node.target in GROUPED and MARK in node.meta]
-    fusions = _tune(lowering, nodes, gpus, weighs=not is_lent)
-    lost = {x.node for found in fusions if found.does_indexing for x in found.gemms}
-    _tune(lowering, [node for node in graph.nodes if node in lost], gpus, weighs=False)
-    for node in (
-        nodes if is_lent else ()
-    ):  # if it is still there, the rival fails, so do not tune it
+    fusions = _tune(lowering, nodes, gpus, weighs=True)
+    # Those that are still in the graph have lost, and get another try without their indexing.
+    indexed = {gemm.node for found in fusions if found.does_indexing for gemm in found.gemms}
+    _tune(lowering, [node for node in graph.nodes if node in indexed], gpus, weighs=False)
+
+
+def _tune_rival(lowering: Any, gpus: Mapping[torch.device, Gpu]) -> None:
+    """In the rival of a kernel that moves rows, tunes the kernel that does not."""
+    indices.trust_inputs(lowering.graph)
+    nodes = [node for node in lowering.graph.nodes if node.target in GROUPED and MARK in node.meta]
+    _tune(lowering, nodes, gpus, weighs=False)
+    for node in nodes:  # if one is left the rival fails, so Inductor need not tune it
         node.meta["should_fallback"] = True
 
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import networkx
 from torch.fx import Node
 
 from ...core.epilogue import MAX_SIDES, MAX_STEPS, MAX_STORES, Epilogue, Input, Output, Step
 from ...core.experts import Experts
 from ...core.layouts import Layout
 from ...core.problem import Problem
-from ..symbols import product, size_at
+from ..symbols import product
 from .aten_ops import UnknownError, dtype_of
 from .flow import (
     Flow,
@@ -25,13 +24,13 @@ from .flow import (
     layout_of,
     numel_of,
     shape_of,
-    value_of,
 )
 from .gemms import GemmNode
 from .products import Products
 from .rounding import Rounding
 from .routing import Return
 from .translate import MAX_DEPTH, GraphFacts, Side, Translator
+from .written import to_write
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +185,7 @@ def _region(products: Products, facts: GraphFacts, fuses: bool) -> Region | None
         region = replace(region, members=(*members, back.node), written=(back.node,))
         return replace(region, absorbed=region.absorbed | back.work, order=back.order)
     while len(members) >= len(results) + (not first.needs_region):
-        written = _to_write(members, results, facts.rounding)
+        written = to_write(members, results, facts.rounding)
         if set(written) <= set(results) and not first.needs_region:
             return None
         if region := _writing(products, members, written, facts):
@@ -249,53 +248,6 @@ def _grow(products: Products, facts: GraphFacts) -> list[Node]:
             seen.add(user)
             heapq.heappush(waiting, (flow.place[user], user))
     return list(members)
-
-
-def _to_write(
-    members: Sequence[Node], results: Collection[Node], rounding: Rounding
-) -> tuple[Node, ...]:
-    """The cheapest choice in which no work that is left to Inductor loses bits by a store."""
-    barred: set[Node] = set()
-    while True:
-        written = _cheapest_to_write(members, results, barred)
-        done = set(members)  # all but those that Inductor computes again from what is written
-        for node in reversed(members):
-            if node not in written and not done.issuperset(node.users):
-                done.remove(node)
-        lossy = {x for x in written if x not in results and not rounding.may_write(x, done)}
-        if not lossy:
-            return written
-        barred |= lossy
-
-
-def _cheapest_to_write(
-    members: Sequence[Node], results: Collection[Node], barred: Collection[Node]
-) -> tuple[Node, ...]:
-    """What must be in memory, and the fewest further bytes from which the rest can be computed.
-
-    That is a minimum cut. Of equal ones it is the latest, which leaves most work in the epilogue.
-    """
-    inside = set(members)
-    network = networkx.DiGraph()
-    network.add_nodes_from(("GEMM", "users"))
-    required = set()
-    for node in members:
-        is_plain = not (is_view(node) or dtype_of(node) == "bool")
-        can_write = node in results or (is_plain and node not in barred)
-        if can_write and is_stored(node):
-            required.add(node)
-        cost = {"capacity": 0 if node in required else _bytes_of(node)} if can_write else {}
-        network.add_edge((node, "in"), (node, "out"), **cost)
-        for user in node.users:
-            network.add_edge((node, "out"), (user, "in") if user in inside else "users")
-    network.add_edges_from(("GEMM", (result, "in")) for result in results)
-    _, (before, _) = networkx.minimum_cut(network, "GEMM", "users")
-    cut = {node for node in members if (node, "in") in before and (node, "out") not in before}
-    return tuple(node for node in members if node in cut | required)
-
-
-def _bytes_of(node: Node) -> int:
-    return size_at(numel_of(node)) * value_of(node).itemsize
 
 
 def _mixes_products(region: Region) -> bool:

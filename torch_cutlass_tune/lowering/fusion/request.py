@@ -81,18 +81,13 @@ class FusionRequest:
     def request(self, gpu: Gpu, settings: Settings, bucket: Values | None = None) -> Request:
         """A ``bucket`` has one rival: ATen, and Inductor's code for all sizes after it."""
         problem, values = self.problem_at(bucket), bucket or {}
-        unfused: list[Backend] = ["cutlass", *competitors(settings, problem)]
         has_choices = not (self._targets.isdisjoint(GEMMS) or problem.experts)
-        if not has_choices:
-            has_library = bool(problem.experts) or INT4_GEMM in self._targets
-            allowed = {"aten": has_library, "cutlass": {"gather", "scatter"} & {*problem.indices}}
-            unfused = [x for x in unfused if allowed.get(x)]
-        is_tuned = {x: bucket is None and (has_choices or x != "aten") for x in unfused}
-        rivals = {
-            Rival(x, f"{x} + pointwise"): self._whole_on(x) if is_tuned[x] else self._untuned
-            for x in unfused
-            if settings.fuse_epilogues != "always" and (bucket is None or x == "aten")
-        }
+        rivals: dict[Rival, Alternative] = {}
+        for backend in self._backends(settings, problem, has_choices=has_choices):
+            is_untuned = backend == "aten" and not (bucket is None and has_choices)
+            if is_untuned or bucket is None:
+                whole = self._untuned if is_untuned else self._whole_on(backend)
+                rivals[Rival(backend, f"{backend} + pointwise")] = whole
         sequel = self._sequel if rivals and self.sequel.computes else None
 
         def compile_rivals() -> None:
@@ -119,6 +114,21 @@ class FusionRequest:
         self._untuned.generate()
         if self.sequel.computes:
             self._sequel.generate()
+
+    def _backends(
+        self, settings: Settings, problem: Problem, *, has_choices: bool
+    ) -> list[Backend]:
+        """On which its unfused form competes. Inductor ``has_choices`` only for a dense GEMM."""
+        if settings.fuse_epilogues == "always":
+            return []
+        stock = competitors(settings, problem)
+        if has_choices:
+            return ["cutlass", *stock]
+        allowed: dict[Backend, object] = {
+            "cutlass": {"gather", "scatter"} & {*problem.indices},
+            "aten": "aten" in stock and (problem.experts or INT4_GEMM in self._targets),
+        }
+        return [backend for backend in allowed if allowed[backend]]
 
     def _whole_on(self, backend: Backend) -> Alternative:
         return Alternative(self.whole({MARK: Pin(backend)}), backend)

@@ -14,8 +14,7 @@ struct RaggedLoop {
   CUTLASS_DEVICE static void multiply(const Params& p, Work work, Storage& smem,
                                       RingPosition<C::kStages>& ring, int first_row,
                                       typename C::Accumulator& acc, Callback issued) {
-    // The shuffles tell the compiler that these are uniform, which keeps the ring in such
-    // registers.
+    // The shuffles let the compiler keep these, and so the ring, in uniform registers.
     work.k_blocks = __shfl_sync(~0u, work.k_blocks, 0);
     const int rows = __shfl_sync(~0u, work.k_blocks ? p.m - work.tile.row - first_row : 0, 0);
     clear(acc);  // in the branches, this would make the assembler serialise the MMAs
