@@ -6,8 +6,7 @@
 
 namespace cutlass_tune {
 
-// Each of the producer's 128 threads copies 16 bytes of every 16th line. A source of -1 gives
-// zeros.
+// Each of 128 threads copies 16 bytes of every 16th line. A source of -1 gives zeros.
 template <class C>
 class Gather {
   using Layout = TileA<C>;
