@@ -127,9 +127,9 @@ def test_a_gated_pair_reads_both_weights_and_writes_one_result():
     assert least == {"math": 4 * 16 * 32 * 64, "memory": 2 * (16 * 64 + 2 * 32 * 64 + 16 * 32)}
 
 
-def test_every_case_has_a_limit_unless_it_has_narrow_operands():
-    narrow = {"fp8", "int8", "fp8_block", "weight8", "weight4", "weight_prefill"}
-    assert {case.group for case in CASES if not LIMITS.least_us(case)} == narrow
+def test_every_case_has_a_limit_unless_it_has_narrow_operands_or_experts():
+    others = {"grouped", "fp8", "int8", "fp8_block", "weight8", "weight4", "weight_prefill"}
+    assert {case.group for case in CASES if not LIMITS.least_us(case)} == others
 
 
 @pytest.mark.gpu
