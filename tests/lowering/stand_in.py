@@ -55,6 +55,8 @@ class StandIn:
         monkeypatch.setattr(workload, "sets_to_rotate", lambda *_: 2)
 
     def load(self, candidate, problem):
+        if candidate.family == "cute":  # so that a plan that cannot be made fails here too
+            FAMILIES["cute"].plan(candidate, problem, H100.sms, H100.sms)
         return Launcher(self, candidate, problem)
 
     def launches_of(self, call):

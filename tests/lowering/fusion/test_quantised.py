@@ -326,7 +326,7 @@ def test_torchaos_op_as_its_signature_has_it(machine):
     elif machine.device == "cuda":
         pytest.importorskip("torchao.kernel.blockwise_quantization")._lazy_init_triton()
     a, b, of_a, of_b = BLOCK_OPS["square weights"].tensors(M, N, K, machine.device).values()
-    inputs = a, of_a.contiguous(), b.T, of_b.T
+    inputs = a, of_a.reshape(-1, 1), b.T, of_b.T  # as its linear layers call it
     compiled = torch.compile(lambda *x: torch.ops.ao.blockwise_fp8_gemm(*x, 128), mode=MODE)
     with inductor.patch(max_autotune_gemm_backends="ATEN"):
         actual = compiled(*inputs)

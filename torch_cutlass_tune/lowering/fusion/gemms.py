@@ -140,12 +140,11 @@ class GemmNode:
         tensors = a, of_a, b, of_b = [given[name] for name in ("a", "a_s", "b", "b_s")]
         if given.get("block_size", BLOCK) != BLOCK or numel_of(node) == 0:
             return None
-        if not all(len(shape_of(x)) == 2 and is_contiguous(x) for x in tensors):
+        if not all(map(is_contiguous, tensors)) or {len(shape_of(x)) for x in (a, b, of_b)} != {2}:
             return None
         weight, call = BlockWeight(b, of_b, a, of_a, True), Call("scaled_mm", dtype_of(node))
-        layouts = {"a": layout_of(a), "scale_a": layout_of(of_a)}
-        layouts |= {"b": weight.matrix(layout_of(b)), "scale_b": weight.matrix(layout_of(of_b))}
-        if call.refusal(layouts):
+        layouts = weight.layouts(layout_of(of_a), layout_of(of_b))
+        if layouts is None or call.refusal(layouts):
             return None
         groups = (problem := call.problem(layouts)).groups
         is_known = groups and (groups.height, groups.width) == (1, BLOCK)

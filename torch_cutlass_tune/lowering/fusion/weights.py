@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...core.calls import SCALES, block_scales
+from ...core.calls import block_scales
 from ...core.epilogue import DTYPE_BYTES, Input
 from ...core.layouts import Layout
-from ...core.weights import GROUP_SIZES, INT4, NARROW_BITS, Groups
+from ...core.weights import BLOCK, GROUP_SIZES, INT4, NARROW_BITS, Groups
+from ..symbols import product, size_of
 from .aten_ops import dtype_of
 from .flow import (
     aten,
@@ -170,10 +171,21 @@ class BlockWeight:
 
     def groups(self, layouts: Sequence[Layout]) -> Groups | None:
         """Given how ``of_a`` and ``tensors`` lie."""
-        scales = dict(zip(SCALES, (layouts[0], self.matrix(layouts[1])), strict=True))
-        return block_scales(
-            {"a": layout_of(self.a), "b": self.matrix(layout_of(self.node)), **scales}
-        )
+        found = self.layouts(layouts[0], layouts[1])
+        return block_scales(found) if found else None
+
+    def layouts(self, of_a: Layout, scales: Layout) -> dict[str, Layout] | None:
+        """As ``_scaled_mm`` would take them. torchao's op reads A's scales in any dense shape."""
+        a = layout_of(self.a)
+        if self.is_transposed:
+            m, count = a.shape[0], size_of((a.shape[1] + BLOCK - 1) // BLOCK)
+            runs = enumerate(zip(of_a.shape, of_a.strides, strict=True))
+            is_dense = all(size == 1 or x == product(of_a.shape[i + 1 :]) for i, (size, x) in runs)
+            if not is_dense or product(of_a.shape) != product((m, count)):
+                return None
+            of_a = replace(of_a, shape=(m, count), strides=(count, 1))
+        b, scale_b = self.matrix(layout_of(self.node)), self.matrix(scales)
+        return {"a": a, "b": b, "scale_a": of_a, "scale_b": scale_b}
 
 
 Weight = ByteWeight | Int4Weight | BlockWeight | ExpertWeight
