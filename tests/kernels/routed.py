@@ -39,13 +39,15 @@ class Form:
         layouts = {
             "matrix": ((m * n * (shape[0] > 1), n, 1), m),
             "strided": ((2 * m * n * (shape[0] > 1), 2 * n, 2), m),
-            "column": ((m * (shape[0] > 1), 1, 0), m),
+            **dict.fromkeys(("column", "mask"), ((m * (shape[0] > 1), 1, 0), m)),
             "expert": ((n, 0, 1), m),
             "table": ((0, n, 1), TABLE_ROWS),
         }
         for place in range(len(self.sides)):
             steps += [f"side {place}", f"add {len(steps) - 1} {len(steps)}"]
-        sides = tuple(Input("bfloat16", *layouts[kind]) for kind in self.sides)
+        sides = tuple(
+            Input("bool" if kind == "mask" else "bfloat16", *layouts[kind]) for kind in self.sides
+        )
         second = Input(self.dtype, b, shape[3], n * b[2] * (self.pair == "halves"))
         outputs = (Output(self.out, (len(steps) - 1,)),)
         epilogue = Epilogue((*steps,), sides, outputs, second if self.pair else None)
@@ -106,6 +108,7 @@ class Form:
         for kind in self.sides:
             shape = {"column": (batch * m, 1), "expert": (count, n), "table": (TABLE_ROWS, n)}
             side = new(batch * m, 2 * n)[:, ::2] if kind == "strided" else None
+            side = new(batch * m, 1) > 0 if kind == "mask" else side
             sides.append(new(*shape.get(kind, (batch * m, n))) if side is None else side)
             taken = {"expert": owner, "table": lookup}.get(kind, slice(None))
             exact = exact + sides[-1][taken].unflatten(0, exact.shape[:-1])
@@ -122,6 +125,7 @@ FORMS = {
     "depth with a side": Form("depth", sides=("matrix",), out="float32"),
     "gathered halves": Form(pair="halves", gathers=True, sides=("column",)),
     "gathered, alternating": Form("rows", "bfloat16", False, "alternating", True, sides=("table",)),
+    "two tables": Form(pair="alternating", sides=("mask", "table", "mask", "table")),
     "alternating rows": Form(pair="alternating", sides=("strided",)),
     "scattered": Form(scatters=True, sides=("column",)),
     "scattered floats": Form(scatters=True, sides=("table", "matrix"), out="float32"),

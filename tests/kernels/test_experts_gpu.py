@@ -27,7 +27,7 @@ ROUTINGS = [
 
 
 def kernels_of(form):
-    """The smallest and the largest tile of each schedule, height and cluster, or fewer."""
+    """A small tile, and the largest of each schedule, height and cluster, or fewer of those."""
     problem = form.problem(4, 4096, 1024, 1024)
     if form.routing == "picked":
         return list(space.kernels(problem))[::5]
@@ -35,7 +35,8 @@ def kernels_of(form):
     for kernel in fused_space.kernels(problem):
         loop = kernel.plain
         kinds[loop.schedule, loop.tile_m, loop.cluster_m, loop.cluster_n] = kernel
-    return list(kinds.values())[:: 1 if form in (FORMS["rows"], FORMS["depth"]) else 4]
+    largest = list(kinds.values())[:: 1 if form in (FORMS["rows"], FORMS["depth"]) else 4]
+    return [*largest, next(fused_space.kernels(problem))]
 
 
 def check(form, kernel, sizes, left_over, n, size, **order):

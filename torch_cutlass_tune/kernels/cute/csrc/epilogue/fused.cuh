@@ -164,7 +164,7 @@ class FusedEpilogue {
   }
 
   CUTLASS_DEVICE static void compute(const typename C::Sum (&slab)[C::kSlabRegisters],
-                                     const Inputs& inputs, int piece, Outputs& outputs) {
+                                     Inputs& inputs, int piece, Outputs& outputs) {
     CUTLASS_PRAGMA_UNROLL
     for (int group = 0; group < C::kPieceCols / 8; ++group) {
       const int col = piece % kPiecesAcross * C::kPieceCols + 8 * group;

@@ -75,7 +75,7 @@ class ColumnSide : public Unstaged<Index> {
 };
 
 // Any layout, element by element.
-template <class C, int Index, class Element, bool IsTable = false>
+template <class C, int Index, class Element>
 class StridedSide : public Unstaged<Index> {
  public:
   CUTLASS_DEVICE StridedSide(const typename C::Arguments& p, const Tile& origin)
@@ -84,43 +84,40 @@ class StridedSide : public Unstaged<Index> {
   CUTLASS_DEVICE float4 quad(int slab, int col, int) const {
     const SideParams& side = p_.sides[Index];
     const int row = origin_.row + slab * 64 + lane_id() / 4;
-    const Element *upper = line(row), *lower = line(row + 8);
+    const Element* upper = line_of<Element>(side, row_number<C>(p_, origin_.batch, row));
+    const Element* lower = line_of<Element>(side, row_number<C>(p_, origin_.batch, row + 8));
     const int64_t x = min(origin_.col + col + lane_id() % 4 * 2, p_.n - 2) * side.col_stride;
     const int64_t y = x + side.col_stride;
     return {float(upper[x]), float(upper[y]), float(lower[x]), float(lower[y])};
   }
 
  private:
-  CUTLASS_DEVICE const Element* line(int row) const {
-    const SideParams& side = p_.sides[Index];
-    const uint32_t number = row_number<C>(p_, origin_.batch, row);
-    if constexpr (IsTable) {
-      return static_cast<const Element*>(side.data) + looked_up<C>(p_, number) * side.row_stride;
-    } else {
-      return line_of<Element>(side, number);
-    }
-  }
-
   const typename C::Arguments& p_;
   Tile origin_;
 };
 
-// A table, in which each row looks up a row. For an expert's bias, all of a warp find the same one.
+// A table, in which each row looks up a row. For an expert's bias, all of a warp find the same one,
+// which is then read as a `RowSide`.
 template <class C, int Index, class Element>
 class LookupSide : public Unstaged<Index> {
  public:
   CUTLASS_DEVICE LookupSide(const typename C::Arguments& p, const Tile& origin)
-      : first_(p, origin, found(p, origin, 0) * p.sides[Index].row_stride), each_(p, origin) {
-    bool is_same = true;
+      : p_(p),
+        first_(p, origin, found(p, origin, 0) * p.sides[Index].row_stride),
+        col_(origin.col + lane_id() % 4 * 2) {
+    const int first = found(p, origin, 0);
     CUTLASS_PRAGMA_UNROLL
-    for (int slab = 0; slab < C::kSlabs; ++slab) {
-      is_same &= found(p, origin, slab * 64 + lane_id() % 16) == found(p, origin, 0);
+    for (int i = 0; i < 2 * C::kSlabs; ++i) {
+      const int own = found(p, origin, i / 2 * 64 + i % 2 * 8 + lane_id() / 4);
+      others_[i] = own == first ? -1 : own;
     }
-    is_same_ = __all_sync(~0u, is_same);
   }
 
   CUTLASS_DEVICE float4 quad(int slab, int col, int group) const {
-    return is_same_ ? first_.quad(slab, col, group) : each_.quad(slab, col, group);
+    float4 values = first_.quad(slab, col, group);
+    read(others_[2 * slab], col, values.x, values.y);
+    read(others_[2 * slab + 1], col, values.z, values.w);
+    return values;
   }
 
  private:
@@ -128,9 +125,18 @@ class LookupSide : public Unstaged<Index> {
     return looked_up<C>(p, row_number<C>(p, origin.batch, origin.row + row));
   }
 
+  CUTLASS_DEVICE void read(int row, int col, float& left, float& right) const {
+    if (row < 0) return;
+    const SideParams& side = p_.sides[Index];
+    const Element* at = static_cast<const Element*>(side.data) + row * side.row_stride +
+                        min(col_ + col, p_.n - 2) * side.col_stride;
+    left = float(at[0]);
+    right = float(at[side.col_stride]);
+  }
+
+  const typename C::Arguments& p_;
   RowSide<C, Index, Element> first_;
-  StridedSide<C, Index, Element, true> each_;
-  bool is_same_;
+  int col_, others_[2 * C::kSlabs];  // -1 for a row that finds the warp's first
 };
 
 // A matrix that TMA brings, piece by piece, to `Offset` bytes into a slot. Its tensor map is `Map`.
@@ -169,13 +175,39 @@ class StagedSide {
   typename Piece::Registers held_;
 };
 
+template <class... Each>
+struct Members {
+  template <class... Any>
+  CUTLASS_DEVICE Members(const Any&...) {}
+  template <class Visit>
+  CUTLASS_DEVICE void visit(Visit) {}
+};
+
+template <class First, class... Rest>
+struct Members<First, Rest...> {
+  First first;
+  Members<Rest...> rest;
+
+  template <class Arguments>
+  CUTLASS_DEVICE Members(const Arguments& p, const Tile& origin)
+      : first(p, origin), rest(p, origin) {}
+
+  template <class Visit>
+  CUTLASS_DEVICE void visit(Visit each) {
+    each(first);
+    rest.visit(each);
+  }
+};
+
+// The readers are members. As bases, one could lie in the padding at the end of another, and NVRTC
+// 13.0 then mixes up their values.
 template <class... Readers>
-struct Sides : Readers... {
+struct Sides {
   static constexpr int kCount = sizeof...(Readers);
   static constexpr int kStagedBytes = (0 + ... + Readers::kBytes);
 
   template <class Arguments>
-  CUTLASS_DEVICE Sides(const Arguments& p, const Tile& origin) : Readers(p, origin)... {}
+  CUTLASS_DEVICE Sides(const Arguments& p, const Tile& origin) : each_(p, origin) {}
 
   template <class Arguments>
   CUTLASS_DEVICE static void request(const Arguments& p, const Tile& at, char* slot,
@@ -188,11 +220,16 @@ struct Sides : Readers... {
     (Readers::prefetch(p, at), ...);
   }
 
-  CUTLASS_DEVICE void fetch(const char* slot) { (Readers::fetch(slot), ...); }
-
-  CUTLASS_DEVICE void quads(int slab, int col, int group, float4* values) const {
-    ((values[Readers::kIndex] = Readers::quad(slab, col, group)), ...);
+  CUTLASS_DEVICE void fetch(const char* slot) {
+    each_.visit([&](auto& reader) { reader.fetch(slot); });
   }
+
+  CUTLASS_DEVICE void quads(int slab, int col, int group, float4* values) {
+    each_.visit([&](auto& reader) { values[reader.kIndex] = reader.quad(slab, col, group); });
+  }
+
+ private:
+  Members<Readers...> each_;
 };
 
 }  // namespace cutlass_tune
