@@ -131,11 +131,11 @@ def _compare(steps: Mapping[str, Step], device: torch.device) -> dict[str, float
         torch.get_device_module(device).synchronize()
         return (time.perf_counter() - start) / count
 
-    count = max(1, round(_SAMPLE_S / min(seconds(step, 1) for step in steps.values())))
+    counts = {arm: max(1, round(_SAMPLE_S / seconds(step, 1))) for arm, step in steps.items()}
     order, shuffle = list(steps), random.Random(0).shuffle
     samples: dict[str, list[float]] = {arm: [] for arm in steps}
     for _ in range(_ROUNDS):
         shuffle(order)
         for arm in order:
-            samples[arm].append(1000 * seconds(steps[arm], count))
+            samples[arm].append(1000 * seconds(steps[arm], counts[arm]))
     return {arm: statistics.median(times) for arm, times in without_drift(samples).items()}

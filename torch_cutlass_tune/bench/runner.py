@@ -23,7 +23,7 @@ from ..system import journal
 from . import quack
 
 _SAMPLE_US, ROUNDS, _CHOOSING_ROUNDS = 5000, 31, 5
-_SLOW = 10  # times that, an arm's sample may take
+_SLOW = 4  # times that, an arm's sample may take
 
 BF16 = "bf16"
 """The arm that runs a quantised weight's values in bfloat16, under plain ``torch.compile``."""
