@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from .epilogue import FLOAT8, ROUNDINGS, Epilogue, Input, Resize
 from .experts import Experts, IndexRole, typical_sizes
+from .sums import Sum, Term
 from .weights import INT4, Groups
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int8": 1, **dict.fromkeys(FLOAT8, 1)}
 """The dtypes of A and B that are tuned, by their names in torch."""
 
 ALIGNMENT_BYTES = 16
+
+MAX_PARTS = 3
+"""Of a joined problem."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,9 @@ class Problem:
     """Whether float32 operands may be rounded to TF32."""
     groups: Groups | None = None
     experts: Experts | None = None
+    sum: Sum | None = None
+    joined: tuple[Problem, ...] = ()
+    """Further products of the same A, with like epilogues, that the same launch computes."""
 
     @classmethod
     def linear(
@@ -112,7 +121,9 @@ class Problem:
         groups = self.groups and self.groups.resized(new)
         experts = self.experts and self.experts.resized(new)
         sized = replace(self, batch=batch, m=m, n=n, k=k, a=a, b=b, bias=bias)
-        return replace(sized, epilogue=epilogue, groups=groups, experts=experts)
+        sized = replace(sized, epilogue=epilogue, groups=groups, experts=experts)
+        total = self.sum and self.sum.resized(new)
+        return replace(sized, sum=total, joined=tuple(x.resized(new) for x in self.joined))
 
     @property
     def sizes(self) -> tuple[Any, ...]:
@@ -125,6 +136,34 @@ class Problem:
 
         self.resized(note)
         return tuple(found)
+
+    @property
+    def parts(self) -> tuple[Problem, ...]:
+        """Itself, or each of the problems that are joined in it."""
+        return (replace(self, joined=()), *self.joined) if self.joined else (self,)
+
+    def by_parts(
+        self, inputs: Sequence[T], outputs: Sequence[T] = ()
+    ) -> Iterator[tuple[Problem, Sequence[T], Sequence[T]]]:
+        """Each part, with those of a launch's inputs and outputs that are its own."""
+        for part in self.parts:
+            reads, writes = len(part.inputs()), len(part.outputs())
+            yield part, inputs[:reads], outputs[:writes]
+            inputs, outputs = inputs[reads:], outputs[writes:]
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.sum.terms if self.sum else ()
+
+    def of_term(self, term: Term) -> Problem:
+        """The term's GEMM alone."""
+        a, b = Operand((0, *term.a)), Operand((0, *term.b))
+        return Problem("mm", self.dtype, 1, self.m, self.n, term.k, a, b)
+
+    @property
+    def is_combined(self) -> bool:
+        """Whether it stands for several GEMMs other than a gated pair."""
+        return bool(self.sum or self.joined)
 
     @property
     def batched(self) -> bool:
@@ -165,7 +204,8 @@ class Problem:
     @property
     def multiplications(self) -> int:
         batch = 1 if self.routing == "depth" else self.batch
-        return self.products * batch * self.m * self.n * self.k
+        wide = self.widened
+        return batch * self.m * wide.n * wide.k
 
     @property
     def products(self) -> int:
@@ -179,8 +219,9 @@ class Problem:
 
     @property
     def widened(self) -> Problem:
-        """With a gated pair's weights side by side, as they are in a kernel's tile."""
-        return replace(self, n=self.n * self.products)
+        """As one GEMM: a gated pair's and joined weights side by side, and terms along K."""
+        n, k = sum(x.n for x in (self, *self.joined)), self.k + sum(x.k for x in self.terms)
+        return replace(self, n=n * self.products, k=k, sum=None, joined=())
 
     @property
     def reads_bias(self) -> bool:
@@ -204,32 +245,41 @@ class Problem:
         return Epilogue.of_op((), bias, self.alpha, self.beta, self.dtype)
 
     def inputs(self) -> list[Tensor]:
-        """In a launch's order: A, each weight, the groups' tensors, indices, and side inputs."""
+        """In a launch's order, for each part in turn.
+
+        That is A, each weight, the groups' tensors, indices, each term's two, and side inputs.
+        """
         batch, m, n, k, epilogue = self.batch, self.m, self.n, self.k, self.full_epilogue
         tensors = [Tensor("a", self.dtype, (batch, self.rows_of_a, k), self.a.strides)]
         tensors.append(self._weight(self.b_dtype or self.dtype, self.b.strides, 0))
         if x := epilogue.second_b:
             tensors.append(self._weight(x.dtype, x.strides, x.offset))
         if groups := self.groups:
-            count = _parts(k, groups.size)
+            count = _blocks(k, groups.size)
             if x := groups.of_a:
                 tensors.append(
-                    Tensor("scale", x.dtype, (1, _parts(m, groups.height), count), x.strides)
+                    Tensor("scale", x.dtype, (1, _blocks(m, groups.height), count), x.strides)
                 )
-            shape = (1, count, _parts(n, groups.width))
+            shape = (1, count, _blocks(n, groups.width))
             tensors += [Tensor("scale", x.dtype, shape, x.strides, x.offset) for x in groups.scales]
             tensors += [Tensor("shift", x.dtype, shape, x.strides, x.offset) for x in groups.shifts]
         tensors += map(self._index, self.indices)
-        return tensors + [self._side(*pair) for pair in enumerate(epilogue.sides)]
+        tensors += [x for term in self.terms for x in self.of_term(term).inputs()]
+        tensors += [self._side(*pair) for pair in enumerate(epilogue.sides)]
+        return tensors + [x for part in self.joined for x in part.inputs()]
 
     @property
     def indices(self) -> dict[IndexRole, int]:
         """The places of the experts' integer tensors among ``inputs``."""
         roles = self.experts.indices if self.experts else []
-        return {role: place for place, role in enumerate(roles, self.first_side - len(roles))}
+        return {role: place for place, role in enumerate(roles, self.first_term - len(roles))}
 
     @property
     def first_side(self) -> int:
+        return self.first_term + 2 * len(self.terms)
+
+    @property
+    def first_term(self) -> int:
         """Its place among ``inputs``."""
         indices = len(self.experts.indices) if self.experts else 0
         return 1 + self.products + (len(self.groups.tensors) if self.groups else 0) + indices
@@ -256,23 +306,30 @@ class Problem:
     def outputs(self) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each contiguous result. A launch takes them after its inputs."""
         rows = (self.batch, self.m) if self.batched else (self.m,)
-        return [((*rows, self.n * len(x.steps)), x.dtype) for x in self.full_epilogue.outputs]
+        own = [((*rows, self.n * len(x.steps)), x.dtype) for x in self.full_epilogue.outputs]
+        return own + [x for part in self.joined for x in part.outputs()]
 
     @property
     def fused_ops(self) -> tuple[str, ...]:
         """What its kernel does besides multiplying."""
-        ops = self.full_epilogue.ops
-        if x := self.experts:
-            first = ["gather"] * (x.gathers_from != 0) + ["pick"] * (x.routing == "picked")
-            return (*first, *(op for op in ops if op not in ROUNDINGS), *["scatter"] * x.scatters)
-        if not (self.is_quantised or self.groups):
+        ops, experts = self.full_epilogue.ops, self.experts
+        before = {
+            "join": self.joined,
+            "gather": experts and experts.gathers_from != 0,
+            "pick": self.routing == "picked",
+            "dequantise": self.is_quantised,
+            "block scales": self.groups and not self.is_quantised,
+            "sum": self.sum,
+        }
+        if not (experts or any(before.values())):
             return ops
-        widening = "dequantise" if self.is_quantised else "block scales"
-        return (widening, *(x for x in ops if x not in ROUNDINGS))
+        after = ["scatter"] if experts and experts.scatters else []
+        return (*filter(before.get, before), *(op for op in ops if op not in ROUNDINGS), *after)
 
     def __str__(self) -> str:
         batch = f"{self.batch}x" if self.batched else ""
-        gemm = f"{self.op} {batch}{self.m}x{self.n}x{self.k} {self.dtype}"
+        n, k = _added([x.n for x in self.parts]), _added([self.k, *(x.k for x in self.terms)])
+        gemm = f"{self.op} {batch}{self.m}x{n}x{k} {self.dtype}"
         gemm += f" by {self.b_dtype}" * bool(self.b_dtype) + " fast" * self.fast_accum
         if self.groups and self.is_quantised:
             gemm += f" in groups of {self.groups.size}"
@@ -283,7 +340,11 @@ class Problem:
         return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.fused_ops)}"
 
 
-def _parts(size: int, part: int) -> int:
+def _added(sizes: Sequence[int]) -> str:
+    return f"({'+'.join(map(str, sizes))})" if sizes[1:] else str(sizes[0])
+
+
+def _blocks(size: int, part: int) -> int:
     return (size + part - 1) // part
 
 

@@ -49,8 +49,9 @@ def estimate_us(
     rates: Rates = RATES,
     items: int | None = None,
 ) -> float:
-    """For a persistent TMA kernel on Hopper. Uneven groups have more ``items`` than their mean."""
-    clusters, items = kernel.clusters(problem, gpu.sms), items or kernel.items(problem)
+    """For a persistent TMA kernel on Hopper. Ragged groups or parts may have more ``items``."""
+    items = items or kernel.items(problem)
+    clusters = max(1, min(items, gpu.sms // kernel.cluster_size))
     waves = -(-items // clusters)
     steps = -(-problem.k // kernel.tile_k) * kernel.k_bytes // 128
 

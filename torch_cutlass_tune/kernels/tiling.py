@@ -107,6 +107,9 @@ class Tiling:
         along_m, along_n = self.grid(problem)
         return problem.batch * along_m * along_n
 
+    def items_of_parts(self, problem: Problem) -> list[int]:
+        return [self.items(part.widened) for part in problem.parts]
+
     def clusters(self, problem: Problem, sms: int) -> int:
         """How many clusters run at once, with one block to an SM."""
         return max(1, min(self.items(problem), sms // self.cluster_size))

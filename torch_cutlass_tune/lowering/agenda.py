@@ -65,9 +65,9 @@ def tune_ahead(lowering: Any) -> None:
         warn_once(f"a graph's indexing could not be read, so it is not fused: {error!r}")
     nodes = [node for node in graph.nodes if is_gemm(node) and value_of(node).device in gpus]
     fusions = _tune(lowering, nodes, gpus, weighs=True)
-    # Those that are still in the graph have lost, and get another try without their indexing.
-    indexed = {gemm.node for found in fusions if found.does_indexing for gemm in found.gemms}
-    _tune(lowering, [node for node in graph.nodes if node in indexed], gpus, weighs=False)
+    # Those that are still in the graph have lost, and get another try in a simpler form.
+    again = {gemm.node for found in fusions if found.has_second_try for gemm in found.gemms}
+    _tune(lowering, [node for node in graph.nodes if node in again], gpus, weighs=False)
 
 
 def _tune_rival(lowering: Any, gpus: Mapping[torch.device, Gpu]) -> None:
@@ -95,7 +95,7 @@ def _tune(
     plain = [x for x in gemms if x.node not in in_regions]
     for found in fusions if weighs else ():
         for region in found.regions:
-            state.shares.add(found.example, [gemm.example for gemm in region.products.gemms])
+            state.shares.add(found.example, [gemm.example for gemm in region.gemms])
     for gemm in plain if weighs else ():
         state.shares.add(gemm.example)
 
@@ -118,8 +118,9 @@ def _tune(
             contest.decision()
             if isinstance(entry, Fusion) and outcome.is_dropped(entry, contest):
                 ranges[entry] = Range.static(contest.request)
+                is_last_try = tunes_plain_ahead and not entry.has_second_try
                 waiting = [turn for turn in waiting if turn.entry is not entry]
-                waiting += _started(_unfused([entry] if tunes_plain_ahead else []))
+                waiting += _started(_unfused([entry] if is_last_try else []))
                 waiting.sort(key=lambda turn: turn.distance)
     outcome.apply(lowering, {found: ranges[found] for found in fusions}, settings)
     return fusions

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..core.epilogue import FLOAT8, ROUNDINGS, SOURCES, Epilogue, Step
+from ..core.epilogue import FLOAT8, ROUNDINGS, SOURCES, Step
 from ..core.problem import Problem
 from ..runtime import evaluate
 from ..runtime.routed import Block
@@ -23,6 +23,7 @@ from .operands import spread
 
 _BLOCK_SIDE, _BLOCK_ELEMENTS = 2048, 2**25  # these bound the memory that the reference takes
 _STEP_ERROR = 2.0**-17  # far above that of the kernel's functions, and far below a 16-bit rounding
+_SUM_ERROR = 2.0**-12  # of a sum near 1 whose terms are scaled, and so no longer exact
 _TRIALS = 3
 
 _EXACT = {*SOURCES, *ROUNDINGS, "floor", "ceil", "trunc", "round", "sign", "where", "relu", "abs"}
@@ -37,7 +38,8 @@ def prepare(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
     if problem.epilogue is None:
         return
     unit = 2.0 ** math.floor(math.log2(spread(problem) / 4))
-    for operand, x in zip(inputs, problem.inputs(), strict=True):
+    pairs = zip(inputs, problem.inputs(), strict=True)
+    for operand, x in {pair[0].data_ptr(): pair for pair in pairs}.values():  # parts share A
         if x.role == "side" or not operand.is_floating_point():
             continue
         if problem.dtype in FLOAT8 and x.role == "scale":
@@ -58,22 +60,23 @@ def mismatch(
     """What is wrong with ``outputs``, for prepared inputs whose product has a variance of 1."""
     # Unless the product is exact, another order of summation moves it, the more the longer K is.
     slack = 0 if problem.epilogue else abs(problem.alpha) * (1e-3 + problem.k * 2**-26)
-    stores = list(evaluate.stores_of(problem, outputs))
     count = 0
-    for block in _blocks(problem):
-        sources = evaluate.inputs_of_block(problem, inputs, block)
-        found = [store[evaluate.destination(problem, inputs, block)] for store in stores]
-        count += _count_wrong(problem.full_epilogue, sources, found, slack)
-    total = sum(store.numel() for store in stores)
+    for part, reads, writes in problem.by_parts(inputs, outputs):
+        stores = list(evaluate.stores_of(part, writes))
+        for block in _blocks(part):
+            sources = evaluate.inputs_of_block(part, reads, block)
+            found = [store[evaluate.destination(part, reads, block)] for store in stores]
+            count += _count_wrong(part, sources, found, slack)
+    total = sum(output.numel() for output in outputs)
     return f"{count} of {total} elements differ from the reference" if count else None
 
 
 def rehearse(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
     """Loads cuBLAS for the reference, and finds memory for it, which is no candidate's fault."""
-    block = next(_blocks(problem))
-    sources = evaluate.inputs_of_block(problem, inputs, block)
-    for value in evaluate.results(problem.full_epilogue, *sources):
-        _is_near(value, value, 0).any().item()
+    for part, reads, _ in problem.by_parts(inputs):
+        sources = evaluate.inputs_of_block(part, reads, next(_blocks(part)))
+        for value in evaluate.results(part.full_epilogue, *sources):
+            _is_near(value, value, 0).any().item()
 
 
 def _blocks(problem: Problem) -> Iterator[Block]:
@@ -91,11 +94,12 @@ def _blocks(problem: Problem) -> Iterator[Block]:
 
 
 def _count_wrong(
-    epilogue: Epilogue,
+    problem: Problem,
     sources: tuple[list[torch.Tensor], list[torch.Tensor]],
     actual: list[torch.Tensor],
     slack: float,
 ) -> int:
+    epilogue, is_scaled = problem.full_epilogue, bool(problem.sum and problem.sum.scaled)
     expected = evaluate.results(epilogue, *sources)
     wrong = [~_is_near(*pair, slack) for pair in zip(actual, expected, strict=True)]
     draw = random.Random(0).uniform
@@ -104,7 +108,8 @@ def _count_wrong(
         for sign in (1, -1):
             if not any(mask.any() for mask in wrong):
                 return 0
-            moved = evaluate.results(epilogue, *sources, functools.partial(_disturb, errors, sign))
+            disturb = functools.partial(_disturb, errors, sign, is_scaled)
+            moved = evaluate.results(epilogue, *sources, disturb)
             for mask, found, wanted, other in zip(wrong, actual, expected, moved, strict=True):
                 leeway = 2 * (other - wanted).float().abs().nan_to_num(0, 0)
                 mask &= ~(_is_near(found, wanted, leeway) | _is_near(found, other, 0))
@@ -112,8 +117,10 @@ def _count_wrong(
 
 
 def _disturb(
-    errors: list[float], sign: int, place: int, step: Step, value: torch.Tensor
+    errors: list[float], sign: int, is_scaled: bool, place: int, step: Step, value: torch.Tensor
 ) -> torch.Tensor:
+    if is_scaled and step.op == "product":
+        return value + math.copysign(_SUM_ERROR, sign * errors[place]) * (1 + value.abs())
     return value if step.op in _EXACT else value * (1 + sign * errors[place])
 
 

@@ -60,6 +60,7 @@ def _layout(entry: Entry) -> Facets:
         "epilogue": _plain(epilogue),
         **({"scales": digest(asdict(problem.groups))[:_HASH]} if problem.groups else {}),
         **({"routing": digest(asdict(problem.experts))[:_HASH]} if problem.experts else {}),
+        **({"combined": digest(asdict(problem))[:_HASH]} if problem.is_combined else {}),
     }
 
 

@@ -16,7 +16,7 @@ from .widen import block_scaled, widened
 def inputs_of_block(
     problem: Problem, tensors: Sequence[torch.Tensor], block: Block
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """The products, in float32 or int32, and the side inputs."""
+    """Of one part: the products, in float32 or int32, and the side inputs."""
     views = _views(problem, tensors)
     indices = {role: views[place].flatten() for role, place in problem.indices.items()}
     batches, rows, cols = block
@@ -61,7 +61,7 @@ def _views(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.Tens
 
 def _products(problem: Problem, views: list[torch.Tensor], block: Block) -> list[torch.Tensor]:
     (batches, rows, cols), count = block, problem.products
-    a, *others = views[: problem.first_side]
+    a, *others = views[: problem.first_term]
     groups, left = others[count:], a[batches, rows]
     if problem.groups and problem.groups.of_a:
         left = block_scaled(a, groups.pop(0), problem.groups.height, rows)
@@ -70,7 +70,13 @@ def _products(problem: Problem, views: list[torch.Tensor], block: Block) -> list
         widened(problem, b, groups[i::count], cols) if is_narrow else b[:, :, cols]
         for i, b in enumerate(others[:count])
     )
-    return [_multiply(left, b[batches]) for b in weights]
+    products = [_multiply(left, b[batches]) for b in weights]
+    if total := problem.sum:
+        for place, term in enumerate(total.terms):
+            a, b = views[problem.first_term + 2 * place :][:2]
+            scale = total.scale if place < total.scaled else 1
+            products[term.product] += scale * _multiply(a[:, rows], b[:, :, cols])
+    return products
 
 
 def stores_of(problem: Problem, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -112,11 +118,12 @@ def results(
 def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
     """Does what a kernel does, slowly."""
     whole = (slice(None),) * 3
-    with torch.autocast(tensors[0].device.type, enabled=False):
-        inputs = inputs_of_block(problem, tensors, whole)
-    values = results(problem.full_epilogue, *inputs)
-    for store, value in zip(stores_of(problem, outputs), values, strict=True):
-        store[destination(problem, tensors, whole)] = value.to(store.dtype)
+    for part, reads, writes in problem.by_parts(tensors, outputs):
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            inputs = inputs_of_block(part, reads, whole)
+        values = results(part.full_epilogue, *inputs)
+        for store, value in zip(stores_of(part, writes), values, strict=True):
+            store[destination(part, reads, whole)] = value.to(store.dtype)
 
 
 def _saturated(value: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -16,10 +16,10 @@ from ..core.problem import Problem
 from ..core.settings import Search
 from ..system.files import digest
 
-FORMAT = 8
+FORMAT = 9
 
 # Those that format 1's problem lacks.
-_LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32", "groups", "experts")
+_LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32", "groups", "experts", "sum", "joined")
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,12 @@ def may_search(settings: Settings) -> bool:
 
 
 def missed(problem: Problem, gpu: Gpu, settings: Settings, cause: str | None = None) -> Decision:
-    """Warns once for each cause, or raises ``MissError``."""
+    """Warns once for each cause, or raises ``MissError``. Combined GEMMs are then tried apart."""
     cause = cause or _cause(problem, gpu, settings)
+    if problem.is_combined:
+        return Decision.skipped(
+            problem, f"it needs a decision, but {cause}, so its GEMMs run apart"
+        )
     if settings.on_miss == "error" and not settings.record_file:
         raise MissError(
             f"{problem} on {gpu.name} needs a decision that fits these settings, but {cause} "

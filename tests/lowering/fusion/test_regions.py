@@ -35,7 +35,7 @@ def checked(function, *inputs):
 def whole_chain(chain):
     traced = checked(chain, *chain.inputs("cpu"))
     (result,) = traced.module.graph.output_node().all_input_nodes
-    assert traced.region.written == (base_of(result),)
+    assert traced.region.written == [base_of(result)]
     return traced.region.traced_problem()
 
 
@@ -172,7 +172,9 @@ def sliced_swiglu(x, weight):
 def test_a_gated_pair_writes_neither_gate_nor_up_and_reads_its_weights_in_place(function, rest):
     traced = checked(function, X, *rest)
     assert (traced.epilogue.products, len(traced.epilogue.stores)) == (2, 1)
-    assert {base_of(weight).op for weight in traced.region.products.weights} == {"placeholder"}
+    assert {base_of(weight).op for weight in traced.region.chains[0].products.weights} == {
+        "placeholder"
+    }
 
 
 @pytest.mark.parametrize(

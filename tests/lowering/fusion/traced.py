@@ -54,7 +54,9 @@ class Traced:
         """All values are carried in float32, and rounded only where they pass through memory."""
         regions = self.regions if fused else []
         writers = {node: region for region in regions for node in region.written}
-        sides = {base_of(side.node) for region in regions for side in region.sides}
+        sides = {
+            base_of(side.node) for region in regions for x in region.chains for side in x.sides
+        }
         carried, inputs = {}, iter(self.inputs)
 
         def stored(node):

@@ -13,7 +13,8 @@ from .. import elements, operands
 from ..family import Launcher
 from ..plan import LaunchPlan
 from ..tiling import Tiling
-from . import experts
+from . import combined, experts
+from .epilogue.program import Program
 from .persistent import fused_space, launch, ranking, space, stream_k
 from .persistent.fused_kernel import FusedKernel
 from .persistent.kernel import PersistentKernel
@@ -36,12 +37,22 @@ class CuteFamily:
     def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         if gpu.arch != ARCH:
             return f"{gpu.name} is {gpu.arch}, and the cute kernels need Hopper ({ARCH})"
+        reason = next(filter(None, map(self._refusal_of_part, problem.parts)), None)
+        if problem.is_combined and (reason := reason or combined.refusal(problem)):
+            return reason
+        if problem.joined and len(set(map(_compiled_in, problem.parts))) > 1:
+            return "the joined products differ in their layouts or in the work after them"
+        return reason
+
+    def _refusal_of_part(self, problem: Problem) -> str | None:
         if reason := operands.refusal(problem) or operands.stride_refusal(problem):
             return reason
         has_bytes = any(dtype in FLOAT8 for dtype, _ in problem.full_epilogue.stores)
         if problem.n % (multiple := operands.TMA_MULTIPLE * (1 + has_bytes)):
             return f"the output is not aligned: N={problem.n} is not a multiple of {multiple}"
         if problem.experts and (reason := experts.refusal(problem)):
+            return reason
+        if problem.sum and (reason := combined.refusal(problem)):
             return reason
         return fused_space.refusal(problem) if problem.epilogue else None
 
@@ -105,6 +116,12 @@ class CuteFamily:
         if isinstance(kernel, SwappedKernel):
             return swapped_launch.plan(kernel, candidate, problem, sms, all_sms)
         return launch.plan(kernel, candidate, problem, sms)
+
+
+def _compiled_in(problem: Problem) -> object:
+    """With the sizes that a launch's parts must share."""
+    layout, sizes = operands.layout(*operands.views(problem)), (problem.batch, problem.m, problem.k)
+    return elements.label(problem), layout, Program.of(problem), sizes
 
 
 def _is_persistent(problem: Problem) -> bool:

@@ -8,6 +8,7 @@ from ...build.source import Source
 from ..elements import ELEMENTS
 from ..structs import Struct
 from ..tiling import Tiling
+from .combined import Combination
 
 ARCH = "sm_90a"
 SHARED_LIMIT = 227 * 1024
@@ -26,14 +27,16 @@ using namespace cutlass_tune;
 {declarations}
 
 extern "C" __global__ __launch_bounds__({bounds}) void {name}(
-    const __grid_constant__ Params params) {{
-  {function}(params);
+    const __grid_constant__ {argument} params) {{
+  {function}({own});
 }}
 """
 
 
-def main_loop(kernel: Tiling) -> str:
-    """Its class in main_loop.cuh."""
+def main_loop(kernel: Tiling, combination: Combination | None) -> str:
+    """Its class."""
+    if combination and combination.is_scaled:
+        return "ScalingLoop<C>"
     if ELEMENTS[kernel.element].widens:
         return "WideningLoop<C>"
     return "PromotingLoop<C>" if ELEMENTS[kernel.element].promotes else "PipelinedLoop<C>"
@@ -65,14 +68,20 @@ def source(
     declarations: str,
     function: str,
     bounds: str,
+    combination: Combination | None,
 ) -> Source:
     """``declarations`` give the type ``C``, and all else that ``function`` names."""
     extended = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
     if ELEMENTS[kernel.element].blocks:
         headers = ["common/block_scales.cuh", *headers]
+    argument, own = params, "params"
+    if combination and combination.parts > 1:
+        argument, own = Struct("Join", parts=(params, combination.parts)), "own_part(params.parts)"
     text = _TEXT.format(
         prelude=extended if kernel.needs_extended_atoms else "",
-        params=params.declaration(),
+        params=argument.declaration(),
+        argument=argument.name,
+        own=own,
         includes="\n".join(f'#include "{header}"' for header in headers),
         declarations=declarations,
         bounds=bounds,

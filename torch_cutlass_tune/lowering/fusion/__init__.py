@@ -43,7 +43,7 @@ class Fusion:
 
     @property
     def gemms(self) -> list[GemmNode]:
-        return [gemm for region in self.regions for gemm in region.products.gemms]
+        return [gemm for region in self.regions for gemm in region.gemms]
 
     @property
     def example(self) -> Problem:
@@ -54,13 +54,17 @@ class Fusion:
         return self.request.is_static
 
     @property
-    def does_indexing(self) -> bool:
-        return next(iter(self.regions)).does_indexing
+    def has_second_try(self) -> bool:
+        return next(iter(self.regions)).has_second_try
 
     @property
     def may_be_dropped(self) -> bool:
-        """Whether one lost bucket can leave it unfused in all."""
-        return not self.is_static and self.request.sequel.computes
+        """Whether one lost bucket can leave it unfused in all.
+
+        A bucket's own unfused code would take another pass, or copy a combination's bare products.
+        """
+        costs_more = self.request.sequel.computes or self.request.problem.is_combined
+        return not self.is_static and costs_more
 
     def range(self, settings: Settings) -> Range:
         request = functools.partial(self.request.request, self.gpu, settings)

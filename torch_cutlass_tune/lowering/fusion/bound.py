@@ -18,19 +18,15 @@ def bound_of(
     problem: Problem, operands: Sequence[View], *, needs_kernel: bool
 ) -> tuple[Rival, RivalRunner]:
     """ATen's bare products, and one cheap pass over them if the unfused work ``needs_kernel``."""
-    a, *weights = operands[: 1 + problem.products]
-    is_stacked = not problem.is_quantised and weights[0].shape[-1] != problem.n
-    weights = weights[:1] if is_stacked else weights
-    if problem.is_quantised:  # an alternative first writes such weights
-        batch, k, n = problem.batch, problem.k, problem.n
-        shape, strides = (batch, k, n)[-len(a.shape) :], (k * n, 1, k)[-len(a.shape) :]
-        weights = [View(f"wide {place}", shape, strides) for place in range(problem.products)]
+    pairs = [pair for part, own, _ in problem.by_parts(operands) for pair in _factors(part, own)]
+    is_stacked = pairs[0][1].shape[-1] != problem.n
+    needs_kernel &= not problem.is_combined  # ATen can add a product to another as it writes it
 
     def bind(given: OperandSet) -> Callable[[], object]:
-        left, rights = given.tensor(a), list(map(given.tensor, weights))
+        factors = [(given.tensor(a), given.tensor(b)) for a, b in pairs]
 
         def run() -> object:
-            products = [left @ right for right in rights]
+            products = [left @ right for left, right in factors]
             if needs_kernel:
                 halves = products[0].view(2, -1).unbind() if is_stacked else products
                 halves[0].add_(halves[-1])
@@ -39,4 +35,17 @@ def bound_of(
         return run
 
     rival = Rival("aten", "aten + one pass" if needs_kernel else "aten alone")
-    return rival, RivalRunner((a, *weights), bind, lambda: len(weights) + needs_kernel)
+    views = tuple(view for pair in pairs for view in pair)
+    return rival, RivalRunner(views, bind, lambda: len(pairs) + needs_kernel)
+
+
+def _factors(problem: Problem, operands: Sequence[View]) -> list[tuple[View, View]]:
+    a, *weights = operands[: 1 + problem.products]
+    if problem.is_quantised:  # an alternative first writes such weights
+        batch, k, n = problem.batch, problem.k, problem.n
+        shape, strides = (batch, k, n)[-len(a.shape) :], (k * n, 1, k)[-len(a.shape) :]
+        weights = [View(f"wide {i} of {x.buffer}", shape, strides) for i, x in enumerate(weights)]
+    elif weights[0].shape[-1] != problem.n:  # they are the halves of one
+        weights = weights[:1]
+    terms = operands[problem.first_term : problem.first_side]
+    return [*((a, b) for b in weights), *zip(terms[::2], terms[1::2], strict=True)]

@@ -48,11 +48,10 @@ _SAFE_NAMES = (
 class Surroundings:
     def __init__(self, region: Region, flow: Flow) -> None:
         self._region, self._flow = region, flow
-        gemms = region.products.gemms
-        self._shared = dict(zip(gemms[-1].left, gemms[0].left, strict=True))
+        self._shared = region.shared
         self._followers = self._find_followers()
         self._inside = {*region.members, *region.absorbed, *self._followers}
-        self._inside |= {gemm.node for gemm in gemms}
+        self._inside |= {gemm.node for gemm in region.gemms}
         self._inside |= {
             x for node in self._inside for x in node.all_input_nodes if constant_of(x) is not None
         }
@@ -69,7 +68,7 @@ class Surroundings:
     def unfused(self) -> Excerpt:
         """The kernel's own work. It takes the kernel's inputs, and the outputs to fill."""
         region, builder = self._region, ExcerptBuilder()
-        gemms = {gemm.node: gemm for gemm in region.products.gemms}
+        gemms = {gemm.node: gemm for gemm in region.gemms}
         given = dict(zip(region.inputs, map(builder.new_input, region.inputs), strict=True))
         outputs = list(map(builder.new_input, region.written))
         computed = {*region.members, *region.absorbed, *gemms}
@@ -90,8 +89,8 @@ class Surroundings:
         return sorted(nodes, key=self._flow.place.__getitem__)
 
     def _find_followers(self) -> list[Node]:
-        flow, gemms = self._flow, self._region.products.gemms
-        device, last = value_of(gemms[0].node).device, flow.place[gemms[-1].node]
+        flow, gemms = self._flow, self._region.gemms
+        device, last = value_of(gemms[0].node).device, max(flow.place[x.node] for x in gemms)
         reached = set(self._region.members)
         known = set(symbols_of([*self._region.inputs, *reached]))
         followers: list[Node] = []
@@ -118,26 +117,26 @@ class Surroundings:
     def _ends(self) -> dict[Node, bool]:
         """What the rest of the graph takes, and whether a copy stands in for its reader."""
         region = self._region
-        written = set(region.written)
+        members, written = set(region.members), set(region.written)
         taken: set[Node] = set()  # by fusible work that is left out
         ends: dict[Node, bool] = {}
-        for node in reversed(self._in_order([*region.members, *self._followers])):
+        for node in reversed(self._in_order({*members, *self._followers})):
             outside = [user for user in node.users if user not in self._inside]
             is_read = bool(outside) or any(user in taken for user in node.users)
             if node in written or (is_tensor(node) and not is_view(node) and is_stored(node)):
                 ends |= {node: not is_stored(node)} if is_read else {}
-            elif node in region.members or is_view(node) or not is_tensor(node):
+            elif node in members or is_view(node) or not is_tensor(node):
                 taken |= {node} if is_read else set()
             elif is_read:
                 ends[node] = False
-        results = {gemm.result for gemm in region.products.gemms}
+        results = set(region.results)
         has_reader = any(not is_view(node) for node in self._followers)
         return {
             n: copy and not has_reader and n not in results for n, copy in reversed(ends.items())
         }
 
     def _excerpt(self, inside: set[Node], marks: Mapping[str, object]) -> Excerpt:
-        gemms, builder = self._region.products.gemms, ExcerptBuilder()
+        gemms, builder = self._region.gemms, ExcerptBuilder()
         copies: dict[Node, Node] = {}
 
         def copy_of(node: Node) -> Node:

@@ -227,6 +227,14 @@ class Flow:
             )
             self.first_kernel_after[node] = min(later, default=math.inf)
 
+    def are_ready_before(self, nodes: Iterable[Node], kernel: Node) -> bool:
+        """Whether they depend on no kernel from that one on."""
+        return all(self.last_kernel_before[node] < self.place[kernel] for node in nodes)
+
+    def is_unread_until(self, node: Node, kernel: Node) -> bool:
+        """Whether no kernel up to that one depends on it."""
+        return self.first_kernel_after[node] > self.place[kernel]
+
     def has_kernel_between(self, source: Node, target: Node) -> bool:
         """Whether ``target`` depends on a kernel that depends on ``source``."""
         is_behind_kernel = {source: False}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node, map_arg
 
@@ -51,11 +51,33 @@ def is_gemm(node: Node) -> bool:
     return is_known and is_tensor(node)
 
 
+class Addend(NamedTuple):
+    node: Node
+    frame: tuple[Size, ...]
+    """The shape to which it is broadcast."""
+    factor: float
+    is_bias: bool
+
+
+@dataclass(frozen=True)
+class Addition:
+    """What is added to a GEMM's product: other products, as in ``Sum``, and other tensors."""
+
+    terms: tuple[GemmNode, ...]
+    scaled: int
+    scale: float
+    addends: tuple[Addend, ...]
+    work: frozenset[Node]
+    """From the GEMMs to their sum."""
+    last: Node
+    """Of the GEMMs, in the graph's order."""
+
+
 @dataclass(frozen=True)
 class GemmNode:
     node: Node
     result: Node
-    """``node``, or the slice that takes off the rows with which Inductor has padded it."""
+    """``node``, the slice that takes off the rows with which Inductor has padded it, or a sum."""
     a: Node
     b: Node
     bias: Node | None
@@ -67,6 +89,7 @@ class GemmNode:
     """If ``b`` is quantised, is widened from a tensor that is, or belongs to experts."""
     declined: Decision | None = None
     """Says why its quantised weight has to be widened in memory, if it has."""
+    addition: Addition | None = None
 
     @classmethod
     def of(cls, node: Node) -> GemmNode | None:
@@ -155,6 +178,35 @@ class GemmNode:
         return self.weight if isinstance(self.weight, ExpertWeight) else None
 
     @property
+    def terms(self) -> tuple[GemmNode, ...]:
+        return self.addition.terms if self.addition else ()
+
+    @property
+    def anchor(self) -> Node:
+        """The GEMM in whose place a fused kernel runs."""
+        return self.addition.last if self.addition else self.node
+
+    @property
+    def biases(self) -> list[Node]:
+        addends = self.addition.addends if self.addition else ()
+        return [*filter(None, [self.bias]), *(x.node for x in addends if x.is_bias)]
+
+    @property
+    def is_rounded_anyway(self) -> bool:
+        """Whether storing its result costs no more accuracy than the unfused form's stores do.
+
+        Those round each product. In float16, a sum may overflow where no product does.
+        """
+        if self.addition is None:
+            return True
+        return self.problem.dtype == "bfloat16" and all(x.is_bias for x in self.addition.addends)
+
+    @property
+    def may_combine(self) -> bool:
+        """Whether it may be summed or joined with others. Not once such a kernel has lost."""
+        return not self.experts and self.has_rival and MARK not in self.node.meta
+
+    @property
     def may_move_rows(self) -> bool:
         """Whether its kernel may gather and scatter. Not once a kernel that does has lost."""
         return self.problem.routing == "rows" and MARK not in self.node.meta
@@ -167,7 +219,8 @@ class GemmNode:
     @property
     def needs_region(self) -> bool:
         """Whether our kernels can take it as it is only as a region, even with no work after it."""
-        return isinstance(self.weight, ByteWeight | ExpertWeight) or not self.is_lowered_as_gemm
+        has_own_form = self.addition or isinstance(self.weight, ByteWeight | ExpertWeight)
+        return bool(has_own_form) or not self.is_lowered_as_gemm
 
     @property
     def has_rival(self) -> bool:
@@ -181,8 +234,9 @@ class GemmNode:
 
     @property
     def right(self) -> list[Node]:
-        """B, and any scales and shifts for its groups."""
-        return [self.b, *(self.weight.tensors if self.weight else ())]
+        """B, any scales and shifts for its groups, and any terms' operands."""
+        of_terms = (x for term in self.terms for x in (term.a, term.b))
+        return [self.b, *(self.weight.tensors if self.weight else ()), *of_terms]
 
     @property
     def example(self) -> Problem:
@@ -191,11 +245,18 @@ class GemmNode:
     @property
     def shape(self) -> tuple[Size, Size, Size]:
         """Batch, M and N."""
+        if self.terms:  # a sum may have any shape
+            return self.terms[0].shape
         batch, m, n = (1, *shape_of(self.result))[-3:]
         return batch, m, n
 
+    def input_key(self, flow: Flow) -> object:
+        """Equal where GEMMs multiply the same A, even if each views, casts or pads it anew."""
+        recipes = tuple(_recipe(x, flow, _RECIPE_DEPTH) for x in self.left)
+        return recipes, self.shape[:2], flow.stretch[self.node]
+
     def sibling_key(self, flow: Flow) -> object:
-        """Equal where two GEMMs could share a kernel, even if each views, casts or pads A anew."""
+        """Equal where two GEMMs could share a tile."""
         math: object = (dtype_of(self.b), self.call.fast_accum)
         if weight := self.weight:
             layouts = [*map(layout_of, (*self.left[1:], *weight.tensors))]
@@ -203,8 +264,7 @@ class GemmNode:
             math = (math, dtype_of(weight.node), groups, self.has_rival)
         if experts := self.experts:
             math = (math, experts.routing, experts.count, *experts.indices)
-        recipes = tuple(_recipe(x, flow, _RECIPE_DEPTH) for x in self.left)
-        return recipes, self.shape, flow.stretch[self.node], math
+        return self.input_key(flow), self.shape, math
 
 
 def _declined(wide: Problem, weight: ByteWeight) -> Decision | None:

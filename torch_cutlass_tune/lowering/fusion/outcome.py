@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.pattern_matcher import stable_topological_sort
 
 from ...core.decision import Decision
 from ...core.settings import Settings
@@ -22,7 +21,7 @@ from ..ranges import Decisions, Range
 from . import Fusion
 from .regions import Region
 from .request import outcome_of
-from .rewrite import Lowering, erase_replaced, lowering_of_dynamic, lowering_of_static, rewrite
+from .rewrite import Lowering, lowering_of_dynamic, lowering_of_static, rewrite
 
 # What a fused kernel may lose in one bucket, where the other buckets' gains are at stake.
 _TOLERATED, _TOLERATED_US = 1.02, 1.0
@@ -35,15 +34,8 @@ def apply(lowering: Any, ranges: Mapping[Fusion, Range], settings: Settings) -> 
         if decisions := sizes.decisions():
             settle = _settle_static if fusion.is_static else _settle_dynamic
             winners |= settle(fusion, sizes, decisions, settings)
-    if not winners:
-        return
-    graph = lowering.graph
-    places = {node: place for place, node in enumerate(graph.nodes)}
-    # From the back, since a region's inputs may be nodes that an earlier one replaces.
-    for region in sorted(winners, key=lambda region: -places[region.products.gemms[0].node]):
-        rewrite(graph, region, winners[region])
-    erase_replaced(graph, list(winners))
-    stable_topological_sort(graph)
+    if winners:
+        rewrite(lowering.graph, winners)
 
 
 def is_dropped(fusion: Fusion, contest: Contest) -> bool:
@@ -103,7 +95,7 @@ def _kept_if_close(decision: Decision, request: Request) -> Decision:
 
 def _pinned(fusion: Fusion, pin: Pin) -> dict[Region, Lowering]:
     for gemm in fusion.gemms:
-        gemm.node.meta[MARK] = Pin() if fusion.does_indexing else pin  # it has another try
-        if pin.contest and (fusion.does_indexing or not gemm.is_lowered_as_gemm):
+        gemm.node.meta[MARK] = Pin() if fusion.has_second_try else pin
+        if pin.contest and (fusion.has_second_try or not gemm.is_lowered_as_gemm):
             GraphState.current().add_settled(pin.contest)
     return {}

@@ -1,9 +1,11 @@
-"""Writes two ops as the GEMMs that they stand for, so that those can be tuned and fused.
+"""Writes some ops as the GEMMs that they stand for, so that those can be tuned and fused.
 
 Inductor turns a GEMM with an int8 weight into ``_weight_int8pack_mm``, whose CUDA kernel takes as
 long for each row as for the first. Written out, its fallback is cuBLAS.
 
 ``F.scaled_mm`` gives ``_scaled_mm_v2``, which runs the same kernels as ``_scaled_mm``.
+
+Under max-autotune, Inductor makes ``a @ b + c @ d`` an op of its own.
 """
 
 from __future__ import annotations
@@ -24,7 +26,8 @@ from .readings import is_static
 from .weights import transposed
 
 _CAST = torch.ops.prims.convert_element_type.default
-_PATTERN = "woq_int8"  # the name of the lowering that Inductor's pattern leaves in the graph
+# The names of the lowerings that Inductor's patterns leave in the graph.
+_INT8_PATTERN, _SUM_PATTERN = "woq_int8", "mm_plus_mm"
 
 # Values of torch's ScalingType.
 _TENSOR, _ROW, _RUN, _SQUARE = 0, 1, 4, 5
@@ -33,9 +36,11 @@ _BLOCK_SHAPES = {(_RUN, _SQUARE): (1, BLOCK), (_RUN, _RUN): (1, 1), (_SQUARE, _R
 
 def write_out(graph: Graph) -> None:
     for node in list(graph.nodes):
-        is_pattern = getattr(getattr(node.target, "func", None), "__name__", None) == _PATTERN
-        if is_pattern or node.target is aten._weight_int8pack_mm.default:
+        pattern = getattr(getattr(node.target, "func", None), "__name__", None)
+        if pattern == _INT8_PATTERN or node.target is aten._weight_int8pack_mm.default:
             write = _int8_product
+        elif pattern == _SUM_PATTERN:
+            write = _sum_of_products
         elif node.target is aten._scaled_mm_v2.default:
             write = _scaled_product
         else:
@@ -53,6 +58,14 @@ def _call(like: Node, target: Any, *args: Any) -> Node:
     with value_of(like).fake_mode:  # type: ignore[attr-defined]
         new.meta = {**like.meta, "val": target(*map_arg(args, lambda arg: arg.meta["val"]))}
     return new
+
+
+def _sum_of_products(node: Node) -> Node | None:
+    a, b, c, d = (node.kwargs.get(f"mat{place}") for place in (1, 2, 3, 4))
+    if not all(is_tensor(x) and dtype_of(x) in ROUNDINGS for x in (a, b, c, d)):  # type: ignore[arg-type]
+        return None
+    products = _call(node, aten.mm.default, a, b), _call(node, aten.mm.default, c, d)
+    return _call(node, aten.add.Tensor, *products)
 
 
 def _int8_product(node: Node) -> Node | None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import Node
 
 from ...core.layouts import Layout
+from ...core.sums import Sum, Term
 from ...core.weights import Groups
 from ..symbols import Size, product, size_of
 from .aten_ops import dtype_of
@@ -54,6 +55,32 @@ class Products:
         """Any scales of A, each weight's scales, and then each weight's shifts."""
         own = (gemm.weight.tensors for gemm in self._each if gemm.weight)
         return [*self.gemms[0].left[1:], *(x for kind in zip(*own, strict=True) for x in kind)]
+
+    @property
+    def term_operands(self) -> list[Node]:
+        return [x for _, term in self._terms for x in (term.a, term.b)]
+
+    def sum(self, layouts: Sequence[Layout]) -> Sum | None:
+        """Given how ``term_operands`` lie, unless they cannot be read so."""
+        additions = [gemm.addition for gemm in self.gemms if gemm.addition]
+        scales = {addition.scale for addition in additions if addition.scaled}
+        if len(scales) > 1 or not all(layout.aligned for layout in layouts):
+            return None
+        terms = (
+            Term(a.shape[-1], a.as_operand().strides[1:], b.as_operand().strides[1:], place)
+            for (place, _), a, b in zip(self._terms, layouts[::2], layouts[1::2], strict=True)
+        )
+        return Sum(tuple(terms), sum(addition.scaled for addition in additions), *scales)
+
+    @property
+    def _terms(self) -> list[tuple[int, GemmNode]]:
+        """Each with the place of the product that it is added to, the scaled ones first."""
+        scaled, others = [], []
+        for place, gemm in enumerate(self.gemms):
+            count = gemm.addition.scaled if gemm.addition else 0
+            scaled += [(place, term) for term in gemm.terms[:count]]
+            others += [(place, term) for term in gemm.terms[count:]]
+        return scaled + others
 
     def matrices(self, layouts: Sequence[Layout]) -> list[Layout | None]:
         """Each product's B, given how ``weights`` lie."""

@@ -46,7 +46,7 @@ class FusionRequest:
     @classmethod
     def of(cls, region: Region, around: Surroundings) -> FusionRequest:
         problem = region.traced_problem(around.sequel.outline())
-        whole = around.whole if region.products.gemms[0].has_rival else lambda _: around.sequel
+        whole = around.whole if region.gemms[0].has_rival else lambda _: around.sequel
         return cls(problem, region.inputs, region.written, whole, around.sequel)
 
     @functools.cached_property

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch._inductor import ir, lowering
+from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
 from ...core.decision import Decision
@@ -27,22 +28,25 @@ Lowering = Callable[..., list[Any]]
 """From a region's inputs to what it writes, as Inductor's IR."""
 
 
-def rewrite(graph: Graph, region: Region, lower: Lowering) -> None:
-    """The new node may come before its inputs, so the graph must be sorted afterwards."""
-    first = region.products.gemms[0].node
-    lower._inductor_lowering_function = True  # type: ignore[attr-defined]
-    with graph.inserting_before(first):
-        fused = graph.call_function(lower, (*region.inputs,))
-        fused.meta = {**first.meta, "val": tuple(map(value_of, region.written))}
-        for index, old in enumerate(region.written):
-            new = graph.call_function(operator.getitem, (fused, index))
-            new.meta = dict(old.meta)
-            substitute(old, new)
+def rewrite(graph: Graph, winners: Mapping[Region, Lowering]) -> None:
+    """All at once, since one region's inputs may be what another replaces or leaves unused."""
+    replaced = {}
+    for region, lower in winners.items():
+        lower._inductor_lowering_function = True  # type: ignore[attr-defined]
+        with graph.inserting_before(anchor := region.gemms[0].anchor):
+            fused = graph.call_function(lower, (*region.inputs,))
+            fused.meta = {**anchor.meta, "val": tuple(map(value_of, region.written))}
+            for index, old in enumerate(region.written):
+                replaced[old] = graph.call_function(operator.getitem, (fused, index))
+                replaced[old].meta = dict(old.meta)
+    for old, new in replaced.items():
+        substitute(old, new)
+    _erase_replaced(graph, winners)
+    stable_topological_sort(graph)  # a new node may have come before its inputs
 
 
-def erase_replaced(graph: Graph, regions: Sequence[Region]) -> None:
-    """Once all are rewritten, since what one leaves unused may be an input of another."""
-    gemms = {gemm.node for region in regions for gemm in region.products.gemms}
+def _erase_replaced(graph: Graph, regions: Collection[Region]) -> None:
+    gemms = {gemm.node for region in regions for gemm in region.gemms}
     waiting = [*gemms, *(member for region in regions for member in region.members)]
     while waiting:
         node = waiting.pop()
@@ -107,9 +111,7 @@ def _call(
 ) -> list[Any]:
     *others, (shape, last) = ((list(shape_of(x)), value_of(x)) for x in region.written)
     results = [lowering.empty_strided(s, None, dtype=x.dtype, device=x.device) for s, x in others]
-    in_place &= region.order is None
-    sides = enumerate(region.sides, len(inputs) - len(region.sides))
-    whole_sides = [index for index, side in sides if in_place and not side.is_broadcast]
+    whole_sides = region.whole_sides if in_place else []
     layout = ir.FixedLayout(last.device, last.dtype, shape)
     kernel = FusedCall(layout, inputs, table, arguments or {}, unfused, whole_sides, results)
     return [*results, ir.TensorBox.create(kernel)]

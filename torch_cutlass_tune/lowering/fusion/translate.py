@@ -103,7 +103,7 @@ class Translator:
         """Work on the side inputs that the epilogue does too."""
         self._products, self._members = products, members
         self._flow, self._rounding, self._kept = facts.flow, facts.rounding, facts.kept
-        self._first = products.gemms[0].node
+        self._first = products.gemms[0].anchor
         self._places: dict[tuple[Node, Frame, Half], int] = {}
         self._depth = 0
 
@@ -156,6 +156,13 @@ class Translator:
         if gemm.bias is not None:
             bias = steps.rounded(self._place(gemm.bias, frame, half), dtype_of(gemm.bias))
             place = steps.add("add", place, steps.scaled(bias, gemm.call.beta))
+        if gemm.addition:
+            for addend in gemm.addition.addends:
+                own = self._place(addend.node, addend.frame, half)
+                own = steps.rounded(own, dtype_of(addend.node)) if addend.is_bias else own
+                place = steps.add("add", place, steps.scaled(own, addend.factor))
+            if not config.emulate_precision_casts:
+                return place
         # As if it had gone through memory, so that results do not depend on who won.
         return steps.rounded(place, gemm.call.out_dtype)
 
@@ -213,7 +220,7 @@ class Translator:
         # Such a matrix, like dropout's noise, would be written to memory for our sake alone.
         if self._is_lazy(base) and not self._is_early(base) and self._is_large(base):
             raise UnknownError
-        is_bias = any(node is gemm.bias for gemm in self._products.gemms)  # stored in any case
+        is_bias = any(node in gemm.biases for gemm in self._products.gemms)  # stored in any case
         if self._is_lazy(base) and not is_bias and not self._rounding.may_read(base):
             raise UnknownError
         self.sides.append(side)
@@ -229,7 +236,7 @@ class Translator:
 
     def _is_lazy(self, node: Node) -> bool:
         """Whether it may not be in memory when the GEMM runs."""
-        is_our_bias = len(node.users) == 1 and any(node is x.bias for x in self._products.gemms)
+        is_our_bias = len(node.users) == 1 and any(node in x.biases for x in self._products.gemms)
         is_stored_early = self._is_early(node) and is_stored(node) and not is_our_bias
         is_written = node in self._kept or is_stored_early
         return is_fusible(node) and not is_written

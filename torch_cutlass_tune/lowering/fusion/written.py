@@ -14,9 +14,15 @@ from .rounding import Rounding
 
 
 def to_write(
-    members: Sequence[Node], results: Collection[Node], rounding: Rounding
+    members: Sequence[Node],
+    results: Collection[Node],
+    rounded: Collection[Node],
+    rounding: Rounding,
 ) -> tuple[Node, ...]:
-    """The cheapest choice in which no work that is left to Inductor loses bits by a store."""
+    """The cheapest choice, if any, in which no work that is left to Inductor loses bits by a store.
+
+    Those of the GEMMs' ``results`` that are ``rounded`` in any case lose none.
+    """
     barred: set[Node] = set()
     while True:
         written = _cheapest_to_write(members, results, barred)
@@ -24,9 +30,11 @@ def to_write(
         for node in reversed(members):
             if node not in written and not done.issuperset(node.users):
                 done.remove(node)
-        lossy = {x for x in written if x not in results and not rounding.may_write(x, done)}
+        lossy = {x for x in written if x not in rounded and not rounding.may_write(x, done)}
         if not lossy:
             return written
+        if lossy <= barred:  # which leaves a result, without which nothing can be computed
+            return ()
         barred |= lossy
 
 

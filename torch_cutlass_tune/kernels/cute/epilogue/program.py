@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 from dataclasses import astuple, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ....core.epilogue import DTYPE_BYTES, STORE_BYTES, Input, Step
 from ....core.problem import ALIGNMENT_BYTES, Problem
 from ....system.files import digest
 from ... import operands
-from ..experts import Form
+from ..combined import Combination
+from ..experts import MEMBERS, Form
 from .expressions import statements
 
-SUFFIX = r"(?:_grouped|_picked)?_(?:fused|gated)_[0-9a-f]{8}"
+SUFFIX = r"(?:_grouped|_picked|_joined)?(?:_summed)?_(?:fused|gated)_[0-9a-f]{8}"
 """Matches ``Program.suffix``."""
 
 _MAX_STAGED_BYTES = 8  # per element; further matrices are read element by element
@@ -40,6 +41,7 @@ class Program:
     stores: tuple[tuple[str, int], ...]
     scaling: Scaling | None = None
     experts: Form | None = None
+    combination: Combination | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> Program:
@@ -55,14 +57,27 @@ class Program:
         if (x := problem.groups) and problem.is_quantised:
             shift = x.shifts[0].dtype if x.shifts else None
             scaling = Scaling(x.size, x.scales[0].dtype, shift, x.has_zero_points, x.packing)
-        stores, form = tuple(epilogue.stores), Form.of(problem)
-        return _shared(cls(epilogue.steps, epilogue.products, (*readers,), stores, scaling, form))
+        stores, forms = tuple(epilogue.stores), (Form.of(problem), Combination.of(problem))
+        return _shared(cls(epilogue.steps, epilogue.products, (*readers,), stores, scaling, *forms))
+
+    @property
+    def members(self) -> dict[str, Any]:
+        """Those that its experts or its combination add to a kernel's argument."""
+        if self.combination:
+            return self.combination.members
+        return MEMBERS if self.experts else {}
+
+    def wrapped(self, config: str) -> str:
+        """A kernel's type in config.cuh, with what that must know of those."""
+        form = self.experts or self.combination
+        return form.wrapped(config) if form else config
 
     @functools.cached_property
     def suffix(self) -> str:
         fields = tuple(field for field in astuple(self) if field is not None)
         routing = self.experts.routing if self.experts else ""
         first = {"": "", "picked": "_picked"}.get(routing, "_grouped")
+        first += self.combination.label if self.combination else ""
         return f"{first}_{'gated' if self.products == 2 else 'fused'}_{digest(fields)[:8]}"
 
     @functools.cached_property

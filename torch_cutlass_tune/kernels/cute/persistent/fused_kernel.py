@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from ....build.source import Source
 from ....core.problem import Problem
 from ...structs import INT, TENSOR_MAP, Struct
-from .. import experts
 from ..arguments import SIDE
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
@@ -90,7 +89,7 @@ class FusedKernel:
             **({"second_b": TENSOR_MAP} if program.products == 2 else {}),
             sides=(SIDE, len(program.readers) + 1),  # an array cannot be empty
             second_b_batched=INT,
-            **(experts.MEMBERS if program.experts else {}),
+            **program.members,
         )
 
     def source(self) -> Source:
@@ -110,16 +109,16 @@ class FusedKernel:
             *(program.products, self.piece_cols, self.slots),
             elements * program.slot_bytes_per_element,
         )
-        form = program.experts
         declarations = _DECLARATIONS.format(
-            plain=form.wrapped(self.plain.config) if form else self.plain.config,
+            plain=program.wrapped(self.plain.config),
             arguments=", ".join(map(str, arguments)),
             readers=", ".join(readers),
             stores=", ".join(stores),
             statements="\n    ".join(program.statements),
         )
-        header, routing = "epilogue/fused.cuh", form.routing if form else None
-        return self.plain.source_with(self.name, self.params, header, declarations, routing)
+        forms = program.experts.routing if program.experts else None, program.combination
+        header = "epilogue/fused.cuh"
+        return self.plain.source_with(self.name, self.params, header, declarations, *forms)
 
     def _slots(self, piece_cols: int) -> int:
         slot_bytes = PIECE_ROWS * piece_cols * self.program.slot_bytes_per_element

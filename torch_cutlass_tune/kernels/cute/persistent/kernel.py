@@ -14,6 +14,7 @@ from ...structs import INT, INT64, POINTER, TENSOR_MAP, UINT64, Struct
 from ...tiling import LABEL, Tiling
 from .. import source
 from ..arguments import SIZES, block_scale_members
+from ..combined import Combination
 from ..epilogue.expressions import TYPES
 from ..source import BARRIER_BYTES, SHARED_LIMIT
 
@@ -142,13 +143,17 @@ class PersistentKernel(Tiling):
         epilogue: str,
         declarations: str,
         routing: str | None = None,
+        combination: Combination | None = None,
     ) -> Source:
         """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
         fits = f"sizeof(SharedStorage<C>) <= {self.launch_bytes(routing)} && kThreads == {THREADS}"
         declarations += f"\nstatic_assert({fits});"
         scheduler, header = _SCHEDULERS.get(routing or self.schedule, _WHOLE_TILES)
-        headers, loop = [epilogue, "persistent/gemm.cuh", header], source.main_loop(self)
+        headers = [epilogue, "persistent/gemm.cuh", header]
+        loop = source.main_loop(self, combination)
         if routing:
             headers, loop = [*headers, "experts/ragged_loop.cuh"], f"RaggedLoop<C, {loop}>"
         function = f"gemm<C, {scheduler}<C>, {loop}, Finish>"
-        return source.source(self, name, params, headers, declarations, function, "kThreads, 1")
+        return source.source(
+            self, name, params, headers, declarations, function, "kThreads, 1", combination
+        )

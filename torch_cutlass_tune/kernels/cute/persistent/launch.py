@@ -9,7 +9,7 @@ from ....core.epilogue import STORE_BYTES
 from ....core.problem import Problem
 from ... import operands
 from ...plan import Geometry, LaunchPlan, Pointer, TensorMap
-from .. import arguments, experts
+from .. import arguments, combined, experts
 from . import grouped
 from .fused_kernel import FusedKernel
 from .kernel import PIECE_ROWS, THREADS, PersistentKernel
@@ -21,6 +21,25 @@ _BIAS_ALIGNMENT = {"none": 1, "row": 4, "matrix": 4, "strided": 2}
 def plan(
     kernel: PersistentKernel | FusedKernel, candidate: Candidate, problem: Problem, sms: int
 ) -> LaunchPlan:
+    loop, values = kernel.plain, [_values(kernel, candidate, part) for part in problem.parts]
+    most, workspace_bytes = sms // loop.cluster_size, 0
+    if problem.experts:
+        clusters = [max(1, min(grouped.most_items(loop, problem), most))]
+    elif loop.is_stream_k:
+        cut = Cut.of(loop, problem, candidate.split)
+        clusters, workspace_bytes = [max(1, min(cut.strips, most))], cut.workspace_bytes
+        values[0] |= cut.arguments
+    else:
+        clusters = combined.clusters_of_parts(loop, problem, most)
+    grid, cluster = (sum(clusters) * loop.cluster_size, 1, 1), (loop.cluster_size, 1, 1)
+    geometry = Geometry(grid, cluster, THREADS, loop.launch_bytes(problem.routing))
+    packed = combined.packed(kernel.params, problem, values, clusters)
+    return LaunchPlan(kernel.name, geometry, packed, workspace_bytes)
+
+
+def _values(
+    kernel: PersistentKernel | FusedKernel, candidate: Candidate, problem: Problem
+) -> dict[str, Any]:
     loop, rows = kernel.plain, kernel.plain.rows_loaded(problem)
     a = arguments.operand_map(loop, Pointer(0), operands.views(problem)[0], rows, loop.cluster_n)
     b, *second_b = arguments.weight_maps(loop, problem, loop.cluster_m)
@@ -31,6 +50,7 @@ def plan(
         **arguments.sizes(problem),
         **arguments.block_scales(problem),
         **experts.arguments(problem),
+        **combined.term_arguments(loop, problem),
         **({} if gathers else {"a": a}),
         "b": b,
         "a_batched": arguments.is_batched(a),
@@ -42,16 +62,7 @@ def plan(
     for weight in second_b:
         values |= {"second_b": weight, "second_b_batched": arguments.is_batched(weight)}
     values |= _fused(kernel, problem) if isinstance(kernel, FusedKernel) else _plain(loop, problem)
-    clusters, workspace_bytes = loop.clusters(problem.widened, sms), 0
-    if problem.experts:
-        clusters = max(1, min(grouped.most_items(loop, problem), sms // loop.cluster_size))
-    if loop.is_stream_k:
-        cut = Cut.of(loop, problem, candidate.split)
-        clusters = max(1, min(cut.strips, sms // loop.cluster_size))
-        values, workspace_bytes = values | cut.arguments, cut.workspace_bytes
-    grid, cluster = (clusters * loop.cluster_size, 1, 1), (loop.cluster_size, 1, 1)
-    geometry = Geometry(grid, cluster, THREADS, loop.launch_bytes(problem.routing))
-    return LaunchPlan(kernel.name, geometry, kernel.params.pack(**values), workspace_bytes)
+    return values
 
 
 def _plain(kernel: PersistentKernel, problem: Problem) -> dict[str, object]:

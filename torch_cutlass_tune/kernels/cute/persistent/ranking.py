@@ -23,16 +23,16 @@ def estimates(
         loop, rates = kernel.plain, persistent_rates(kernel, problem)
         across = dict(zip(RASTERS, reversed(loop.grid(wide)), strict=True))  # no band is wider
         widths = {(s, raster): min(s, across[raster]) for s in swizzles for raster in RASTERS}
-        items = grouped.typical_items(loop, problem) if problem.experts else loop.items(wide)
+        items = sum(loop.items_of_parts(problem))
+        items = grouped.typical_items(loop, problem) if problem.experts else items
         for swizzle, raster in loop.distinct_orders(widths, wide, gpu.sms):
             time = cost.estimate_us(loop, loop.stages, swizzle, raster, wide, gpu, rates, items)
             best = min(best, time)
             yield Candidate(family, kernel.name, swizzle, raster), time
 
     # Where whole tiles should be faster, a stream-K candidate would only cost a build.
-    for kernel in (
-        x.as_stream_k() for x in kernels if stream_k.suits(x.plain) and not problem.experts
-    ):
+    may_stream = not (problem.experts or problem.is_combined)
+    for kernel in (x.as_stream_k() for x in kernels if may_stream and stream_k.suits(x.plain)):
         rates = persistent_rates(kernel, problem)
         for cut in stream_k.cuts(kernel.plain, problem, gpu):
             candidate = Candidate(family, kernel.name, min(swizzles), "along_m", split=cut.split)

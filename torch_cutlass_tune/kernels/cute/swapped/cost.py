@@ -38,18 +38,18 @@ def estimate_us(
     kernel: SwappedKernel, split: int, problem: Problem, gpu: Gpu, rates: SwappedRates
 ) -> float:
     wide = problem.widened
-    blocks = kernel.items(wide) * split
+    blocks = sum(kernel.items_of_parts(problem)) * split
     slots = reachable(gpu.sms * kernel.blocks_per_sm, split)
     waves = -(-blocks // max(1, slots))
     per_sm = max(waves, -(-blocks * kernel.blocks_per_sm // max(1, slots)))
-    stages_of_k = -(-problem.k // kernel.tile_k)
+    stages_of_k = -(-wide.k // kernel.tile_k)
     steps = -(-stages_of_k // split) * kernel.k_bytes / 128
 
     rows = kernel.rows_loaded(problem)
     weight_lines = kernel.weight_bytes / kernel.k_bytes
     lines = rows + weight_lines
     cycles = cycles_of(kernel)
-    k_bytes = problem.k * kernel.k_bytes / kernel.tile_k
+    k_bytes = wide.k * kernel.k_bytes / kernel.tile_k
     # Device memory is faster the more of a row is asked for at once.
     dram_byte = rates.dram_byte + rates.dram_visit / kernel.k_bytes
     dram_lines = problem.m + wide.n * weight_lines / kernel.tile_n

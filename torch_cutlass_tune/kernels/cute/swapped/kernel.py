@@ -12,7 +12,7 @@ from ....core.problem import Problem
 from ...elements import ELEMENTS
 from ...structs import INT, INT64, POINTER, TENSOR_MAP, Struct
 from ...tiling import LABEL, Tiling
-from .. import experts, source
+from .. import source
 from ..arguments import SIDE, SIZES, block_scale_members
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
@@ -102,8 +102,9 @@ class SwappedKernel(Tiling):
     @property
     def params(self) -> Struct:
         more: dict[str, Any] = weights.MEMBERS if self.narrow else block_scale_members(self)
-        has_experts = self.program and self.program.experts
-        return Struct("Params", **_MEMBERS, **more, **(experts.MEMBERS if has_experts else {}))
+        return Struct(
+            "Params", **_MEMBERS, **more, **(self.program.members if self.program else {})
+        )
 
     @property
     def weight_bytes(self) -> int:
@@ -159,7 +160,7 @@ class SwappedKernel(Tiling):
         arguments.append(self.narrow.type if self.narrow else "PlainWeights")
         config = f"SwappedConfig<{', '.join(map(str, arguments))}>"
         declarations = _DECLARATIONS.format(
-            config=program.experts.wrapped(config) if program and program.experts else config,
+            config=program.wrapped(config) if program else config,
             inputs=", ".join(f"Side<{TYPES[t]}, Spread::{_SPREADS.get(x, x)}>" for x, t in inputs),
             outputs=", ".join(TYPES[dtype] for dtype in outputs),
             statements="\n    ".join(statements),
@@ -167,8 +168,11 @@ class SwappedKernel(Tiling):
             threads=self.threads,
         )
         bounds = f"{self.threads}, {self.blocks_per_sm}"
-        parts = f"ClusterScheduler<C>, {source.main_loop(self)}, SwappedEpilogue<C, Program>"
-        function = f"swapped_gemm<C, {parts}>"
+        combination = program.combination if program else None
+        loop = source.main_loop(self, combination)
+        function = f"swapped_gemm<C, ClusterScheduler<C>, {loop}, SwappedEpilogue<C, Program>>"
         headers = [f"swapped/{x}.cuh" for x in ("swapped", "cluster_scheduler", "swapped_epilogue")]
         headers += [self.narrow.header] if self.narrow else []
-        return source.source(self, self.name, self.params, headers, declarations, function, bounds)
+        return source.source(
+            self, self.name, self.params, headers, declarations, function, bounds, combination
+        )

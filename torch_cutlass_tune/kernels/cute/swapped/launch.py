@@ -8,7 +8,7 @@ from ....core.decision import Candidate
 from ....core.problem import Problem
 from ... import operands
 from ...plan import Geometry, LaunchPlan, Pointer
-from .. import arguments, experts
+from .. import arguments, combined, experts
 from .kernel import SwappedKernel
 
 _MAX_BLOCKS = 2**30
@@ -18,12 +18,20 @@ def plan(
     kernel: SwappedKernel, candidate: Candidate, problem: Problem, sms: int, all_sms: int
 ) -> LaunchPlan:
     """Each tile has a cluster of its own, unless fewer than all SMs may be used."""
-    split = min(candidate.split, -(-problem.k // kernel.tile_k), sms)
+    parts = problem.parts
+    split = min(candidate.split, -(-problem.k // kernel.tile_k), max(1, sms // len(parts)))
     most = sms if sms < all_sms else _MAX_BLOCKS
-    blocks = min(kernel.items(problem.widened), most // split) * split
+    clusters = combined.clusters_of_parts(kernel, problem, most // split)
+    blocks = sum(clusters) * split
     shared_bytes = kernel.launch_bytes(blocks, split, all_sms)
     geometry = Geometry((blocks, 1, 1), (split, 1, 1), kernel.threads, shared_bytes)
+    values = [_values(kernel, part) for part in parts]
+    return LaunchPlan(
+        kernel.name, geometry, combined.packed(kernel.params, problem, values, clusters)
+    )
 
+
+def _values(kernel: SwappedKernel, problem: Problem) -> dict[str, Any]:
     rows = kernel.rows_loaded(problem)
     a = arguments.operand_map(kernel, Pointer(0), operands.views(problem)[0], rows)
     narrow = kernel.narrow
@@ -31,10 +39,11 @@ def plan(
         narrow.arguments(problem) if narrow else {"b": arguments.weight_maps(kernel, problem)}
     )
     maps = weights["b"][0], weights["b"][-1]
-    packed = kernel.params.pack(
+    return dict(
         **arguments.sizes(problem),
         **arguments.block_scales(problem),
         **experts.arguments(problem),
+        **combined.term_arguments(kernel, problem),
         a=a,
         **weights,
         sides=[] if kernel.suffix == "_bias_none" else arguments.sides(problem),
@@ -43,4 +52,3 @@ def plan(
         b_batched=[problem.weight_count > 1 and arguments.is_batched(x) for x in maps],
         stage_bytes=rows * kernel.k_bytes + kernel.weight_bytes,
     )
-    return LaunchPlan(kernel.name, geometry, packed)

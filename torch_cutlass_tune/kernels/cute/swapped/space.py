@@ -103,7 +103,7 @@ def splits(kernel: SwappedKernel, problem: Problem, gpu: Gpu) -> list[int]:
     """Those that keep most SMs busy. Few rows get the lowest tile, and many must need a split."""
     if problem.batch * problem.m >= MAX_ROWS:
         return []
-    tiles, room = kernel.items(problem.widened), gpu.sms * kernel.blocks_per_sm
+    tiles, room = sum(kernel.items_of_parts(problem)), gpu.sms * kernel.blocks_per_sm
     k_bytes = problem.k * ELEMENT_BYTES[problem.dtype]
     most = max(1, min(MAX_SPLIT, gpu.sms, k_bytes // max(kernel.k_bytes, _MIN_BYTES_OF_K)))
     fitting = [split for split in range(1, most + 1) if tiles * split <= room]

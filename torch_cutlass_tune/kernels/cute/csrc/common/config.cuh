@@ -33,6 +33,20 @@ struct WithExperts : Plain {
   static constexpr bool kGathers = Gathers, kScatters = Scatters, kAlternates = Alternates;
 };
 
+// What a config says of further GEMMs, unless it is wrapped in `Combined`.
+struct Uncombined {
+  static constexpr bool kJoined = false;
+  static constexpr int kTerms = 0;
+};
+
+// A `Joined` launch has several problems, each with its own clusters. `Terms` are further products
+// that are added to each problem's own; see terms.cuh.
+template <class Plain, bool Joined, int Terms>
+struct Combined : Plain {
+  static constexpr bool kJoined = Joined;
+  static constexpr int kTerms = Terms;
+};
+
 // From how many tensors B's tile is filled.
 template <class C>
 constexpr int kWeights = C::kAlternates ? 1 : C::kProducts;
@@ -66,7 +80,7 @@ struct Multiplies {
 template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
           int ClusterM, int ClusterN, Schedule Schedule_, int Stages, int StoreBuffers,
           BiasKind Bias>
-struct Config : NoExperts {
+struct Config : NoExperts, Uncombined {
   using Math = Math_;
   using Sum = typename Math::Sum;
   using Arguments = Params;  // through this, code may name members that only some kernels have

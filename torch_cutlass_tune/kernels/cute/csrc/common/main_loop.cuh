@@ -55,8 +55,8 @@ CUTLASS_DEVICE void clear(Sum (&acc)[Slabs][Registers]) {
 // A main loop's `multiply` takes a stage for each of the work's blocks, and calls `issued` once its
 // last MMA is under way. `kRegisters` of each thread hold sums.
 
-// Keeps one stage's MMAs in flight while it issues the next one's.
-template <class C>
+// Keeps one stage's MMAs in flight while it issues the next one's. If it `Adds`, `acc` is kept.
+template <class C, bool Adds = false>
 struct PipelinedLoop {
   static constexpr int kRegisters = C::kSlabs * C::kSlabRegisters;
 
@@ -69,7 +69,8 @@ struct PipelinedLoop {
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < work.k_blocks; ++block, ring.next()) {
       smem.full[ring.stage].wait(ring.phase);
-      issue<typename C::Math, Storage, C::kTileK>(smem, ring.stage, first_row, 0, acc, block > 0);
+      const bool add = Adds || block > 0;
+      issue<typename C::Math, Storage, C::kTileK>(smem, ring.stage, first_row, 0, acc, add);
       if (block > 0) {
         cute::warpgroup_wait<1>();
         smem.release(in_flight);

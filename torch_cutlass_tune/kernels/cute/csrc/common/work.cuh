@@ -35,8 +35,33 @@ CUTLASS_DEVICE uint32_t row_number(const Params& p, int batch, int row) {
 }
 
 template <class C>
-CUTLASS_DEVICE int k_blocks(const Params& p) {
-  return (p.k - 1) / C::kTileK + 1;
+CUTLASS_DEVICE int k_blocks(const typename C::Arguments& p) {
+  const int own = (p.k - 1) / C::kTileK + 1;
+  if constexpr (C::kTerms > 0) return own + p.term_ends[C::kTerms - 1] / C::kTileK;
+  return own;
+}
+
+// Of a joined launch's problems, the one that this cluster works on.
+template <class Part, int Parts>
+CUTLASS_DEVICE const Part& own_part(const Part (&parts)[Parts]) {
+  int place = 0;
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 1; i < Parts; ++i) place += cute::cluster_id_in_grid().x >= parts[i].first_cluster;
+  return parts[place];
+}
+
+// This cluster's place among those of its problem, given its place in the grid.
+template <class C>
+CUTLASS_DEVICE unsigned own_cluster(const typename C::Arguments& p, unsigned in_grid) {
+  if constexpr (C::kJoined) return in_grid - p.first_cluster;
+  return in_grid;
+}
+
+// How many those are, given how many the grid has.
+template <class C>
+CUTLASS_DEVICE unsigned own_clusters(const typename C::Arguments& p, unsigned in_grid) {
+  if constexpr (C::kJoined) return p.clusters;
+  return in_grid;
 }
 
 }  // namespace cutlass_tune

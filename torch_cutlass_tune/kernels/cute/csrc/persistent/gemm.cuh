@@ -22,6 +22,7 @@ CUTLASS_DEVICE void gemm(const Params& p) {
   if (threadIdx.x == 32) {
     if constexpr (!C::kGathers) cute::prefetch_tma_descriptor(&p.a);
     cute::prefetch_tma_descriptor(&p.b);
+    prefetch_term_maps<C>(p);
     Epilogue::prefetch_maps(p);
   }
   __syncwarp();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/pipeline.cuh"
+#include "common/terms.cuh"
 #include "experts/gather.cuh"
 #include "persistent/grid.cuh"
 
@@ -45,6 +46,8 @@ CUTLASS_DEVICE void load_stage(const typename C::Arguments& p, SharedStorage<C>&
 
   smem.full[stage].arrive_and_expect_tx(p.stage_bytes);
   auto* full = reinterpret_cast<uint64_t*>(&smem.full[stage]);
+  if (load_term<C, TileA<C>, TileB<C>>(p, full, smem.a[stage], smem.b[stage], tile, k, rank))
+    return;
   if constexpr (!C::kGathers) TileA<C>::load(p.a, full, smem.a[stage], tile.row, k, of_a, rank);
   TileB<C>::load(p.b, full, smem.b[stage], tile.col << C::kAlternates, k, of_b, rank);
   if constexpr (kWeights<C> == 2) {

@@ -35,8 +35,10 @@ class TileScheduler {
     across_ = p.raster_along_n ? G::rows(p) : G::columns(p);
   }
 
-  CUTLASS_DEVICE Cursor first() const { return G::cluster(); }
-  CUTLASS_DEVICE Cursor next(Cursor item) const { return item + G::clusters(); }
+  CUTLASS_DEVICE Cursor first() const { return own_cluster<C>(p_, G::cluster()); }
+  CUTLASS_DEVICE Cursor next(Cursor item) const {
+    return item + own_clusters<C>(p_, G::clusters());
+  }
   CUTLASS_DEVICE bool has(Cursor item) const { return item < along_ * across_ * p_.batch; }
   CUTLASS_DEVICE int blocks(Cursor) const { return k_blocks<C>(p_); }
 

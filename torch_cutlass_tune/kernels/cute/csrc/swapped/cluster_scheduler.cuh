@@ -16,15 +16,16 @@ class ClusterScheduler {
       : along_m_((p.m - 1) / C::kTileM + 1),
         along_n_((p.n - 1) / C::kOutN + 1),
         batches_(p.batch),
-        items_(along_m_ * along_n_ * p.batch) {
+        items_(along_m_ * along_n_ * p.batch),
+        clusters_(own_clusters<C>(p, cute::cluster_grid_dims().x)) {
     const unsigned all = k_blocks<C>(p);
     work.first_k_block = all * rank() / split();
     work.k_blocks = all * (rank() + 1) / split() - work.first_k_block;
-    go_to(cute::cluster_id_in_grid().x);
+    go_to(own_cluster<C>(p, cute::cluster_id_in_grid().x));
   }
 
-  CUTLASS_DEVICE bool is_last() const { return item_ + cute::cluster_grid_dims().x >= items_; }
-  CUTLASS_DEVICE void next() { go_to(item_ + cute::cluster_grid_dims().x); }
+  CUTLASS_DEVICE bool is_last() const { return item_ + clusters_ >= items_; }
+  CUTLASS_DEVICE void next() { go_to(item_ + clusters_); }
 
  private:
   // Tiles that read the same columns of B run together. Batches may have picked the same B.
@@ -37,7 +38,7 @@ class ClusterScheduler {
                  int(kPicks ? outer : inner) * C::kOutN};
   }
 
-  unsigned along_m_, along_n_, batches_, items_, item_;
+  unsigned along_m_, along_n_, batches_, items_, clusters_, item_;
 };
 
 }  // namespace cutlass_tune

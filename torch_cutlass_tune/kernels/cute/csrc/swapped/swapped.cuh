@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/main_loop.cuh"
+#include "common/terms.cuh"
 #include "common/work.cuh"
 #include "swapped/swapped_config.cuh"
 
@@ -53,10 +54,26 @@ CUTLASS_DEVICE void prefetch_weights(const Params& p, const Work& work) {
   }
 }
 
+// Asks TMA for one block of a tile. `weight` is the matrix of B that the tile takes.
+template <class C>
+CUTLASS_DEVICE void load_stage(const typename C::Arguments& p, SwappedStorage<C>& smem, int stage,
+                               const Tile& tile, int k, int weight) {
+  using Right = typename SwappedStorage<C>::Right;
+  smem.full[stage].arrive_and_expect_tx(p.stage_bytes);
+  auto* full = reinterpret_cast<uint64_t*>(&smem.full[stage]);
+  char *a = smem.b[stage], *b = smem.a[stage];
+  if (load_term<C, Right, PlainWeights::Layout<C>>(p, full, a, b, tile, k, 0)) return;
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kWeights<C>; ++i) {
+    const int col = tile.col << C::kAlternates;
+    SwappedStorage<C>::Left::load(p, full, b, col, k, weight * p.b_batched[i], i);
+  }
+  Right::load(p.a, full, a, tile.row, k, tile.batch * p.a_batched, 0);
+}
+
 template <class C, class Scheduler>
 CUTLASS_DEVICE void produce_swapped(const typename C::Arguments& p, SwappedStorage<C>& smem,
                                     Scheduler scheduler) {
-  using Storage = SwappedStorage<C>;
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
   constexpr bool kPicks = C::kRouting == Routing::Picked;
   if (!kPicks && p.m <= C::kTileM && cute::elect_one_sync()) prefetch_weights<C>(p, scheduler.work);
@@ -71,19 +88,10 @@ CUTLASS_DEVICE void produce_swapped(const typename C::Arguments& p, SwappedStora
     CUTLASS_PRAGMA_NO_UNROLL
     for (int block = 0; block < scheduler.work.k_blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
-      const int index = scheduler.work.first_k_block + block, k = index * C::kTileK;
-      auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
-      if (cute::elect_one_sync()) {
-        smem.full[ring.stage].arrive_and_expect_tx(p.stage_bytes);
-        CUTLASS_PRAGMA_UNROLL
-        for (int i = 0; i < kWeights<C>; ++i) {
-          const int col = tile.col << C::kAlternates;
-          Storage::Left::load(p, full, smem.a[ring.stage], col, k, weight * p.b_batched[i], i);
-        }
-        const int batch = tile.batch * p.a_batched;
-        Storage::Right::load(p.a, full, smem.b[ring.stage], tile.row, k, batch, 0);
-      }
+      const int index = scheduler.work.first_k_block + block;
+      if (cute::elect_one_sync()) load_stage(p, smem, ring.stage, tile, index * C::kTileK, weight);
       if constexpr (StageScales<C>::kLoaders) {
+        auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
         smem.scales[ring.stage].load(p, lane_id(), tile, index, full);
       }
     }
@@ -100,7 +108,10 @@ CUTLASS_DEVICE void consume_swapped(const Params& p, SwappedStorage<C>& smem, Sc
                                     int warp) {
   RingPosition<C::kStages> ring;
   if (threadIdx.x == 0) smem.init_barriers();
-  if (threadIdx.x == 32) cute::prefetch_tma_descriptor(&p.a);
+  if (threadIdx.x == 32) {
+    cute::prefetch_tma_descriptor(&p.a);
+    prefetch_term_maps<C>(p);
+  }
   __syncwarp();
   sync_block<C>();
   wait_for_previous_kernel();

@@ -1,0 +1,51 @@
+"""Finds products of one input that can share a launch, such as Q, K and V."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from ...core.problem import MAX_PARTS
+from ..symbols import size_at
+from .chains import Chain, bare_chain
+from .flow import Flow
+from .gemms import GemmNode
+from .products import Products
+from .translate import GraphFacts
+
+_NARROW = 4  # a result with this much fewer columns than A may lie in memory before it is needed
+
+
+def joined(
+    chains: Sequence[Chain], gemms: Iterable[GemmNode], facts: GraphFacts, fits: Callable[..., bool]
+) -> list[tuple[Chain, ...]]:
+    """The chains in groups. One of ``gemms`` that has no chain gets one if it can join another."""
+    flow, taken = facts.flow, {gemm for chain in chains for gemm in chain.products.gemms}
+    alone = (x for x in gemms if x not in taken and x.may_combine and not x.terms)
+    bare = [*filter(None, (bare_chain(Products((gemm,)), facts) for gemm in alone))]
+
+    groups: list[list[Chain]] = []
+    alike: defaultdict[object, list[list[Chain]]] = defaultdict(list)
+    for chain in sorted([*chains, *bare], key=lambda x: flow.place[x.products.gemms[0].anchor]):
+        gemm = chain.products.gemms[0]
+        key = gemm.input_key(flow), chain.steps, chain.outputs
+        earlier = alike[key if gemm.may_combine else chain]
+        group = earlier[-1] if earlier else []
+        if 0 < len(group) < MAX_PARTS and _may_follow(group, chain, flow) and fits(*group, chain):
+            group.append(chain)
+        else:
+            groups.append([chain])
+            earlier.append(groups[-1])
+    return [tuple(group) for group in groups if group[1:] or group[0] not in bare]
+
+
+def _may_follow(group: Sequence[Chain], chain: Chain, flow: Flow) -> bool:
+    """Whether one launch can run them all, and keep no large result longer than the graph does."""
+    first, gemms = group[0].products.gemms[0], chain.products.gemms
+    if not flow.are_ready_before((side.node for side in chain.sides), first.anchor):
+        return False
+    results = [gemm.result for earlier in group for gemm in earlier.products.gemms]
+    if all(flow.is_unread_until(result, gemm.anchor) for result in results for gemm in gemms):
+        return True
+    is_narrow = _NARROW * size_at(gemms[0].shape[2]) <= size_at(gemms[0].problem.k)
+    return is_narrow and all(flow.are_ready_before(gemm.right, first.anchor) for gemm in gemms)
