@@ -15,7 +15,7 @@ from ...config import entries
 from ...runtime import artifacts
 from ...store import fingerprint
 from .. import caches
-from . import choices, graph_cache, launches, vectors
+from . import choices, graph_cache, launches, padding, vectors
 from .patch import Patch, apply
 
 _CODECACHE = "torch._inductor.codecache"
@@ -31,6 +31,7 @@ PATCHES = (
     Patch("torch._inductor.utils", "_use_autotune_backend", choices.read_backend_list),
     Patch(_DECOMPOSITIONS, torch.ops.aten.mm.default, vectors.decompose_unless_ours),
     Patch(_DECOMPOSITIONS, torch.ops.aten.mm.dtype, vectors.decompose_unless_ours),
+    Patch("torch._inductor.fx_passes.pad_mm", "should_pad", padding.pad_if_it_pays),
     Patch(f"{_CODECACHE}:FxGraphHashDetails", "__init__", graph_cache.extend_key),
     Patch(f"{_CODECACHE}:GuardedCache", "iterate_over_candidates", graph_cache.pass_over_stale),
     Patch(_AUTOGRAD_CACHE, "try_load", graph_cache.as_compile),
