@@ -38,6 +38,15 @@ def test_one_row_stays_a_gemm_only_where_we_can_take_it(stand_in):
     assert not stays_a_gemm(lambda x, w: linear(x, w.to(x.dtype)), w_dtype=torch.int8)
 
 
+def test_one_row_by_a_large_quantised_weight_stays_a_gemm(stand_in):
+    def stays(widen, dtype=torch.int8):
+        return stays_a_gemm(lambda x, w: linear(x, widen(w)), (1, 4096), (8192, 4096), dtype)
+
+    assert stays(lambda w: w.bfloat16())
+    assert not stays(lambda w: w.bfloat16().tanh())
+    assert not stays(lambda w: w.bfloat16(), torch.float32)
+
+
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_one_row_with_its_activation(machine, has_bias):
     def function(x, w, *bias):

@@ -122,7 +122,9 @@ class GemmNode:
         bias = nodes.get("bias") if beta else None
         a, b = nodes["a"], nodes["b"]
         narrow = ByteWeight.of(b) if problem.dtype in ROUNDINGS else None
-        declined = _declined(call.product(layouts["a"], layouts["b"]), narrow) if narrow else None
+        declined = (
+            declined_weight(call.product(layouts["a"], layouts["b"]), narrow) if narrow else None
+        )
         weight: Weight | None = None if declined else narrow
         if problem.groups:
             weight, scales = BlockWeight(b, scales[1], a, scales[0]), ()
@@ -267,7 +269,8 @@ class GemmNode:
         return self.input_key(flow), self.shape, math
 
 
-def _declined(wide: Problem, weight: ByteWeight) -> Decision | None:
+def declined_weight(wide: Problem, weight: ByteWeight) -> Decision | None:
+    """Why no kernel can read it as it is, if none can."""
     b = weight.matrix(layout_of(weight.node))
     assert b is not None
     groups = weight.groups([*map(layout_of, weight.tensors)]) if weight.tensors else None
