@@ -23,7 +23,7 @@ from ..system.journal import warn_once
 from . import fusion
 from .caches import compile_settings
 from .contest import Contest
-from .fusion import Fusion, indices, outcome, plain_forms
+from .fusion import Fusion, indices, outcome, plain_forms, unrolling
 from .fusion.alternatives import lowered
 from .fusion.excerpt import Excerpt
 from .fusion.flow import value_of
@@ -64,10 +64,13 @@ def tune_ahead(lowering: Any) -> None:
     except Exception as error:  # any pass may have written the graph, and it computes the same
         warn_once(f"a graph's indexing could not be read, so it is not fused: {error!r}")
     nodes = [node for node in graph.nodes if is_gemm(node) and value_of(node).device in gpus]
+    grouped = [node for node in nodes if node.target in GROUPED]
+    sums = unrolling.sums_after(grouped) if compile_settings().fuse_epilogues else []
     fusions = _tune(lowering, nodes, gpus, weighs=True)
     # Those that are still in the graph have lost, and get another try in a simpler form.
     again = {gemm.node for found in fusions if found.has_second_try for gemm in found.gemms}
     _tune(lowering, [node for node in graph.nodes if node in again], gpus, weighs=False)
+    unrolling.unroll(sums)
 
 
 def _tune_rival(lowering: Any, gpus: Mapping[torch.device, Gpu]) -> None:

@@ -247,6 +247,18 @@ def test_only_the_inverse_of_a_sort_is_a_scatter(stand_in, no_grad, name):
     assert fused() == [("scatter",) * scatters]
 
 
+def test_the_sum_over_eight_chosen_experts_is_pointwise_work(stand_in, no_grad):
+    x, weights = torch.randn(40, WIDTH).bfloat16(), torch.randn(2, WIDTH, INNER).bfloat16()
+
+    def function(ends):
+        return torch._grouped_mm(x, weights, ends).view(5, 8, INNER).sum(1)
+
+    ends = ends_of((8, 32), "cpu")
+    actual, (code,) = run_and_get_code(torch.compile(function, options=OPTIONS), ends)
+    torch.testing.assert_close(actual, function(ends), atol=0.5, rtol=0.02)
+    assert "tmp_acc" not in code
+
+
 def test_a_gemm_whose_work_goes_to_a_later_kernel_is_still_tuned(stand_in, no_grad):
     (x, y), weights = torch.randn(2, 40, WIDTH).bfloat16(), torch.randn(2, WIDTH, INNER).bfloat16()
 
