@@ -18,8 +18,10 @@ from tests.helpers import (
 )
 from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.toolchain import Toolchain
+from torch_cutlass_tune.core.settings import Settings
 from torch_cutlass_tune.runtime import library
 from torch_cutlass_tune.runtime.gemm import Gemm
+from torch_cutlass_tune.search import gaps
 
 from .test_compile import MODE, new
 
@@ -326,3 +328,15 @@ def test_another_toolchains_decision_gives_the_first_size_a_bucket_only_at_level
     assert buckets_for(48, **strict) == (BUCKETS if level else [16, 48, 256])
     buckets_for(48)
     assert buckets_for(48, **strict) == [16, 48, 256]
+
+
+def test_the_library_takes_a_gap_between_default_buckets(stand_in, monkeypatch):
+    monkeypatch.setattr(gaps, "gap", lambda _, larger, *__: larger.problem.m == 64 and (40, 50))
+    compiled, (x, w) = torch.compile(linear, mode=MODE), (new(16, 64), new(64, 64))
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=100)
+    with inductor.patch(cutlass_tune_dynamic_buckets=list(Settings.buckets)):
+        compiled(x, w)
+        with serving():
+            for m in (40, 41, 50, 51):
+                check(compiled, linear, x := new(m, 64), w)
+                assert bool(stand_in.launches_of(lambda x=x: compiled(x, w))) == (m in (40, 51))

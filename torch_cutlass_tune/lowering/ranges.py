@@ -13,6 +13,7 @@ from ..core.settings import Settings
 from ..profiler import progress
 from ..profiler.screen import Checked
 from ..runtime.table import AXES, FILLS_THE_GPU, Bucket, Table
+from ..search import gaps
 from ..store import recall
 from ..tuning import ranks, recheck
 from .buckets import Shapes
@@ -61,9 +62,18 @@ class Range:
         with progress.bar(GraphState.current().steps_left):
             return {limit: contest.decision() for limit, contest in contests.items()}
 
-    def table(self, decisions: Decisions, call: Call | None = None) -> Table:
-        rows = {run[-1]: decisions[run[-1]] for run in self._runs(decisions)}
-        buckets = (Bucket(d.problem, d.candidate, d.built_by, limit) for limit, d in rows.items())
+    def table(
+        self, decisions: Decisions, call: Call | None = None, *, has_gaps: bool = True
+    ) -> Table:
+        """If it ``has_gaps``, ATen takes the sizes between buckets at which it should be faster."""
+        lost = self._gaps(decisions) if has_gaps and not self.is_listed else {}
+        buckets = []
+        for run in self._runs(decisions):
+            last = decisions[run[-1]]
+            ours = Bucket(last.problem, last.candidate, last.built_by, run[-1])
+            for start, end in filter(None, map(lost.get, run)):
+                buckets += [replace(ours, limit=start), Bucket(last.problem, None, limit=end)]
+            buckets.append(ours)
         has_library = any(request.workload.rivals for request in self.requests.values())
         return Table(tuple(buckets), self.axis, call, has_library)
 
@@ -77,12 +87,25 @@ class Range:
             decision = decisions[min(run, key=list(decisions).index)]
             yield replace(decision, reason=f"for {name} up to {run[-1]}: {decision.reason}")
 
+    def _gaps(self, decisions: Decisions) -> dict[int, tuple[int, int] | None]:
+        """For each limit, the one among its bucket's sizes."""
+        gpu, found = next(iter(self.requests.values())).workload.gpu, {}
+        for below, limit in itertools.pairwise(sorted(decisions)):
+            pair = decisions[below], decisions[limit]
+            is_alike = self._other_sizes(pair[0]) == self._other_sizes(pair[1])
+            gap = gaps.gap(*pair, str(self.axis), gpu) if is_alike else None
+            found[limit] = (max(gap[0], below), gap[1]) if gap and gap[1] > below else None
+        return found
+
+    def _other_sizes(self, decision: Decision) -> list[int]:
+        return [getattr(decision.problem, axis) for axis in AXES if axis != self.axis]
+
     def _runs(self, decisions: Decisions) -> list[list[int]]:
         """The limits of neighbours that have one winner, and differ in no other size."""
 
         def outcome(limit: int) -> object:
             decision = decisions[limit]
-            others = [getattr(decision.problem, axis) for axis in AXES if axis != self.axis]
+            others = self._other_sizes(decision)
             return decision.winner, decision.candidate, decision.built_by, others
 
         return [list(run) for _, run in itertools.groupby(sorted(decisions), outcome)]
