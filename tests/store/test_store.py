@@ -22,12 +22,14 @@ def entry(cache_dir):
 def test_the_sample_of_the_current_format_opens_whole(cache_dir):
     store.save(cache_dir, entry := store.read(SAMPLE))
     problem = entry.key.problem
-    assert (problem.b_dtype, problem.groups.size, problem.groups.packing) == ("int4", 128, 4)
+    assert [(part.n, part.sum.scale, part.terms[0].k) for part in problem.parts] == [
+        (96, 0.3, 16)
+    ] * 2
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4, 5, 6, 7])
+@pytest.mark.parametrize("version", range(1, store.FORMAT))
 def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     sample = DATA / f"decision_format_{version}.json"
     store.save(cache_dir, store.read(sample))
@@ -51,7 +53,9 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     if version < 7:
         conditions["search"]["unsplit_dtypes"] = []
         decision.update(unfinished=False, budget=None)
-    decision["problem"].update(groups=None, experts=None)
+    if version < 8:
+        decision["problem"].update(groups=None, experts=None)
+    decision["problem"].update(sum=None, joined=[])
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0, "host_us": 0} | f for f in decision["finalists"]]
