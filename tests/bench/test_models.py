@@ -33,7 +33,11 @@ def tiny(name):
     return replace(model, shape=shape, config=model.config | sizes, **lengths)
 
 
-@pytest.mark.parametrize("name", MODELS)
+# Only the runner quantises, so here the others would be `llama_decode` again.
+UNQUANTISED = [name for name, model in MODELS.items() if not model.quantised]
+
+
+@pytest.mark.parametrize("name", UNQUANTISED)
 def test_a_models_step_gives_the_same_finite_result_each_time(name):
     model = tiny(name)
     first, second = (model.step(*model.build(CPU), None)() for _ in range(2))
@@ -42,7 +46,7 @@ def test_a_models_step_gives_the_same_finite_result_each_time(name):
     assert torch.equal(first, second)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", UNQUANTISED)
 def test_a_model_is_one_graph_that_is_compiled_once(name, monkeypatch):
     counter = CompileCounter()
     compile_ = torch.compile
@@ -103,7 +107,7 @@ def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # n
 def test_a_quantised_model_is_set_against_its_values_in_bf16(stand_in, monkeypatch):  # noqa: F811
     pytest.importorskip("torchao")
     monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
-    result = model_runner.run_model(tiny("llama_int8"), ["bf16", "ours"], CPU, "ATEN")
+    result = model_runner.run_model(tiny("llama_int8_unwrapped"), ["bf16", "ours"], CPU, "ATEN")
     assert {d.problem.b_dtype for d in result.arms["ours"].decisions if d.winner} == {"int8"}
     assert all(0 < arm.error < 0.02 for arm in result.arms.values())
     assert result.speedup("ours") == result.arms["bf16"].time_ms / result.arms["ours"].time_ms
