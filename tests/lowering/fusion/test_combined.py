@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import config as inductor
+from torch._inductor.utils import run_and_get_code
 
 import torch_cutlass_tune as tune
 
@@ -57,6 +58,14 @@ CASES = {
         ["24x(96+96)x128"],
     ),
     "of two inputs": (lambda t: [linear(t.x, t.w), linear(t.h, t.v)], []),
+    "wide ones that are reduced": (
+        lambda t: [linear(t.x, w.repeat(3, 1)).amax(-1) for w in (t.w, t.v)],
+        [],
+    ),
+    "an MLP in chunks": (
+        lambda t: linear(linear(t.x, t.w).relu(), t.up.T) + linear(linear(t.h, t.v).relu(), t.up.T),
+        [],
+    ),
     "one needed before the next": (
         lambda t: [linear(t.x, t.w) @ t.up, linear(t.x, t.v)],
         [],
@@ -83,7 +92,7 @@ CASES = {
     ),
     "a norm after a residual": (
         lambda t: F.layer_norm((t.skip + linear(t.x, t.w)) + linear(t.h, t.v), (N,)),
-        [],
+        ["24x96x(128+128)"],
     ),
     "a term that is also returned": (
         lambda t: [y := linear(t.x, t.w), y + linear(t.h, t.v)],
@@ -122,17 +131,32 @@ def test_what_is_combined(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("offset", [0, 40000])
-def test_a_sum_before_a_norm_is_as_exact_as_in_plain_compile(dtype, offset):
-    def function(*given):
-        t = Layer(*given)
-        total = linear(t.x, t.w, t.bias + offset) + linear(t.h, t.v, t.bias + offset)
-        return F.layer_norm(total, (N,))
+@pytest.mark.parametrize("offset", [0, 25, 40000])
+@pytest.mark.parametrize("count", [2, 6])
+def test_a_sum_before_a_norm_is_as_exact_as_in_plain_compile(count, offset, dtype):
+    def function(xs, ws, biases):
+        first, *others = map(linear, xs, ws, biases)
+        return F.layer_norm(sum(others, first), (N,))
 
-    found = Traced(function, *tensors(dtype=dtype))
+    torch.manual_seed(0)
+    xs, ws, biases = (torch.randn(count, *shape) for shape in ((M, K), (N, K), (N,)))
+    found = Traced(function, xs.to(dtype), (ws / 11).to(dtype), (biases + offset).to(dtype))
     exact = function(*(x.double() for x in found.inputs))
     assert_as_exact_as_plain(*(found.run_as_inductor(fused=x) for x in (True, False)), exact)
-    assert len(found.regions) == (dtype == torch.bfloat16)
+    ((_, stored),) = found.region.traced_problem().outputs()
+    assert stored == ("bfloat16" if (count, dtype) == (2, torch.bfloat16) else "float32")
+
+
+def test_products_are_not_summed_where_each_is_to_be_rounded():
+    with inductor.patch(emulate_precision_casts=True):
+        assert not any(x.traced_problem().sum for x in traced(lambda t: t.adapted(t.w)).regions)
+
+
+def test_the_sum_of_two_products_stays_one_op_with_fusion_off(stand_in):
+    compiled = torch.compile(lambda a, b, c, d: a @ b + c @ d, options=OPTIONS)
+    with inductor.patch(cutlass_tune_fuse_epilogues=False):
+        _, (code,) = run_and_get_code(compiled, *torch.randn(4, K, K).bfloat16())
+    assert "_mm_plus_mm" in code
 
 
 def combined():

@@ -9,7 +9,9 @@ from torch.utils._pytree import tree_map
 from torch_cutlass_tune.kernels.cute.epilogue.program import Program
 from torch_cutlass_tune.lowering.fusion.extract import Surroundings
 from torch_cutlass_tune.lowering.fusion.flow import Flow, base_of, is_fusible
+from torch_cutlass_tune.lowering.fusion.gemms import GemmNode
 from torch_cutlass_tune.lowering.fusion.regions import find_regions
+from torch_cutlass_tune.lowering.fusion.sums import offer_float32
 from torch_cutlass_tune.runtime import evaluate
 
 
@@ -18,6 +20,9 @@ class Traced:
         flat = lambda *args: function(*args)  # noqa: E731
         self.module = make_fx(flat, select_decomp_table(), tracing_mode="fake")(*inputs)
         self.module.graph.eliminate_dead_code()
+        gemms = [*filter(None, map(GemmNode.of, self.module.graph.nodes))]
+        offer_float32(self.module.graph, gemms)
+        self.module.recompile()
         self.flow = Flow(self.module.graph)
         self.regions = find_regions(self.module.graph.nodes, self.flow, lambda _: True)
         self.inputs = inputs

@@ -30,6 +30,7 @@ from .flow import Flow, detach_sizes, value_of
 from .gemms import GemmNode
 from .regions import Region, find_regions
 from .request import FusionRequest
+from .sums import offer_float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +105,8 @@ def find(
 
     try:
         detach_sizes(graph)
+        if settings.fuse_epilogues:
+            offer_float32(graph, gemms)
         flow = Flow(graph)
         regions = find_regions(
             [gemm.node for gemm in gemms],

@@ -79,7 +79,9 @@ class Surroundings:
                 operands = {x: given.get(self._shared.get(x, x)) for x in (*gemm.left, gemm.b)}
                 return builder.copy(node, lambda x: operands.get(x) or copy_of(x))
             is_computed = node in computed or (node not in given and constant_of(node) is not None)
-            return builder.copy(node, copy_of) if is_computed else given[node]
+            return (
+                builder.copy(node, copy_of) if is_computed else given[self._shared.get(node, node)]
+            )
 
         for node, output in zip(region.written, outputs, strict=True):
             builder.call(aten.copy_.default, (output, copy_of(node)), like=node)

@@ -197,11 +197,13 @@ class GemmNode:
     def is_rounded_anyway(self) -> bool:
         """Whether storing its result costs no more accuracy than the unfused form's stores do.
 
-        Those round each product. In float16, a sum may overflow where no product does.
+        Those round each product. A sum of n alike has sqrt(n) times their error, and in float16
+        it may overflow where none of them does.
         """
         if self.addition is None:
             return True
-        return self.problem.dtype == "bfloat16" and all(x.is_bias for x in self.addition.addends)
+        is_short = len(self.terms) == 1 and all(x.is_bias for x in self.addition.addends)
+        return is_short and self.problem.dtype == "bfloat16"
 
     @property
     def may_combine(self) -> bool:

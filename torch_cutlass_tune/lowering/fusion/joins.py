@@ -13,7 +13,9 @@ from .gemms import GemmNode
 from .products import Products
 from .translate import GraphFacts
 
-_NARROW = 4  # a result with this much fewer columns than A may lie in memory before it is needed
+# A launch keeps all its results in memory at once, where the graph might reduce each in turn. So
+# a result may be twice as wide as A, and one that is made before its time only a quarter as wide.
+_WIDEST, _WIDEST_EARLY = 2, 0.25
 
 
 def joined(
@@ -44,8 +46,15 @@ def _may_follow(group: Sequence[Chain], chain: Chain, flow: Flow) -> bool:
     first, gemms = group[0].products.gemms[0], chain.products.gemms
     if not flow.are_ready_before((side.node for side in chain.sides), first.anchor):
         return False
+    if max(_width(first), _width(gemms[0])) > _WIDEST:
+        return False
     results = [gemm.result for earlier in group for gemm in earlier.products.gemms]
     if all(flow.is_unread_until(result, gemm.anchor) for result in results for gemm in gemms):
         return True
-    is_narrow = _NARROW * size_at(gemms[0].shape[2]) <= size_at(gemms[0].problem.k)
+    is_narrow = _width(gemms[0]) <= _WIDEST_EARLY
     return is_narrow and all(flow.are_ready_before(gemm.right, first.anchor) for gemm in gemms)
+
+
+def _width(gemm: GemmNode) -> float:
+    """Of its result, over that of A."""
+    return size_at(gemm.problem.n) / size_at(gemm.problem.k)

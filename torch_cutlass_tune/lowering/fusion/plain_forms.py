@@ -10,6 +10,7 @@ Under max-autotune, Inductor makes ``a @ b + c @ d`` an op of its own.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ from ...core.calls import SCALES, Call, block_scales
 from ...core.epilogue import ROUNDINGS
 from ...core.problem import Gpu
 from ...core.weights import BLOCK
+from ...search import generator
 from ...system import devices
+from ..caches import compile_settings
+from ..symbols import at
 from .aten_ops import dtype_of
 from .flow import arguments_of, aten, is_tensor, layout_of, numel_of, shape_of, substitute, value_of
 from .readings import is_static
@@ -61,11 +65,18 @@ def _call(like: Node, target: Any, *args: Any) -> Node:
 
 
 def _sum_of_products(node: Node) -> Node | None:
-    a, b, c, d = (node.kwargs.get(f"mat{place}") for place in (1, 2, 3, 4))
-    if not all(is_tensor(x) and dtype_of(x) in ROUNDINGS for x in (a, b, c, d)):  # type: ignore[arg-type]
+    """Unless no kernel could take in the addition, which Inductor's op does for free."""
+    settings, gpu = compile_settings(), devices.gpu_of(value_of(node).device)
+    if not settings.fuse_epilogues or isinstance(gpu, str) or dtype_of(node) not in ROUNDINGS:
         return None
-    products = _call(node, aten.mm.default, a, b), _call(node, aten.mm.default, c, d)
-    return _call(node, aten.add.Tensor, *products)
+    pairs: list[Any] = [[node.kwargs[f"mat{place}"] for place in x] for x in ((1, 2), (3, 4))]
+    for a, b in pairs:
+        problem = Call("mm", dtype_of(node)).product(layout_of(a), layout_of(b)).resized(at())
+        if generator.refusal(
+            replace(problem, epilogue=problem.full_epilogue), gpu, settings.search
+        ):
+            return None
+    return _call(node, aten.add.Tensor, *(_call(node, aten.mm.default, *x) for x in pairs))
 
 
 def _int8_product(node: Node) -> Node | None:

@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch.fx import Node
+import torch
+from torch._inductor import config
+from torch.fx import Graph, Node
 
 from ...core.epilogue import ROUNDINGS
 from ...core.sums import MAX_TERMS
 from ...kernels import operands
 from ..symbols import size_at
+from . import insertion
 from .aten_ops import dtype_of
 from .chains import chain_of
-from .flow import aten, first_input, is_contiguous, is_reshape, is_tensor, numel_of, shape_of
+from .flow import (
+    Flow,
+    aten,
+    first_input,
+    is_contiguous,
+    is_fusible,
+    is_reshape,
+    is_tensor,
+    numel_of,
+    op_of,
+    shape_of,
+    value_of,
+)
 from .gemms import Addend, Addition, GemmNode
 from .products import Products
 from .translate import GraphFacts
 
+_CAST = torch.ops.prims.convert_element_type
 _SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 _MAX_DEPTH = 32
 _FACTORS = (2.0**-30, 2.0**30)  # the ratio of any two is an ordinary float32
@@ -32,54 +48,98 @@ class _Tree(NamedTuple):
     work: frozenset[Node] = frozenset()
 
 
+def offer_float32(graph: Graph, gemms: Sequence[GemmNode]) -> None:
+    """Casts a sum to float32 and back where rounding it may cost accuracy.
+
+    Inductor makes nothing of those casts, but a kernel can then store the value between them.
+    """
+    for summed in _sums(gemms, Flow(graph), lambda _: True):
+        root = summed.result
+        users = [x for x in graph.nodes if x in root.users and is_tensor(x) and is_fusible(x)]
+        if users and not summed.is_rounded_anyway:
+            wide = insertion.cast(users[0], root, torch.float32)
+            narrow = insertion.cast(users[0], wide, value_of(root).dtype)
+            for user in users:
+                user.replace_input_with(root, narrow)
+
+
 def with_sums(
     gemms: Sequence[GemmNode], facts: GraphFacts, fits: Callable[..., bool]
 ) -> list[GemmNode]:
     """With one in place of those that it sums, in the order of their anchors."""
-    flow = facts.flow
-    free = {gemm.result: gemm for gemm in gemms if _may_be_term(gemm)}
-    found: dict[Node, GemmNode] = {gemm.node: gemm for gemm in gemms}
+
+    def is_taken(summed: GemmNode) -> bool:
+        if not ((chain := chain_of(Products((summed,)), facts, True)) and fits(chain)):
+            return False
+        # Or another kernel might add the products itself.
+        facts.kept.update(x for x in chain.written if op_of(x) is _CAST)
+        facts.kept.add(summed.result)
+        return True
+
+    found = {gemm.node: gemm for gemm in gemms}
+    for summed in _sums(gemms, facts.flow, is_taken):
+        found[summed.node] = summed
+        for term in summed.terms:
+            del found[term.node]
+    return sorted(found.values(), key=lambda gemm: facts.flow.place[gemm.anchor])
+
+
+def _sums(
+    gemms: Iterable[GemmNode], flow: Flow, is_taken: Callable[[GemmNode], bool]
+) -> list[GemmNode]:
+    """The largest that are taken, no two of which share a product."""
+    free, found = {gemm.result: gemm for gemm in gemms if _may_be_term(gemm)}, []
     for root in reversed(flow.place) if len(free) > 1 else ():
-        if not (root in free or root.target in _SIGNS):
-            continue
-        for summed in _sums_at(root, free, facts):
-            if (chain := chain_of(Products((summed,)), facts, True)) and fits(chain):
-                for gemm in (summed, *summed.terms):
-                    del free[found.pop(gemm.node).result]
-                found[summed.node] = summed
-                facts.kept.add(root)  # or another kernel might add the products itself
-                break
-    return sorted(found.values(), key=lambda gemm: flow.place[gemm.anchor])
+        is_sum = root in free or root.target in _SIGNS
+        if is_sum and (summed := _sum_at(root, free, flow)) and is_taken(summed):
+            taken = {gemm.node for gemm in (summed, *summed.terms)}
+            free = {result: gemm for result, gemm in free.items() if gemm.node not in taken}
+            found.append(summed)
+    return found
 
 
 def _may_be_term(gemm: GemmNode) -> bool:
+    if config.emulate_precision_casts:  # which asks for each product to be rounded
+        return False
     problem = gemm.example
     is_plain = problem.op in ("mm", "addmm") and problem.epilogue is None and not gemm.weight
     is_readable = problem.dtype in ROUNDINGS and not operands.stride_refusal(problem)
     return gemm.may_combine and is_plain and is_readable and gemm.call.beta != 0
 
 
-def _sums_at(root: Node, free: Mapping[Node, GemmNode], facts: GraphFacts) -> Iterator[GemmNode]:
+def _sum_at(root: Node, free: Mapping[Node, GemmNode], flow: Flow) -> GemmNode | None:
     """The one whose result is ``root``, unless an earlier node has all of its products."""
-    tree = _Reader(root, free, facts).tree(root)
+    tree = _Reader(root, free, flow).tree(root)
     if tree is None or len(tree.products) < 2:
-        return
+        return None
     main, *terms = chosen = _chosen(tree.products)
-    reader = _Reader(root, {gemm.result: gemm for gemm in chosen}, facts)
+    reader = _Reader(root, {gemm.result: gemm for gemm in chosen}, flow)
     if not terms or not (tree := reader.tree(root)) or len(tree.products) < len(chosen):
-        return
+        return None
     inner = (reader.tree(node, 1, 1) for node in root.all_input_nodes)
     if any(other and len(other.products) == len(chosen) for other in inner):
-        return
+        return None
+    if _takes_more_memory(chosen, flow):
+        return None
     alpha = tree.products[main]
     ratios = [tree.products[term] / alpha for term in terms]
     scaled = [ratio for ratio in ratios if ratio != 1]
-    last = max((gemm.node for gemm in chosen), key=facts.flow.place.__getitem__)
+    last = max((gemm.node for gemm in chosen), key=flow.place.__getitem__)
     addition = Addition(
         tuple(terms), len(scaled), scaled[0] if scaled else 1.0, tree.addends, tree.work, last
     )
     call = replace(main.call, alpha=alpha)
-    yield replace(main, result=root, bias=None, call=call, addition=addition)
+    return replace(main, result=root, bias=None, call=call, addition=addition)
+
+
+def _takes_more_memory(gemms: Sequence[GemmNode], flow: Flow) -> bool:
+    """Whether operands would lie in memory together that the graph makes one after the other.
+
+    An MLP may be cut into chunks for just that reason.
+    """
+    first = min((gemm.node for gemm in gemms), key=flow.place.__getitem__)
+    late = {x for gemm in gemms for x in (gemm.a, gemm.b) if not flow.are_ready_before([x], first)}
+    return sum(size_at(numel_of(x)) for x in late) > size_at(numel_of(first))
 
 
 def _chosen(factors: Mapping[GemmNode, float]) -> list[GemmNode]:
@@ -97,8 +157,8 @@ def _chosen(factors: Mapping[GemmNode, float]) -> list[GemmNode]:
 
 
 class _Reader:
-    def __init__(self, root: Node, gemms: Mapping[Node, GemmNode], facts: GraphFacts) -> None:
-        self._root, self._gemms, self._stretch = root, gemms, facts.flow.stretch
+    def __init__(self, root: Node, gemms: Mapping[Node, GemmNode], flow: Flow) -> None:
+        self._root, self._gemms, self._stretch = root, gemms, flow.stretch
 
     def tree(self, node: Node, factor: float = 1.0, depth: int = 0) -> _Tree | None:
         """Unless it holds no product, or something else needs it."""

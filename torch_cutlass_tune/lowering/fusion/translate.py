@@ -161,8 +161,7 @@ class Translator:
                 own = self._place(addend.node, addend.frame, half)
                 own = steps.rounded(own, dtype_of(addend.node)) if addend.is_bias else own
                 place = steps.add("add", place, steps.scaled(own, addend.factor))
-            if not config.emulate_precision_casts:
-                return place
+            return place
         # As if it had gone through memory, so that results do not depend on who won.
         return steps.rounded(place, gemm.call.out_dtype)
 

@@ -25,7 +25,10 @@ def to_write(
     """
     barred: set[Node] = set()
     while True:
-        written = _cheapest_to_write(members, results, barred)
+        try:
+            written = _cheapest_to_write(members, results, barred)
+        except networkx.NetworkXUnbounded:  # a sum is barred, and all that follows it
+            return ()
         done = set(members)  # all but those that Inductor computes again from what is written
         for node in reversed(members):
             if node not in written and not done.issuperset(node.users):
@@ -33,8 +36,6 @@ def to_write(
         lossy = {x for x in written if x not in rounded and not rounding.may_write(x, done)}
         if not lossy:
             return written
-        if lossy <= barred:  # which leaves a result, without which nothing can be computed
-            return ()
         barred |= lossy
 
 
@@ -51,7 +52,7 @@ def _cheapest_to_write(
     required = set()
     for node in members:
         is_plain = not (is_view(node) or dtype_of(node) == "bool")
-        can_write = node in results or (is_plain and node not in barred)
+        can_write = (node in results or is_plain) and node not in barred
         if can_write and is_stored(node):
             required.add(node)
         cost = {"capacity": 0 if node in required else _bytes_of(node)} if can_write else {}
