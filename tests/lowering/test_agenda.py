@@ -20,7 +20,8 @@ K = 256
 
 
 def layers(x, weights):
-    return [x @ w.T for w in weights]
+    """Each has its own input, so that they are not joined."""
+    return [x[place] @ w.T for place, w in enumerate(weights)]
 
 
 @pytest.fixture
@@ -37,7 +38,8 @@ def run(stand_in):
             before(called, *arguments)
 
         stand_in.worker.before = note
-        x, *weights = (torch.randn(n, K).bfloat16() / 4 for n in (16, *widths))
+        x = [torch.randn(16, K).bfloat16() / 4 for _ in widths]
+        weights = [torch.randn(n, K).bfloat16() / 4 for n in widths]
         usual = {"cutlass_max_profiling_configs": None, "fx_graph_cache": False}
         with inductor.patch(usual | settings):
             actual = torch.compile(function, mode=MODE)(x, weights)
@@ -73,7 +75,7 @@ def test_a_problem_weighs_as_often_as_it_occurs(run):
 
 def test_fused_and_plain_problems_are_in_one_order(run, stand_in):
     def function(x, weights):
-        return [(x @ w.T).relu() if len(w) == 1024 else x @ w.T for w in weights]
+        return [y.relu() if y.shape[1] == 1024 else y for y in layers(x, weights)]
 
     stand_in.bound_us = 8.0
     decisions, order = run(256, 1024, 4096, function=function)
@@ -125,7 +127,7 @@ def test_all_builds_start_before_anything_is_timed_and_a_fusions_gemm_comes_last
     run, stand_in, monkeypatch
 ):
     def function(x, weights):
-        return [(x @ w.T).relu() if len(w) == 2048 else x @ w.T for w in weights]
+        return [y.relu() if y.shape[1] == 2048 else y for y in layers(x, weights)]
 
     def start_and_note(self, candidates):
         events.append(str(self._workload.problem).split(" ", 1)[1])

@@ -28,7 +28,9 @@ def warnings(caplog):
 
 def run_two_gemms(stand_in):
     return run(
-        stand_in, lambda a, b, c: torch.cat([a @ b, a @ c], 1), *map(new, (40, 64, 64), (64, 72, 8))
+        stand_in,
+        lambda a, b, c: torch.cat([a @ b, -a @ c], 1),
+        *map(new, (40, 64, 64), (64, 72, 8)),
     )
 
 

@@ -125,7 +125,9 @@ def test_without_a_worker_the_stock_path_runs_and_a_later_run_tunes(
 
 
 def test_the_problems_of_a_graph_share_one_worker_which_ends_with_it(stand_in):
-    run(stand_in, lambda a, b, c: torch.cat([a @ b, a @ c], 1), new(8, 64), new(64, 8), new(64, 16))
+    run(
+        stand_in, lambda a, b, c: torch.cat([a @ b, -a @ c], 1), new(8, 64), new(64, 8), new(64, 16)
+    )
     assert (len(tune.decisions()), stand_in.worker.starts) == (2, 1)
     assert not stand_in.worker.is_running
 
@@ -264,7 +266,11 @@ def test_what_the_total_limit_leaves_is_tuned_by_later_runs(stand_in):
         torch.compiler.reset()
         tune.decisions(reset=True)
         inputs = new(8, 64), new(64, 24), new(64, 16), new(64, 8)
-        run(stand_in, lambda a, *others: torch.cat([a @ b for b in others], 1), *inputs)
+        run(
+            stand_in,
+            lambda a, *others: torch.cat([a.roll(len(b.T), 1) @ b for b in others], 1),
+            *inputs,
+        )
         return [(d.source, len(d.measured)) for d in tune.decisions()]
 
     with inductor.patch(cutlass_tune_time_limit_s=1000, cutlass_tune_total_time_limit_s=350):

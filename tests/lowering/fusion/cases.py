@@ -187,8 +187,8 @@ class Compiles:
 
         self.check(function, *self.new(3, 64, 64) / 4, self.new(64), count=2)
 
-    def test_a_result_may_go_to_an_op_that_inductor_has_made_of_two_gemms(self):
-        self.check(lambda x, y, w, v: (x @ w).relu() @ v + y @ w, *self.new(4, 64, 64))
+    def test_a_result_may_go_to_a_sum_of_two_products(self):
+        self.check(lambda x, y, w, v: (x @ w).relu() @ v + y @ w, *self.new(4, 64, 64), count=2)
 
     @pytest.mark.parametrize("seed", range(8))
     def test_random_graphs_agree_with_eager(self, seed):

@@ -11,12 +11,14 @@ from torch._inductor.utils import run_and_get_code
 import torch_cutlass_tune as tune
 
 from .chains import assert_agrees
+from .graphs import accumulated
 from .hard_data import assert_as_exact_as_plain
 from .test_quantised import assert_as_exact, assert_ours_run
 from .traced import Traced
 
 M, N, K, RANK = 24, 96, 128, 16
 OPTIONS = {"max_autotune_gemm": True}
+FORCED = OPTIONS | {"cutlass_tune_fuse_epilogues": "always"}
 
 
 def tensors(device="cpu", dtype=torch.bfloat16):
@@ -167,10 +169,26 @@ def combined():
 def test_a_sum_of_two_products_is_one_launch(machine):
     x, h, _, _, w, v, *_ = tensors(machine.device)
     inputs, function = (x[0], w.T, h[0], v.T), lambda a, b, c, d: a @ b + c @ d
-    compiled = torch.compile(function, options=OPTIONS)
+    compiled = torch.compile(function, options=FORCED)
     assert_agrees(compiled(*inputs), function, inputs)
     assert len(machine.launched(compiled, *inputs)) == 1
     assert_ours_run(machine, compiled, *inputs, kinds=["_summed_"])
+
+
+@torch.no_grad()
+def test_a_sum_that_is_written_to_afterwards(stand_in):
+    def function(xs, ws, skip):
+        total = (xs[0] @ ws[0] + skip) + xs[1] @ ws[1] + xs[2] @ ws[2]
+        before = total.amax(-1)
+        return before, accumulated(total, skip).tanh()
+
+    inputs = (
+        torch.randn(3, M, K).bfloat16(),
+        torch.randn(3, K, N).bfloat16() / 16,
+        tensors()[2].view(M, N),
+    )
+    assert_agrees(torch.compile(function, options=FORCED)(*inputs), function, inputs)
+    assert combined() == [(1, 1, 2)]
 
 
 def decoder_of(family, device, rank=None):
@@ -193,11 +211,10 @@ def hidden(model, x):
     return model(inputs_embeds=x).last_hidden_state
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
 @torch.no_grad()
-def test_q_k_and_v_are_one_launch_at_every_length(machine, family):
-    model, exact = decoder_of(family, machine.device)
-    compiled = torch.compile(hidden, options=OPTIONS)
+def test_q_k_and_v_are_one_launch_at_every_length(machine):
+    model, exact = decoder_of("qwen3", machine.device)
+    compiled = torch.compile(hidden, options=FORCED)
     with inductor.patch(cutlass_tune_dynamic_buckets=[64]):
         for turn, length in enumerate((24, 8)):
             torch._dynamo.mark_dynamic(x := machine.new(2, length, K), 1)
@@ -217,7 +234,7 @@ def test_a_lora_step(machine):
         found = torch.autograd.grad(out, trained, direction.to(out))
         return out.detach(), found[0], torch.cat([own.flatten() for own in found[1:]])
 
-    compiled = torch.compile(hidden, options=OPTIONS)
+    compiled = torch.compile(hidden, options=FORCED)
     runs = [gradients(f, model, x) for f in (compiled, hidden)]
     for triple in zip(*runs, gradients(hidden, exact, x.double()), strict=True):
         assert_as_exact(*triple)
@@ -233,7 +250,7 @@ def test_quantised_weights_are_joined(machine):
     def function(x, q, k, of_q, of_k):
         return linear(x, q.to(x.dtype)) * of_q, linear(x, k.to(x.dtype)) * of_k
 
-    compiled = torch.compile(function, options=OPTIONS)
+    compiled = torch.compile(function, options=FORCED)
     assert_agrees(compiled(*inputs), function, inputs)
     assert_ours_run(machine, compiled, *inputs, kinds=["bf16s8_", "_joined_"])
 

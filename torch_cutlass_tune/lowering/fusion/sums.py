@@ -25,6 +25,7 @@ from .flow import (
     is_fusible,
     is_reshape,
     is_tensor,
+    may_be_mutated,
     numel_of,
     op_of,
     shape_of,
@@ -56,7 +57,7 @@ def offer_float32(graph: Graph, gemms: Sequence[GemmNode]) -> None:
     for summed in _sums(gemms, Flow(graph), lambda _: True):
         root = summed.result
         users = [x for x in graph.nodes if x in root.users and is_tensor(x) and is_fusible(x)]
-        if users and not summed.is_rounded_anyway:
+        if users and not (summed.is_rounded_anyway or may_be_mutated(root)):
             wide = insertion.cast(users[0], root, torch.float32)
             narrow = insertion.cast(users[0], wide, value_of(root).dtype)
             for user in users:
