@@ -29,6 +29,11 @@ def test_the_sample_of_the_current_format_opens_whole(cache_dir):
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
 
 
+def test_the_sample_of_format_8_keeps_its_int4_weight():
+    problem = store.read(DATA / "decision_format_8.json").key.problem
+    assert (problem.b_dtype, problem.groups.size, problem.groups.packing) == ("int4", 128, 4)
+
+
 @pytest.mark.parametrize("version", range(1, store.FORMAT))
 def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     sample = DATA / f"decision_format_{version}.json"

@@ -276,11 +276,12 @@ class Problem:
 
     @property
     def first_side(self) -> int:
+        """The place of the first side input among ``inputs``."""
         return self.first_term + 2 * len(self.terms)
 
     @property
     def first_term(self) -> int:
-        """Its place among ``inputs``."""
+        """The place of the first term's A among ``inputs``."""
         indices = len(self.experts.indices) if self.experts else 0
         return 1 + self.products + (len(self.groups.tensors) if self.groups else 0) + indices
 

@@ -88,7 +88,7 @@ class Range:
             yield replace(decision, reason=f"for {name} up to {run[-1]}: {decision.reason}")
 
     def _gaps(self, decisions: Decisions) -> dict[int, tuple[int, int] | None]:
-        """For each limit, the one among its bucket's sizes."""
+        """By each bucket's limit, the sizes in that bucket that should go to ATen."""
         gpu, found = next(iter(self.requests.values())).workload.gpu, {}
         for below, limit in itertools.pairwise(sorted(decisions)):
             pair = decisions[below], decisions[limit]

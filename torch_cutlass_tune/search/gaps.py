@@ -13,11 +13,14 @@ from ..core.problem import Gpu
 from ..kernels import cost, tiling_of
 
 _SAMPLES = 32
-_STAGES = 4  # which cancel out, as only a ratio of two estimates is used
+_STAGES = 4  # a typical depth: it matters little, as only a ratio of two estimates is used
 
 
 def gap(smaller: Decision, larger: Decision, axis: str, gpu: Gpu) -> tuple[int, int] | None:
-    """The size after which it starts, and its last. ATen's time is taken as linear between them."""
+    """The last size before the gap and the last size in it, or None if there is no gap.
+
+    ATen's time is taken as linear between the two buckets.
+    """
     candidate, problem = larger.candidate, larger.problem
     times = [_aten_us(smaller), _aten_us(larger)]
     if candidate is None or not all(times) or problem.experts or axis == "k":

@@ -37,12 +37,10 @@ class CuteFamily:
     def refusal(self, problem: Problem, gpu: Gpu) -> str | None:
         if gpu.arch != ARCH:
             return f"{gpu.name} is {gpu.arch}, and the cute kernels need Hopper ({ARCH})"
-        reason = next(filter(None, map(self._refusal_of_part, problem.parts)), None)
-        if problem.is_combined and (reason := reason or combined.refusal(problem)):
-            return reason
-        if problem.joined and len(set(map(_compiled_in, problem.parts))) > 1:
-            return "the joined products differ in their layouts or in the work after them"
-        return reason
+        for part in problem.parts:
+            if reason := self._refusal_of_part(part):
+                return reason
+        return _join_refusal(problem) if problem.joined else None
 
     def _refusal_of_part(self, problem: Problem) -> str | None:
         if reason := operands.refusal(problem) or operands.stride_refusal(problem):
@@ -118,8 +116,17 @@ class CuteFamily:
         return launch.plan(kernel, candidate, problem, sms)
 
 
-def _compiled_in(problem: Problem) -> object:
-    """With the sizes that a launch's parts must share."""
+def _join_refusal(problem: Problem) -> str | None:
+    """Why products that could each run alone cannot share a launch."""
+    if reason := combined.refusal(problem):
+        return reason
+    if len(set(map(_launch_key, problem.parts))) > 1:
+        return "the joined products differ in their layouts or in the work after them"
+    return None
+
+
+def _launch_key(problem: Problem) -> object:
+    """What the parts of one launch must have in common."""
     layout, sizes = operands.layout(*operands.views(problem)), (problem.batch, problem.m, problem.k)
     return elements.label(problem), layout, Program.of(problem), sizes
 

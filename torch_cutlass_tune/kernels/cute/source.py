@@ -34,7 +34,7 @@ extern "C" __global__ __launch_bounds__({bounds}) void {name}(
 
 
 def main_loop(kernel: Tiling, combination: Combination | None) -> str:
-    """Its class."""
+    """The C++ class of the kernel's main loop."""
     if combination and combination.is_scaled:
         return "ScalingLoop<C>"
     if ELEMENTS[kernel.element].widens:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -19,6 +19,9 @@ from .products import Products
 from .routing import Return
 from .translate import MAX_DEPTH, GraphFacts, Side, Translator
 from .written import to_write
+
+Fits = Callable[..., bool]
+"""Given chains as its arguments, says whether a kernel can run them in one launch."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,7 +57,11 @@ def layout_of(node: Node) -> Layout:
 
 
 def is_contiguous(node: Node) -> bool:
-    shape, strides = shape_of(node), layout_of(node).strides
+    return has_contiguous_strides(layout_of(node))
+
+
+def has_contiguous_strides(layout: Layout) -> bool:
+    shape, strides = layout.shape, layout.strides
     return all(size == 1 or strides[i] == product(shape[i + 1 :]) for i, size in enumerate(shape))
 
 

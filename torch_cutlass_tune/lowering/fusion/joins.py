@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from ...core.problem import MAX_PARTS
 from ..symbols import size_at
-from .chains import Chain, bare_chain
+from .chains import Chain, Fits, bare_chain
 from .flow import Flow
 from .gemms import GemmNode
 from .products import Products
@@ -19,7 +18,7 @@ _WIDEST, _WIDEST_EARLY = 2, 0.25
 
 
 def joined(
-    chains: Sequence[Chain], gemms: Iterable[GemmNode], facts: GraphFacts, fits: Callable[..., bool]
+    chains: Sequence[Chain], gemms: Iterable[GemmNode], facts: GraphFacts, fits: Fits
 ) -> list[tuple[Chain, ...]]:
     """The chains in groups. One of ``gemms`` that has no chain gets one if it can join another."""
     flow, taken = facts.flow, {gemm for chain in chains for gemm in chain.products.gemms}
@@ -27,17 +26,17 @@ def joined(
     bare = [*filter(None, (bare_chain(Products((gemm,)), facts) for gemm in alone))]
 
     groups: list[list[Chain]] = []
-    alike: defaultdict[object, list[list[Chain]]] = defaultdict(list)
+    latest: dict[object, list[Chain]] = {}  # the last group of each kind
     for chain in sorted([*chains, *bare], key=lambda x: flow.place[x.products.gemms[0].anchor]):
         gemm = chain.products.gemms[0]
         key = gemm.input_key(flow), chain.steps, chain.outputs
-        earlier = alike[key if gemm.may_combine else chain]
-        group = earlier[-1] if earlier else []
+        kind = key if gemm.may_combine else chain
+        group = latest.get(kind, [])
         if 0 < len(group) < MAX_PARTS and _may_follow(group, chain, flow) and fits(*group, chain):
             group.append(chain)
         else:
-            groups.append([chain])
-            earlier.append(groups[-1])
+            latest[kind] = [chain]
+            groups.append(latest[kind])
     return [tuple(group) for group in groups if group[1:] or group[0] not in bare]
 
 

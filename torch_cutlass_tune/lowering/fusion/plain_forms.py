@@ -26,10 +26,10 @@ from ..caches import compile_settings
 from ..symbols import at
 from .aten_ops import dtype_of
 from .flow import arguments_of, aten, is_tensor, layout_of, numel_of, shape_of, substitute, value_of
+from .insertion import CAST
 from .readings import is_static
 from .weights import transposed
 
-_CAST = torch.ops.prims.convert_element_type.default
 # The names of the lowerings that Inductor's patterns leave in the graph.
 _INT8_PATTERN, _SUM_PATTERN = "woq_int8", "mm_plus_mm"
 
@@ -88,9 +88,9 @@ def _int8_product(node: Node) -> Node | None:
     (n, k), leading = shape_of(weight), shape_of(x)[:-1]
     if shape_of(node) != (*leading, n):
         return None
-    wide = _call(node, _CAST, weight, torch.float32)
+    wide = _call(node, CAST, weight, torch.float32)
     wide = _call(node, aten.mul.Tensor, wide, _call(node, aten.reshape.default, scales, [-1, 1]))
-    b = _call(node, aten.permute.default, _call(node, _CAST, wide, value_of(x).dtype), [1, 0])
+    b = _call(node, aten.permute.default, _call(node, CAST, wide, value_of(x).dtype), [1, 0])
     if len(leading) == 1:
         return _call(node, aten.mm.default, x, b)
     product = _call(node, aten.mm.default, _call(node, aten.reshape.default, x, [-1, k]), b)

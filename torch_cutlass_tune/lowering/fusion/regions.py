@@ -14,7 +14,7 @@ from torch.fx import Node
 from ...core.layouts import Layout
 from ...core.problem import Problem
 from . import joins, sums
-from .chains import Chain, chain_of
+from .chains import Chain, Fits, chain_of
 from .flow import Flow, is_stored, layout_of
 from .gemms import GemmNode
 from .products import Products
@@ -102,10 +102,6 @@ class Region:
         return [gemm for chain in self.chains for gemm in chain.products.gemms]
 
 
-Fits = Callable[..., bool]
-"""Whether a kernel can run these chains in one launch."""
-
-
 def find_regions(
     nodes: Iterable[Node], flow: Flow, can_run: Callable[[Problem], bool], *, fuses: bool = True
 ) -> list[Region]:
@@ -170,7 +166,10 @@ def _gated_forms(gemm: GemmNode, others: Iterable[GemmNode], flow: Flow) -> Iter
 
 
 def _wait_for_each_other(regions: Sequence[Region], flow: Flow) -> bool:
-    """A combined region may run later than its first GEMM, which others cannot know of."""
+    """Whether the regions' launches would depend on one another in a cycle.
+
+    That can happen because a combined region may run later than its first GEMM.
+    """
     if not any(region.is_combined for region in regions):
         return False
     writers = {node: region for region in regions for node in region.written}

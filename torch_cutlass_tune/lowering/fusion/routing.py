@@ -198,7 +198,7 @@ class Return:
         if others or not (found := row_lookup(node)) or INVERSE not in found[1].meta:
             return None
         (rows, inverse), (places, order) = found, found[1].all_input_nodes
-        is_ready = flow.last_kernel_before[order] < flow.place[gemm]
+        is_ready = flow.are_ready_before([order], gemm)
         if shape_of(node) != shape_of(rows):
             return None
         if not is_ready or flow.stretch[node] != flow.stretch[gemm]:

@@ -16,7 +16,7 @@ from ...kernels import operands
 from ..symbols import size_at
 from . import insertion
 from .aten_ops import dtype_of
-from .chains import chain_of
+from .chains import Fits, chain_of
 from .flow import (
     Flow,
     aten,
@@ -54,19 +54,21 @@ def offer_float32(graph: Graph, gemms: Sequence[GemmNode]) -> None:
 
     Inductor makes nothing of those casts, but a kernel can then store the value between them.
     """
+    if sum(map(_may_be_term, gemms)) < 2:
+        return
     for summed in _sums(gemms, Flow(graph), lambda _: True):
         root = summed.result
+        if summed.is_rounded_anyway:
+            continue
         users = [x for x in graph.nodes if x in root.users and is_tensor(x) and is_fusible(x)]
-        if users and not (summed.is_rounded_anyway or may_be_mutated(root)):
+        if users and not may_be_mutated(root):
             wide = insertion.cast(users[0], root, torch.float32)
             narrow = insertion.cast(users[0], wide, value_of(root).dtype)
             for user in users:
                 user.replace_input_with(root, narrow)
 
 
-def with_sums(
-    gemms: Sequence[GemmNode], facts: GraphFacts, fits: Callable[..., bool]
-) -> list[GemmNode]:
+def with_sums(gemms: Sequence[GemmNode], facts: GraphFacts, fits: Fits) -> list[GemmNode]:
     """With one in place of those that it sums, in the order of their anchors."""
 
     def is_taken(summed: GemmNode) -> bool:

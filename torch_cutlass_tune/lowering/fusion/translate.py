@@ -178,7 +178,7 @@ class Translator:
         if (constant := constant_of(node)) is not None:
             self.absorbed.add(node)
             return self.steps.constant(constant)
-        if flow.last_kernel_before[node] >= flow.place[self._first]:
+        if not flow.are_ready_before([node], self._first):
             raise UnknownError  # it is not there yet when the GEMM runs
         if (place := self._looked_up(node, frame, half)) is not None:
             return place

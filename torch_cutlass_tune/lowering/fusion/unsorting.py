@@ -1,4 +1,4 @@
-"""Puts back rows that a sort has moved in one way, which ``routing.Return`` looks for."""
+"""Rewrites the ways to put sorted rows back into the one that ``routing.Return`` looks for."""
 
 from __future__ import annotations
 

@@ -18,6 +18,7 @@ from .aten_ops import dtype_of
 from .flow import (
     aten,
     base_of,
+    has_contiguous_strides,
     is_contiguous,
     is_fusible,
     is_view,
@@ -179,9 +180,7 @@ class BlockWeight:
         a = layout_of(self.a)
         if self.is_transposed:
             m, count = a.shape[0], size_of((a.shape[1] + BLOCK - 1) // BLOCK)
-            runs = enumerate(zip(of_a.shape, of_a.strides, strict=True))
-            is_dense = all(size == 1 or x == product(of_a.shape[i + 1 :]) for i, (size, x) in runs)
-            if not is_dense or product(of_a.shape) != product((m, count)):
+            if not has_contiguous_strides(of_a) or product(of_a.shape) != product((m, count)):
                 return None
             of_a = replace(of_a, shape=(m, count), strides=(count, 1))
         b, scale_b = self.matrix(layout_of(self.node)), self.matrix(scales)

@@ -1,8 +1,7 @@
 """Has Inductor pad an unaligned GEMM where that clearly pays, and lets us tune it.
 
 Inductor decides by timing an eager copy, though its own copy joins the kernel that writes the
-operand. So the answer can change from one compile to the next. Unpadded, GPT-2's gradient of
-50257x768x8000 takes 2.0 ms on an H200, and padded 0.8.
+operand. So it can leave a large GEMM unpadded, which then runs on a much slower kernel.
 """
 
 from __future__ import annotations

@@ -68,7 +68,7 @@ class Program:
         return MEMBERS if self.experts else {}
 
     def wrapped(self, config: str) -> str:
-        """A kernel's type in config.cuh, with what that must know of those."""
+        """The C++ type ``config``, extended for any experts, joined parts or summed terms."""
         form = self.experts or self.combination
         return form.wrapped(config) if form else config
 

@@ -23,8 +23,10 @@ def estimates(
         loop, rates = kernel.plain, persistent_rates(kernel, problem)
         across = dict(zip(RASTERS, reversed(loop.grid(wide)), strict=True))  # no band is wider
         widths = {(s, raster): min(s, across[raster]) for s in swizzles for raster in RASTERS}
-        items = sum(loop.items_of_parts(problem))
-        items = grouped.typical_items(loop, problem) if problem.experts else items
+        if problem.experts:
+            items = grouped.typical_items(loop, problem)
+        else:
+            items = sum(loop.items_of_parts(problem))
         for swizzle, raster in loop.distinct_orders(widths, wide, gpu.sms):
             time = cost.estimate_us(loop, loop.stages, swizzle, raster, wide, gpu, rates, items)
             best = min(best, time)
