@@ -15,11 +15,12 @@ from ...config import entries
 from ...runtime import artifacts
 from ...store import fingerprint
 from .. import caches
-from . import choices, graph_cache, launches, padding, vectors
+from . import choices, graph_cache, launches, padding, subclasses, vectors
 from .patch import Patch, apply
 
 _CODECACHE = "torch._inductor.codecache"
 _AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache"
+_WRAPPERS = "torch._functorch._aot_autograd.runtime_wrappers"
 _DECOMPOSITIONS = "torch._inductor.decomposition:decompositions"
 
 PATCHES = (
@@ -37,6 +38,8 @@ PATCHES = (
     Patch(_AUTOGRAD_CACHE, "try_load", graph_cache.as_compile),
     Patch("torch._inductor.compile_fx", "_compile_fx_inner", graph_cache.as_compile),
     Patch("torch.compiler._cache:CacheArtifactManager", "serialize", artifacts.add_ours),
+    *[Patch(_WRAPPERS, "runtime_unwrap_tensor_subclasses", subclasses.unwrap_as_traced)]
+    * subclasses.IS_SLOW,
 )
 
 FOR_PYTEST = (
