@@ -222,6 +222,15 @@ def test_the_sample_of_format_4_opens_whole_and_is_tuned(stand_in, tmp_path):
     items = record.loads(sample.read_bytes(), sample)
     assert [len(part.terms) for part in items[0].problem.parts] == [1, 1]
     record.add(copy := tmp_path / "copy.json", items)
+    assert json.loads(copy.read_text())["gemms"] == json.loads(sample.read_text())["gemms"]
+    assert "0 failed" in invoke("tune", sample, "--backends", "ATEN").stdout
+
+
+def test_the_sample_of_format_5_opens_whole_and_is_tuned(stand_in, tmp_path):
+    sample = SAMPLE.with_name("record_format_5.json")
+    (item,) = record.loads(sample.read_bytes(), sample)
+    assert [part.heads.copies for part in item.problem.parts] == [1, 2, 2]
+    record.add(copy := tmp_path / "copy.json", [item])
     assert json.loads(copy.read_text()) == json.loads(sample.read_text())
     assert "0 failed" in invoke("tune", sample, "--backends", "ATEN").stdout
 

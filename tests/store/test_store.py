@@ -21,17 +21,25 @@ def entry(cache_dir):
 
 def test_the_sample_of_the_current_format_opens_whole(cache_dir):
     store.save(cache_dir, entry := store.read(SAMPLE))
-    problem = entry.key.problem
-    assert [(part.n, part.sum.scale, part.terms[0].k) for part in problem.parts] == [
-        (96, 0.3, 16)
-    ] * 2
+    assert [(x.heads.size, x.heads.copies) for x in entry.key.problem.parts] == [
+        (32, copies) for copies in (1, 2, 2)
+    ]
     (path,) = cache_dir.glob("decisions/*/*")
     assert json.loads(path.read_text()) == json.loads(SAMPLE.read_text())
+
+
+def test_the_sample_of_format_9_keeps_its_adapters():
+    parts = store.read(DATA / "decision_format_9.json").key.problem.parts
+    assert [(x.n, x.sum.scale, x.terms[0].k) for x in parts] == [(96, 0.3, 16)] * 2
 
 
 def test_the_sample_of_format_8_keeps_its_int4_weight():
     problem = store.read(DATA / "decision_format_8.json").key.problem
     assert (problem.b_dtype, problem.groups.size, problem.groups.packing) == ("int4", 128, 4)
+
+
+def with_heads(fields):
+    return {"heads": None} | fields if "followed_by" in fields else fields
 
 
 @pytest.mark.parametrize("version", range(1, store.FORMAT))
@@ -40,7 +48,7 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
     store.save(cache_dir, store.read(sample))
     (path,) = cache_dir.glob("decisions/*/*")
 
-    expected = json.loads(sample.read_text()) | {"format": store.FORMAT}
+    expected = json.loads(sample.read_text(), object_hook=with_heads) | {"format": store.FORMAT}
     conditions, decision = expected["conditions"], expected["decision"]
     if version < 3:
         conditions["kernels"] = conditions["tuner"] = conditions.pop("sources")
@@ -60,7 +68,8 @@ def test_the_sample_of_an_earlier_format_opens_whole(version, cache_dir):
         decision.update(unfinished=False, budget=None)
     if version < 8:
         decision["problem"].update(groups=None, experts=None)
-    decision["problem"].update(sum=None, joined=[])
+    if version < 9:
+        decision["problem"].update(sum=None, joined=[])
     decision["candidate"].setdefault("split", 1)
     decision["measured"] = [{"split": 1, "phase": "ranked"} | m for m in decision["measured"]]
     decision["finalists"] = [{"noise_us": 0, "host_us": 0} | f for f in decision["finalists"]]

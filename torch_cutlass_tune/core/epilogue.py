@@ -32,6 +32,14 @@ ARITY = {
 }
 """The ops on float32, named as in torch. A truth value is 0 or 1."""
 
+HEAD_OPS = {"partner": 1, "halves": 2, "head_sum": 1}
+"""The ops that depend on ``Heads``, with their arities:
+
+- ``partner``: the value at the same place in the head's other half.
+- ``halves``: its first argument in the head's first half, and its second in the other.
+- ``head_sum``: the sum over the head.
+"""
+
 
 class Step(NamedTuple):
     """One value. As text: ``product 0``, ``side 1``, ``constant 0.5``, or ``mul 3 4``."""
@@ -47,7 +55,7 @@ class Step(NamedTuple):
         op, *words = text.split()
         if op in SOURCES and len(words) == 1:
             return cls(op, (), float(words[0]) if op == "constant" else int(words[0]))
-        if ARITY.get(op) != len(words):
+        if ARITY.get(op, HEAD_OPS.get(op)) != len(words):
             raise ValueError(f"{text!r} is not a step of an epilogue")
         return cls(op, tuple(map(int, words)))
 
@@ -84,6 +92,17 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Heads:
+    """Runs of ``size`` columns, such as attention's heads, within which columns read each other."""
+
+    size: int
+    widths: tuple[int, ...]
+    """For each side input: if not 0, it has only so many columns, which repeat along the row."""
+    copies: int = 1
+    """How many times in a row the last output holds each head, as grouped queries need."""
+
+
+@dataclass(frozen=True)
 class Epilogue:
     steps: tuple[str, ...]
     sides: tuple[Input, ...]
@@ -92,6 +111,7 @@ class Epilogue:
     """The weight of ``product 1`` in a gated pair. Its rows are K."""
     followed_by: str = ""
     """Names the work that Inductor would have put in one kernel with this, such as a norm."""
+    heads: Heads | None = None
 
     def __post_init__(self) -> None:
         counts = {"product": self.products, "side": len(self.sides)}
@@ -108,6 +128,12 @@ class Epilogue:
             raise ValueError(f"an epilogue cannot write {self.outputs}")
         if any(side.dtype not in DTYPE_BYTES for side in self.sides):
             raise ValueError(f"an epilogue cannot read {self.sides}")
+        if heads := self.heads:
+            is_sound = min(heads.size, heads.copies) > 0 and len(heads.widths) == len(self.sides)
+            if not is_sound or not {*heads.widths} <= {0, heads.size, heads.size // 2}:
+                raise ValueError(f"an epilogue cannot have {heads}")
+        elif any(step.op in HEAD_OPS for step in self.parsed):
+            raise ValueError("a step reads across a head, but there are no heads")
 
     @classmethod
     def of_op(
@@ -154,6 +180,16 @@ class Epilogue:
         return 2 if self.second_b else 1
 
     @property
+    def side_widths(self) -> tuple[int, ...]:
+        """As ``Heads.widths``."""
+        return self.heads.widths if self.heads else (0,) * len(self.sides)
+
+    @property
+    def copies(self) -> list[int]:
+        """For each output, how many times it holds each head."""
+        return [*[1] * (len(self.outputs) - 1), self.heads.copies if self.heads else 1]
+
+    @property
     def stores(self) -> list[tuple[str, int]]:
         """The dtype and the step of each M x N matrix that is written."""
         return [(output.dtype, step) for output in self.outputs for step in output.steps]
@@ -162,5 +198,6 @@ class Epilogue:
     def ops(self) -> tuple[str, ...]:
         """What is computed, each op once, and any dtype other than 16-bit that is written."""
         names = [step.op for step in self.parsed if step.op not in (*SOURCES, *ROUNDINGS)]
+        names += ["repeat"] * (self.copies[-1] > 1)
         names += [dtype for dtype, _ in self.stores if dtype not in ROUNDINGS or not names]
         return tuple(dict.fromkeys(names))

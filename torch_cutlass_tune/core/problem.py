@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from .epilogue import FLOAT8, ROUNDINGS, Epilogue, Input, Resize
+from .epilogue import FLOAT8, ROUNDINGS, Epilogue, Heads, Input, Resize
 from .experts import Experts, IndexRole, typical_sizes
 from .sums import Sum, Term
 from .weights import INT4, Groups
@@ -85,7 +85,7 @@ class Problem:
     experts: Experts | None = None
     sum: Sum | None = None
     joined: tuple[Problem, ...] = ()
-    """Further products of the same A, with like epilogues, that the same launch computes."""
+    """Further products of the same A that the same launch computes."""
 
     @classmethod
     def linear(
@@ -177,6 +177,10 @@ class Problem:
     @property
     def alternates(self) -> bool:
         return self.experts is not None and self.experts.alternates
+
+    @property
+    def heads(self) -> Heads | None:
+        return self.epilogue.heads if self.epilogue else None
 
     @property
     def rows_of_a(self) -> int:
@@ -295,7 +299,8 @@ class Problem:
         outer = self.batch * self.m // side.period
         if self.experts and place in (*self.experts.per_expert, *self.experts.tables):
             outer = 1 if place in self.experts.tables else self.experts.count
-        return Tensor("side", side.dtype, (outer, side.period, self.n), side.strides, side.offset)
+        width = self.full_epilogue.side_widths[place] or self.n
+        return Tensor("side", side.dtype, (outer, side.period, width), side.strides, side.offset)
 
     def _weight(self, dtype: str, strides: tuple[int, int, int], offset: int) -> Tensor:
         """An int4 weight is described as if it were K-major. Each 8 columns take K words."""
@@ -307,13 +312,15 @@ class Problem:
     def outputs(self) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each contiguous result. A launch takes them after its inputs."""
         rows = (self.batch, self.m) if self.batched else (self.m,)
-        own = [((*rows, self.n * len(x.steps)), x.dtype) for x in self.full_epilogue.outputs]
+        pairs = zip(self.full_epilogue.outputs, self.full_epilogue.copies, strict=True)
+        own = [((*rows, self.n * len(x.steps) * copies), x.dtype) for x, copies in pairs]
         return own + [x for part in self.joined for x in part.outputs()]
 
     @property
     def fused_ops(self) -> tuple[str, ...]:
         """What its kernel does besides multiplying."""
-        ops, experts = self.full_epilogue.ops, self.experts
+        ops = (*dict.fromkeys(op for part in self.parts for op in part.full_epilogue.ops),)
+        experts = self.experts
         before = {
             "join": self.joined,
             "gather": experts and experts.gathers_from != 0,

@@ -27,7 +27,7 @@ _SUM_ERROR = 2.0**-12  # of a sum near 1 whose terms are scaled, and so no longe
 _TRIALS = 3
 
 _EXACT = {*SOURCES, *ROUNDINGS, "floor", "ceil", "trunc", "round", "sign", "where", "relu", "abs"}
-_EXACT |= {"eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum", "neg"}
+_EXACT |= {"eq", "ne", "lt", "le", "gt", "ge", "minimum", "maximum", "neg", "partner", "halves"}
 
 
 def prepare(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
@@ -62,10 +62,9 @@ def mismatch(
     slack = 0 if problem.epilogue else abs(problem.alpha) * (1e-3 + problem.k * 2**-26)
     count = 0
     for part, reads, writes in problem.by_parts(inputs, outputs):
-        stores = list(evaluate.stores_of(part, writes))
         for block in _blocks(part):
             sources = evaluate.inputs_of_block(part, reads, block)
-            found = [store[evaluate.destination(part, reads, block)] for store in stores]
+            found = [store[at] for store, at in evaluate.destinations(part, reads, writes, block)]
             count += _count_wrong(part, sources, found, slack)
     total = sum(output.numel() for output in outputs)
     return f"{count} of {total} elements differ from the reference" if count else None
@@ -82,6 +81,7 @@ def rehearse(problem: Problem, inputs: Sequence[torch.Tensor]) -> None:
 def _blocks(problem: Problem) -> Iterator[Block]:
     k = max(problem.typical_sizes) if problem.routing == "depth" else problem.k
     side = max(1, min(_BLOCK_SIDE, _BLOCK_ELEMENTS // k))
+    side += -side % (problem.heads.size if problem.heads else 1)
     rows, cols = min(side, problem.m), min(side, problem.n)
     batches = min(2 * _BLOCK_SIDE**2 // (rows * cols), _BLOCK_ELEMENTS // (k * max(rows, cols)))
 

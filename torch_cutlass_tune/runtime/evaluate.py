@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ..core.epilogue import FLOAT8, ROUNDINGS, SOURCES, Epilogue, Step
+from ..core.epilogue import FLOAT8, HEAD_OPS, ROUNDINGS, SOURCES, Epilogue, Step
 from ..core.problem import Problem
 from . import routed
 from .routed import Block
@@ -29,6 +29,9 @@ def inputs_of_block(
         if problem.experts and place in problem.experts.per_expert:
             owners = routed.owners(indices["routes"], problem.m).clamp_max(len(x) - 1)
             return x[owners[numbers], 0, cols]
+        if width := problem.full_epilogue.side_widths[place]:  # a block starts with a head
+            lines = x[numbers // x.shape[1], numbers % x.shape[1]]
+            return lines.repeat(1, 1, len(range(problem.n)[cols]) // width)
         return x[numbers // x.shape[1], numbers % x.shape[1], cols]
 
     if problem.experts:
@@ -43,13 +46,17 @@ def inputs_of_block(
     return products, [side(*pair) for pair in enumerate(views[problem.first_side :])]
 
 
-def destination(
-    problem: Problem, tensors: Sequence[torch.Tensor], block: Block
-) -> tuple[slice, slice | torch.Tensor, slice]:
-    """Where a block's results lie in each of ``stores_of``."""
-    if (place := problem.indices.get("scatter")) is None:
-        return block
-    return block[0], _views(problem, tensors)[place].flatten()[block[1]], block[2]
+def destinations(
+    problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], block: Block
+) -> Iterator[tuple[torch.Tensor, tuple[slice, slice | torch.Tensor, slice]]]:
+    """For each of ``Epilogue.stores``: its batch of matrices, and where a block's results lie."""
+    rows: slice | torch.Tensor = block[1]
+    if (place := problem.indices.get("scatter")) is not None:
+        rows = _views(problem, tensors)[place].flatten()[rows]
+    start, stop, _ = block[2].indices(problem.n)
+    for output, copies in zip(outputs, problem.full_epilogue.copies, strict=True):
+        for store in output.view(problem.batch, problem.m, -1).split(problem.n * copies, dim=2):
+            yield store, (block[0], rows, slice(start * copies, stop * copies))
 
 
 def _views(problem: Problem, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -79,12 +86,6 @@ def _products(problem: Problem, views: list[torch.Tensor], block: Block) -> list
     return products
 
 
-def stores_of(problem: Problem, outputs: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """The parts of the outputs that ``Epilogue.stores`` lists, as batches of matrices."""
-    for output in outputs:
-        yield from output.view(problem.batch, problem.m, -1).split(problem.n, dim=2)
-
-
 def results(
     epilogue: Epilogue,
     products: Sequence[torch.Tensor],
@@ -101,18 +102,26 @@ def results(
             value = torch.full((), step.number, device=products[0].device, dtype=torch.float64)
         elif step.op in SOURCES:
             value = (products if step.op == "product" else sides)[int(step.number)]
+        elif epilogue.heads and step.op in HEAD_OPS:
+            arguments = (values[arg].expand_as(products[0]) for arg in step.args)
+            value = _across_heads(step.op, epilogue.heads.size, *arguments)
         else:
             value = _apply(step.op, *(values[arg] for arg in step.args))
         values[place] = disturb(place, step, value.float()) if disturb else value.float()
         for arg in set(step.args):
             if last_use[arg] == place and arg not in stored:
                 del values[arg]
-    return [
+    found = [
         products[int(steps[step].number)]
         if dtype == "int32"
         else _saturated(values[step], dtype).expand_as(products[0])
         for dtype, step in epilogue.stores
     ]
+    if heads := epilogue.heads:
+        found[-1] = (
+            found[-1].unflatten(2, (-1, heads.size)).repeat(1, 1, 1, heads.copies).flatten(2)
+        )
+    return found
 
 
 def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
@@ -122,8 +131,10 @@ def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[tor
         with torch.autocast(tensors[0].device.type, enabled=False):
             inputs = inputs_of_block(part, reads, whole)
         values = results(part.full_epilogue, *inputs)
-        for store, value in zip(stores_of(part, writes), values, strict=True):
-            store[destination(part, reads, whole)] = value.to(store.dtype)
+        for (store, at), value in zip(
+            destinations(part, reads, writes, whole), values, strict=True
+        ):
+            store[at] = value.to(store.dtype)
 
 
 def _saturated(value: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -141,6 +152,15 @@ def _multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if a.element_size() == 1:
         a, b = a.bfloat16(), b.bfloat16()  # which holds every fp8 value
     return torch.bmm(a, b, out_dtype=torch.float32)
+
+
+def _across_heads(op: str, size: int, *args: torch.Tensor) -> torch.Tensor:
+    x, *others = (arg.unflatten(2, (-1, 2, size // 2)) for arg in args)
+    if op == "partner":
+        return x.flip(3).flatten(2)
+    if op == "halves":
+        return torch.stack([x[:, :, :, 0], others[0][:, :, :, 1]], 3).flatten(2)
+    return x.sum((3, 4), keepdim=True).expand_as(x).flatten(2)
 
 
 def _apply(op: str, *args: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from ..core.problem import Problem
 from ..core.settings import Search
 from ..system.files import digest
 
-FORMAT = 9
+FORMAT = 10
 
 # Those that format 1's problem lacks.
 _LATER_FIELDS = ("epilogue", "b_dtype", "fast_accum", "tf32", "groups", "experts", "sum", "joined")
@@ -37,6 +37,8 @@ class Key:
         for name in _LATER_FIELDS:
             if not fields["problem"][name]:
                 del fields["problem"][name]
+        if self.problem.epilogue and not self.problem.heads:
+            del fields["problem"]["epilogue"]["heads"]
         return digest(fields)
 
 

@@ -21,7 +21,7 @@ from ..system import locks
 from ..system.documents import FileError, Kind, read_bytes
 from ..system.files import digest
 
-KIND = Kind("record", 4)
+KIND = Kind("record", 5)
 
 
 @dataclass(frozen=True)

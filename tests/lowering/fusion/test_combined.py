@@ -57,7 +57,7 @@ CASES = {
     ),
     "one without a bias": (
         lambda t: [linear(t.x, t.w, t.bias), linear(t.x, t.narrow), linear(t.x, t.v, t.bias)],
-        ["24x(96+96)x128"],
+        ["24x(96+32+96)x128"],
     ),
     "of two inputs": (lambda t: [linear(t.x, t.w), linear(t.h, t.v)], []),
     "wide ones that are reduced": (

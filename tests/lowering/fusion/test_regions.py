@@ -232,7 +232,7 @@ def test_two_results_that_are_set_side_by_side_are_written_so():
 
 def test_gemms_that_only_share_their_input_are_not_paired():
     traced = checked(lambda x, q, k: (F.linear(x, q) / 8, F.linear(x, k).relu()), X, W, -W)
-    assert [region.traced_problem().epilogue.products for region in traced.regions] == [1, 1]
+    assert [part.products for part in traced.region.traced_problem().parts] == [1, 1]
 
 
 def test_a_value_with_other_users_is_written_too_or_computed_again_from_what_is():

@@ -1,12 +1,16 @@
 """A function's regions, found without Inductor's passes and without lowering."""
 
+from types import SimpleNamespace
+
 import torch
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map
 
 from torch_cutlass_tune.kernels.cute.epilogue.program import Program
+from torch_cutlass_tune.lowering.fusion import head_order
 from torch_cutlass_tune.lowering.fusion.extract import Surroundings
 from torch_cutlass_tune.lowering.fusion.flow import Flow, base_of, is_fusible
 from torch_cutlass_tune.lowering.fusion.gemms import GemmNode
@@ -21,6 +25,8 @@ class Traced:
         self.module = make_fx(flat, select_decomp_table(), tracing_mode="fake")(*inputs)
         self.module.graph.eliminate_dead_code()
         gemms = [*filter(None, map(GemmNode.of, self.module.graph.nodes))]
+        with V.set_graph_handler(SimpleNamespace(user_visible_output_strides={})):
+            head_order.reorder(gemms)
         offer_float32(self.module.graph, gemms)
         self.module.recompile()
         self.flow = Flow(self.module.graph)

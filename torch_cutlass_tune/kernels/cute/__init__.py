@@ -14,6 +14,7 @@ from ..family import Launcher
 from ..plan import LaunchPlan
 from ..tiling import Tiling
 from . import combined, experts
+from .epilogue import heads
 from .epilogue.program import Program
 from .persistent import fused_space, launch, ranking, space, stream_k
 from .persistent.fused_kernel import FusedKernel
@@ -51,6 +52,8 @@ class CuteFamily:
         if problem.experts and (reason := experts.refusal(problem)):
             return reason
         if problem.sum and (reason := combined.refusal(problem)):
+            return reason
+        if problem.heads and (reason := heads.refusal(problem)):
             return reason
         return fused_space.refusal(problem) if problem.epilogue else None
 
@@ -121,14 +124,16 @@ def _join_refusal(problem: Problem) -> str | None:
     if reason := combined.refusal(problem):
         return reason
     if len(set(map(_launch_key, problem.parts))) > 1:
-        return "the joined products differ in their layouts or in the work after them"
+        return "the joined products differ in their layouts, their scales or their terms"
     return None
 
 
 def _launch_key(problem: Problem) -> object:
     """What the parts of one launch must have in common."""
     layout, sizes = operands.layout(*operands.views(problem)), (problem.batch, problem.m, problem.k)
-    return elements.label(problem), layout, Program.of(problem), sizes
+    program = Program.of(problem)
+    main_loop = program.products, program.scaling, program.combination
+    return elements.label(problem), layout, main_loop, sizes
 
 
 def _is_persistent(problem: Problem) -> bool:
@@ -146,7 +151,7 @@ def kernel_named(
 ) -> PersistentKernel | FusedKernel | SwappedKernel:
     if swapped := SwappedKernel.parse(name):
         kernel = swapped.with_epilogue_of(problem) if problem else swapped
-        if kernel != swapped:
+        if kernel != swapped or (kernel.program and kernel.tile_n % kernel.program.column_multiple):
             raise ValueError(f"{name!r} is not the name of a cute kernel for {problem}")
         return kernel
     return (

@@ -11,6 +11,7 @@ from ..elements import ELEMENTS
 from ..plan import Pointer, TensorMap
 from ..structs import FLOAT, INT, INT64, POINTER, Struct
 from ..tiling import Tiling
+from .epilogue.heads import is_paired
 
 SIZES = {"alpha": FLOAT, "beta": FLOAT, "batch": INT, "m": INT, "n": INT, "k": INT}
 """Members that are named as the problem's fields."""
@@ -24,9 +25,10 @@ _BLOCK_SCALES = Struct("BlockScaleParams", data=POINTER, line_stride=INT64, grou
 
 
 class Store(NamedTuple):
-    """One M x N matrix that is written."""
+    """One matrix of M rows that is written."""
 
     start: Pointer
+    width: int
     pitch: int
     dtype: str
 
@@ -72,11 +74,17 @@ def side_start(problem: Problem, index: int, alignment: int = ALIGNMENT_BYTES) -
 
 def sides(problem: Problem) -> list[dict[str, object]]:
     """The values of ``SIDE``."""
-    return [
-        {"data": side_start(problem, index, DTYPE_BYTES[side.dtype]), "period": side.period}
-        | dict(zip(("outer_stride", "row_stride", "col_stride"), side.strides, strict=True))
-        for index, side in enumerate(problem.full_epilogue.sides)
-    ]
+    found = []
+    for index, side in enumerate(problem.full_epilogue.sides):
+        at_once = 2 if problem.full_epilogue.side_widths[index] and is_paired(side) else 1
+        data = side_start(problem, index, at_once * DTYPE_BYTES[side.dtype])
+        strides = zip(("outer_stride", "row_stride", "col_stride"), side.strides, strict=True)
+        found.append({"data": data, "period": side.period, **dict(strides)})
+    return found
+
+
+def copies(problem: Problem) -> dict[str, object]:
+    return {"copies": problem.heads.copies} if problem.heads else {}
 
 
 def block_scale_members(kernel: Tiling) -> dict[str, Any]:
@@ -96,9 +104,10 @@ def block_scales(problem: Problem) -> dict[str, Any]:
 
 
 def stores(problem: Problem) -> list[Store]:
-    n = problem.n
+    epilogue, first = problem.full_epilogue, len(problem.inputs())
+    widths = (problem.n * count for count in epilogue.copies)
     return [
-        Store(Pointer(place, part * n * STORE_BYTES[out.dtype]), n * len(out.steps), out.dtype)
-        for place, out in enumerate(problem.full_epilogue.outputs, len(problem.inputs()))
+        Store(Pointer(place, part * n * STORE_BYTES[out.dtype]), n, n * len(out.steps), out.dtype)
+        for place, (out, n) in enumerate(zip(epilogue.outputs, widths, strict=True), first)
         for part in range(len(out.steps))
     ]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ...build.source import Source
 from ..elements import ELEMENTS
@@ -28,9 +30,22 @@ using namespace cutlass_tune;
 
 extern "C" __global__ __launch_bounds__({bounds}) void {name}(
     const __grid_constant__ {argument} params) {{
-  {function}({own});
+  {call}
 }}
 """
+
+_FORM = """\
+namespace form{number} {{
+{declarations}
+CUTLASS_DEVICE void run(const Params& p) {{ {function}(p); }}
+}}"""
+
+
+class Body(NamedTuple):
+    """``declarations`` give the type ``C``, and all else that ``function`` names."""
+
+    declarations: str
+    function: str
 
 
 def main_loop(kernel: Tiling, combination: Combination | None) -> str:
@@ -65,27 +80,38 @@ def source(
     name: str,
     params: Struct,
     headers: list[str],
-    declarations: str,
-    function: str,
+    bodies: Sequence[Body],
     bounds: str,
     combination: Combination | None,
 ) -> Source:
-    """``declarations`` give the type ``C``, and all else that ``function`` names."""
+    """It has one body, or one for each part of a joined problem."""
     extended = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
     if ELEMENTS[kernel.element].blocks:
         headers = ["common/block_scales.cuh", *headers]
-    argument, own = params, "params"
+    argument, (declarations, function) = params, bodies[0]
+    call = f"{function}(params);"
     if combination and combination.parts > 1:
-        argument, own = Struct("Join", parts=(params, combination.parts)), "own_part(params.parts)"
+        argument = Struct("Join", parts=(params, combination.parts))
+        declarations, call = _joined(bodies)
     text = _TEXT.format(
         prelude=extended if kernel.needs_extended_atoms else "",
         params=argument.declaration(),
         argument=argument.name,
-        own=own,
         includes="\n".join(f'#include "{header}"' for header in headers),
         declarations=declarations,
         bounds=bounds,
         name=name,
-        function=function,
+        call=call,
     )
     return Source(name, text, ARCH, Path(__file__).with_name("csrc"))
+
+
+def _joined(bodies: Sequence[Body]) -> tuple[str, str]:
+    """The declarations, and the statements that run a block's own part."""
+    distinct = list(dict.fromkeys(bodies))
+    forms = (_FORM.format(number=number, **x._asdict()) for number, x in enumerate(distinct))
+    lines = ["const int part = own_part(params.parts);"]
+    for number, body in enumerate(distinct[1:], 1):
+        is_own = " || ".join(f"part == {place}" for place, x in enumerate(bodies) if x == body)
+        lines.append(f"if ({is_own}) return form{number}::run(params.parts[part]);")
+    return "\n".join(forms), "\n  ".join([*lines, "form0::run(params.parts[part]);"])

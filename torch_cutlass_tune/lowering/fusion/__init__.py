@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Graph
@@ -23,6 +23,7 @@ from ..buckets import Shapes
 from ..contest import competitors
 from ..ranges import Range
 from ..symbols import at
+from . import cache_stores, head_order
 from .alternatives import source_of, view_of
 from .excerpt import Excerpt
 from .extract import Surroundings
@@ -99,19 +100,28 @@ class Fusion:
 def find(
     graph: Graph, gemms: Sequence[GemmNode], gpus: Mapping[torch.device, Gpu], settings: Settings
 ) -> list[Fusion]:
+    @functools.cache
     def can_run(problem: Problem) -> bool:
         example = problem.resized(at())
         return any(generator.rank(example, gpu, settings.search) for gpu in gpus.values())
 
+    @functools.cache
+    def can_fuse(example: Problem) -> bool:
+        fused = replace(example, epilogue=example.full_epilogue, bias=None)
+        return not all(generator.refusal(fused, gpu, settings.search) for gpu in gpus.values())
+
     try:
         detach_sizes(graph)
         if settings.fuse_epilogues:
+            combinable = [x for x in gemms if x.may_combine and can_fuse(x.example)]
+            cache_stores.delay(graph, combinable)
+            head_order.reorder(combinable)
             offer_float32(graph, gemms)
         flow = Flow(graph)
         regions = find_regions(
             [gemm.node for gemm in gemms],
             flow,
-            functools.cache(can_run),
+            can_run,
             fuses=bool(settings.fuse_epilogues),
         )
     except (

@@ -20,7 +20,8 @@ def bound_of(
     """ATen's bare products, and one cheap pass over them if the unfused work ``needs_kernel``."""
     pairs = [pair for part, own, _ in problem.by_parts(operands) for pair in _factors(part, own)]
     is_stacked = pairs[0][1].shape[-1] != problem.n
-    needs_kernel &= not problem.is_combined  # ATen can add a product to another as it writes it
+    # ATen can add a product to another as it writes it, and a joined one may have no work after it.
+    needs_kernel &= not problem.is_combined or problem.heads is not None
 
     def bind(given: OperandSet) -> Callable[[], object]:
         factors = [(given.tensor(a), given.tensor(b)) for a, b in pairs]
@@ -29,7 +30,7 @@ def bound_of(
             products = [left @ right for left, right in factors]
             if needs_kernel:
                 halves = products[0].view(2, -1).unbind() if is_stacked else products
-                halves[0].add_(halves[-1])
+                halves[0].add_(halves[problem.products - 1])
             return products
 
         return run

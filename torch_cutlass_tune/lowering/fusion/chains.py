@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from ...core.epilogue import MAX_SIDES, MAX_STEPS, MAX_STORES, Epilogue, Input, Output, Step
+from ...core.epilogue import (
+    HEAD_OPS,
+    MAX_SIDES,
+    MAX_STEPS,
+    MAX_STORES,
+    Epilogue,
+    Heads,
+    Input,
+    Output,
+    Step,
+)
 from ...core.experts import Experts
 from ...core.layouts import Layout
 from ...core.problem import Problem
 from ..symbols import product
 from .aten_ops import UnknownError, dtype_of
-from .flow import is_contiguous, is_tensor, is_view, numel_of, shape_of
+from .flow import shape_of
+from .heads import HeadTranslator, with_heads
 from .products import Products
 from .routing import Return
 from .translate import MAX_DEPTH, GraphFacts, Side, Translator
@@ -37,6 +48,7 @@ class Chain:
     steps: tuple[str, ...]
     sides: tuple[Side, ...]
     outputs: tuple[Output, ...]
+    heads: Heads | None
     order: Node | None = None
     """If its one output is scattered: the place of each row."""
 
@@ -63,6 +75,12 @@ class Chain:
         """Whether it gathers, scatters or picks. If it loses, a kernel that does not may win."""
         experts = self.products.gemms[0].experts
         return bool(self.order or (experts and experts.work))
+
+    @property
+    def needs_heads(self) -> bool:
+        """Whether it reads across heads or repeats them."""
+        repeats = self.heads is not None and self.heads.copies > 1
+        return repeats or any(Step.parse(text).op in HEAD_OPS for text in self.steps)
 
     @property
     def computed(self) -> set[Node]:
@@ -107,7 +125,7 @@ class Chain:
             offset = 0 if self.products.alternates else offset
             second_b = Input(layout.dtype, strides, k, offset, layout.aligned)
         epilogue = Epilogue(
-            self.steps, (*filter(None, sides),), self.outputs, second_b, followed_by
+            self.steps, (*filter(None, sides),), self.outputs, second_b, followed_by, self.heads
         )
         problem = replace(gemm.call.product(a, b), m=m, n=n, epilogue=epilogue, groups=groups)
         if self.order:  # its one rounding stands in for that of the product
@@ -141,10 +159,20 @@ def chain_of(products: Products, facts: GraphFacts, fuses: bool) -> Chain | None
     if back and is_whole and (chain := _writing(products, members, (back.rows,), facts)):
         chain = replace(chain, members=(*members, back.node), written=(back.node,))
         return replace(chain, absorbed=chain.absorbed | back.work, order=back.order)
+    if fuses and (headed := with_heads(products, members)):
+        chain = _longest(headed, _grow(headed, facts), facts)
+        if chain and chain.needs_heads:
+            return chain
+    return _longest(products, members, facts)
+
+
+def _longest(products: Products, members: list[Node], facts: GraphFacts) -> Chain | None:
+    results, translator = [x.result for x in products.gemms], _translator(products, members, facts)
+    unwritable = [node for node in members if not translator.can_write(node)]
     needs_region = any(gemm.needs_region for gemm in products.gemms)
     rounded = [gemm.result for gemm in products.gemms if gemm.is_rounded_anyway]
     while len(members) >= len(results) + (not needs_region):
-        written = to_write(members, results, rounded, facts.rounding)
+        written = to_write(members, results, rounded, facts.rounding, unwritable)
         if set(written) <= set(results) and not needs_region:
             return None
         if chain := _writing(products, members, written, facts):
@@ -163,8 +191,9 @@ def _writing(
     products: Products, members: Sequence[Node], written: tuple[Node, ...], facts: GraphFacts
 ) -> Chain | None:
     """Unless that is too much for a kernel."""
-    translator = Translator(products, set(members), facts)
+    translator = _translator(products, set(members), facts)
     try:
+        written = translator.in_launch_order(written)
         outputs = tuple(Output(dtype_of(node), translator.places(node)) for node in written)
     except UnknownError:  # too deep
         return None
@@ -177,28 +206,19 @@ def _writing(
     before = [gemm.weight.work for gemm in products.gemms if gemm.weight]
     before += [gemm.addition.work for gemm in products.gemms if gemm.addition]
     absorbed = frozenset(translator.absorbed).union(*before)
-    return Chain(products, tuple(members), written, absorbed, steps, sides, outputs)
+    heads = translator.heads(written)
+    return Chain(products, tuple(members), written, absorbed, steps, sides, outputs, heads)
+
+
+def _translator(products: Products, members: Collection[Node], facts: GraphFacts) -> Translator:
+    return (HeadTranslator if products.head_frame else Translator)(products, members, facts)
 
 
 def _grow(products: Products, facts: GraphFacts) -> list[Node]:
     """The results, and then the other members in the graph's order."""
     members = dict.fromkeys(gemm.result for gemm in products.gemms)
-    flow, translator = facts.flow, Translator(products, members, facts)
+    flow, translator = facts.flow, _translator(products, members, facts)
     stretch = flow.stretch[products.gemms[0].anchor]
-    size = products.numel
-
-    def fits(node: Node) -> bool:
-        if not is_tensor(node):  # a split into halves
-            return bool(node.users) and None not in map(products.half_taken_by, node.users)
-        if numel_of(node) not in (size, 2 * size):
-            return False
-        if not (is_view(node) or is_contiguous(node)):
-            return False
-        try:
-            translator.places(node)
-        except UnknownError:
-            return False
-        return True
 
     waiting = sorted({(flow.place[user], user) for result in members for user in result.users})
     seen = {node for _, node in waiting}
@@ -207,7 +227,7 @@ def _grow(products: Products, facts: GraphFacts) -> list[Node]:
         if node.op != "call_function" or flow.stretch[node] != stretch:
             continue
         members[node] = None
-        if not fits(node):
+        if not translator.takes(node):
             del members[node]
             continue
         for user in node.users.keys() - seen:

@@ -23,6 +23,7 @@ _GEMMS = (aten.addmm, aten.baddbmm, aten._scaled_mm, aten._grouped_mm, aten._sca
 
 _RESHAPES = {aten.reshape, aten.view, aten._unsafe_view, aten.alias}
 _RESHAPES |= {aten.squeeze, aten.unsqueeze, aten.expand}
+_STORES = (aten.copy_, aten.index_put_)  # as into a key-value cache
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 
 
@@ -184,7 +185,7 @@ def placement(node: Node) -> tuple[object, object]:
     return annotations.get("stream"), annotations.get("mempool")
 
 
-def _is_barrier(node: Node) -> bool:
+def is_barrier(node: Node) -> bool:
     if node.op != "call_function":
         return False
     return isinstance(node.target, torch._ops.HigherOrderOperator) or node.is_impure(False)
@@ -198,7 +199,12 @@ def _is_arithmetic(node: Node) -> bool:
 def may_be_mutated(node: Node, *, but_by: Node | None = None) -> bool:
     """If so, its op does not tell its value: readers after the mutation still refer to it."""
     users = (user for user in node.users if user is not but_by)
-    return any(may_be_mutated(user) if is_view(user) else _is_barrier(user) for user in users)
+    return any(may_be_mutated(x) if is_view(x) else _may_write(x, node) for x in users)
+
+
+def _may_write(user: Node, node: Node) -> bool:
+    is_only_stored = op_of(user) in _STORES and user.args[0] is not node
+    return is_barrier(user) and not is_only_stored
 
 
 class Flow:
@@ -216,9 +222,9 @@ class Flow:
         stretch, here = 0, None
         for node, place in self.place.items():
             before, here = here, placement(node)
-            stretch += here != before or _is_barrier(node)
+            stretch += here != before or is_barrier(node)
             self.stretch[node] = stretch
-            stretch += _is_barrier(node)
+            stretch += is_barrier(node)
             if node.op == "call_function" and not (is_fusible(node) or _is_arithmetic(node)):
                 is_item = node.target is operator.getitem
                 self.last_kernel_before[node] = self.place[first_input(node)] if is_item else place

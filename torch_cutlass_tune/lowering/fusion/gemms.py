@@ -207,7 +207,7 @@ class GemmNode:
 
     @property
     def may_combine(self) -> bool:
-        """Whether it may be summed or joined with others. Not once such a kernel has lost."""
+        """Whether it may be summed, joined or read by heads. Not once such a kernel has lost."""
         return not self.experts and self.has_rival and MARK not in self.node.meta
 
     @property

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch._inductor.virtualized import V
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from .flow import size_node, value_of
 
@@ -28,16 +29,21 @@ def cast(user: Node, source: Node, dtype: torch.dtype) -> Node:
     return call(user, value_of(source).shape, dtype, CAST, source, dtype)
 
 
-def view(user: Node, op: Any, source: Node, argument: Any) -> Node:
-    node = call(user, (), value_of(source).dtype, op, source, argument)
+def view(user: Node, op: Any, source: Node, *arguments: Any) -> Node:
+    node = call(user, (), value_of(source).dtype, op, source, *arguments)
     with value_of(source).fake_mode:  # type: ignore[attr-defined]
-        node.meta["val"] = op(value_of(source), argument)
+        node.meta["val"] = op(*map_arg(node.args, lambda x: x.meta["val"]))
     return node
+
+
+def sizes(user: Node, shape: Iterable[Any]) -> list[Any]:
+    """As the argument of an op."""
+    return [size if type(size) is int else size_node(user, size) for size in shape]
 
 
 def arange(user: Node, tensor: Node, dtype: torch.dtype) -> Node:
     """As long as the tensor."""
     size: Any = value_of(tensor).shape[0]
-    length = size if type(size) is int else size_node(user, size)
+    (length,) = sizes(user, [size])
     options = {"dtype": dtype, "device": value_of(user).device, "requires_grad": False}
     return call(user, (size,), dtype, IOTA, length, start=0, step=1, **options)

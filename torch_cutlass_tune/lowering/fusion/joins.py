@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ...core.problem import MAX_PARTS
@@ -15,6 +16,7 @@ from .translate import GraphFacts
 # A launch keeps all its results in memory at once, where the graph might reduce each in turn. So
 # a result may be twice as wide as A, and one that is made before its time only a quarter as wide.
 _WIDEST, _WIDEST_EARLY = 2, 0.25
+_OPEN_GROUPS = 3  # of one input, which a later product may join
 
 
 def joined(
@@ -26,17 +28,16 @@ def joined(
     bare = [*filter(None, (bare_chain(Products((gemm,)), facts) for gemm in alone))]
 
     groups: list[list[Chain]] = []
-    latest: dict[object, list[Chain]] = {}  # the last group of each kind
+    by_input = defaultdict[object, list[list[Chain]]](list)
     for chain in sorted([*chains, *bare], key=lambda x: flow.place[x.products.gemms[0].anchor]):
         gemm = chain.products.gemms[0]
-        key = gemm.input_key(flow), chain.steps, chain.outputs
-        kind = key if gemm.may_combine else chain
-        group = latest.get(kind, [])
-        if 0 < len(group) < MAX_PARTS and _may_follow(group, chain, flow) and fits(*group, chain):
-            group.append(chain)
-        else:
-            latest[kind] = [chain]
-            groups.append(latest[kind])
+        own = by_input[(gemm.input_key(flow), len(gemm.terms)) if gemm.may_combine else chain]
+        recent = (x for x in reversed(own[-_OPEN_GROUPS:]) if len(x) < MAX_PARTS)
+        group = next((x for x in recent if _may_follow(x, chain, flow) and fits(*x, chain)), [])
+        if not group:
+            own.append(group)
+            groups.append(group)
+        group.append(chain)
     return [tuple(group) for group in groups if group[1:] or group[0] not in bare]
 
 

@@ -36,6 +36,8 @@ class Products:
     stacked: bool = False
     alternates: bool = False
     """Whether the halves of a stacked weight are its even and its odd columns."""
+    head_frame: tuple[Size, ...] = ()
+    """If its epilogue reads across heads, the product's shape with those as the last dimension."""
 
     @property
     def shape(self) -> tuple[Size, Size, Size]:

@@ -65,7 +65,8 @@ class Region:
         """The places of the inputs of which a tile reads only what lies under its last output."""
         chain, *others = self.chains
         sides = enumerate(chain.sides, len(chain.inputs) - len(chain.sides))
-        return [] if others or chain.order else [i for i, side in sides if not side.is_broadcast]
+        is_elsewhere = others or chain.order or chain.heads
+        return [] if is_elsewhere else [i for i, side in sides if not side.is_broadcast]
 
     @property
     def is_combined(self) -> bool:
@@ -74,7 +75,7 @@ class Region:
     @property
     def has_second_try(self) -> bool:
         """Whether a kernel that does less may win, if this loses."""
-        return self.is_combined or self.chains[0].does_indexing
+        return self.is_combined or self.chains[0].does_indexing or bool(self.chains[0].heads)
 
     @property
     def is_whole(self) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch._inductor import config
 from torch.fx import Node
 
-from ...core.epilogue import DTYPE_BYTES, Input
+from ...core.epilogue import DTYPE_BYTES, Heads, Input
 from ...core.layouts import Layout
 from ..symbols import Size, product, size_at
 from . import aten_ops
@@ -18,6 +18,7 @@ from .flow import (
     Flow,
     base_of,
     first_input,
+    is_contiguous,
     is_fusible,
     is_reshape,
     is_size,
@@ -58,6 +59,8 @@ class Side:
     """For a scale of experts in fp8, whose first dimension counts those."""
     lookup: Node | None = None
     """For a table: the row of it that each row of the product takes."""
+    width: int = 0
+    """If it is the same for all heads: its number of columns, the last size of the frame."""
 
     @property
     def is_broadcast(self) -> bool:
@@ -69,6 +72,8 @@ class Side:
         found: Input | None
         if self.lookup:
             found = Input(layout.dtype, (0, row, col), layout.shape[0])
+        elif self.width:
+            found = _for_one_head(layout, self.frame, batch, m)
         elif self.has_one_for:
             found = Input(
                 layout.dtype, (0, col, 0) if self.has_one_for == "row" else (row, 0, col), m
@@ -83,6 +88,14 @@ class Side:
         if products.alternates:
             return replace(found, strides=(outer, row, 2 * col), offset=product((self.half, col)))
         return replace(found, offset=product((self.half, n, col)))
+
+
+def _for_one_head(layout: Layout, frame: Frame, batch: Size, m: Size) -> Input | None:
+    if layout.as_operand().strides[1] != 0:
+        return None
+    shape, strides = (x[:-2] + x[-1:] for x in (layout.shape, layout.strides))
+    own = replace(layout, shape=shape, strides=strides)
+    return own.as_side(frame[:-2] + frame[-1:], batch, m, frame[-1])
 
 
 @dataclass(frozen=True)
@@ -111,6 +124,34 @@ class Translator:
         """One step, or one for each half. Raises ``UnknownError``."""
         is_wide = numel_of(member) != self._products.numel
         return tuple(self._in_own_frame(member, half) for half in ((0, 1) if is_wide else (None,)))
+
+    def takes(self, member: Node) -> bool:
+        """Whether the epilogue can compute it."""
+        if not is_tensor(member):  # a split into halves
+            return bool(member.users) and None not in map(self._half_taken_by, member.users)
+        if not (self._has_size_of_member(member) and (is_view(member) or is_contiguous(member))):
+            return False
+        try:
+            self.places(member)
+        except UnknownError:
+            return False
+        return True
+
+    def can_write(self, member: Node) -> bool:
+        return True
+
+    def in_launch_order(self, written: Sequence[Node]) -> tuple[Node, ...]:
+        """Raises ``UnknownError`` if no kernel can write them all."""
+        return tuple(written)
+
+    def heads(self, written: Sequence[Node]) -> Heads | None:
+        return None
+
+    def _half_taken_by(self, node: Node) -> int | None:
+        return self._products.half_taken_by(node)
+
+    def _has_size_of_member(self, node: Node) -> bool:
+        return numel_of(node) in (self._products.numel, 2 * self._products.numel)
 
     def _in_own_frame(self, node: Node, half: Half) -> int:
         return self._place(node, shape_of(node), half)

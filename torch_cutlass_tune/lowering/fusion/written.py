@@ -18,12 +18,13 @@ def to_write(
     results: Collection[Node],
     rounded: Collection[Node],
     rounding: Rounding,
+    unwritable: Collection[Node],
 ) -> tuple[Node, ...]:
     """The cheapest choice, if any, in which no work that is left to Inductor loses bits by a store.
 
     Those of the GEMMs' ``results`` that are ``rounded`` in any case lose none.
     """
-    barred: set[Node] = set()
+    barred = set(unwritable)
     while True:
         try:
             written = _cheapest_to_write(members, results, barred)

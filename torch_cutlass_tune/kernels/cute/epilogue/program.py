@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
 from ....core.epilogue import DTYPE_BYTES, STORE_BYTES, Input, Step
 from ....core.problem import ALIGNMENT_BYTES, Problem
 from ....system.files import digest
 from ... import operands
+from ...structs import INT
 from ..combined import Combination
 from ..experts import MEMBERS, Form
+from . import heads as head_work
 from .expressions import statements
+from .heads import HeadForm
 
 SUFFIX = r"(?:_grouped|_picked|_joined)?(?:_summed)?_(?:fused|gated)_[0-9a-f]{8}"
 """Matches ``Program.suffix``."""
@@ -42,14 +46,21 @@ class Program:
     scaling: Scaling | None = None
     experts: Form | None = None
     combination: Combination | None = None
+    heads: HeadForm | None = None
+    others: tuple[Program, ...] | None = None
+    """Those of a joined problem's further parts, unless all parts have this one."""
 
     @classmethod
     def of(cls, problem: Problem) -> Program:
+        first, *others = (cls._of_part(x, Combination.of(problem)) for x in problem.parts)
+        return _shared(first if {*others} <= {first} else replace(first, others=(*others,)))
+
+    @classmethod
+    def _of_part(cls, problem: Problem, combination: Combination | None) -> Program:
         epilogue = problem.full_epilogue
         readers, staged_bytes = [], 0
         for place, side in enumerate(epilogue.sides):
-            is_table = problem.experts and place in problem.experts.tables
-            kind = "Lookup" if is_table else _reader(side, problem)
+            kind = _reader(place, side, problem)
             staged_bytes += DTYPE_BYTES[side.dtype] * (kind == "Staged")
             is_too_many = kind == "Staged" and staged_bytes > _MAX_STAGED_BYTES
             readers.append(("Strided" if is_too_many else kind, side.dtype))
@@ -57,18 +68,38 @@ class Program:
         if (x := problem.groups) and problem.is_quantised:
             shift = x.shifts[0].dtype if x.shifts else None
             scaling = Scaling(x.size, x.scales[0].dtype, shift, x.has_zero_points, x.packing)
-        stores, forms = tuple(epilogue.stores), (Form.of(problem), Combination.of(problem))
-        return _shared(cls(epilogue.steps, epilogue.products, (*readers,), stores, scaling, *forms))
+        heads = HeadForm(epilogue.heads.size, epilogue.side_widths) if epilogue.heads else None
+        forms = scaling, Form.of(problem), combination, heads
+        return cls(epilogue.steps, epilogue.products, (*readers,), (*epilogue.stores,), *forms)
+
+    @functools.cached_property
+    def parts(self) -> tuple[Program, ...]:
+        """Each part's, or just one if they are the same."""
+        return (replace(self, others=None), *self.others) if self.others else (self,)
+
+    @property
+    def column_multiple(self) -> int:
+        """Of a tile's width, so that it holds whole heads."""
+        return max(part.heads.size if part.heads else 1 for part in self.parts)
+
+    @property
+    def side_widths(self) -> tuple[int, ...]:
+        return self.heads.widths if self.heads else (0,) * len(self.readers)
 
     @property
     def members(self) -> dict[str, Any]:
-        """Those that its experts or its combination add to a kernel's argument."""
+        """Those that its experts, its combination or its heads add to a kernel's argument."""
+        of_heads = {"copies": INT} if any(part.heads for part in self.parts) else {}
         if self.combination:
-            return self.combination.members
-        return MEMBERS if self.experts else {}
+            return self.combination.members | of_heads
+        return MEMBERS if self.experts else of_heads
 
     def wrapped(self, config: str) -> str:
-        """The C++ type ``config``, extended for any experts, joined parts or summed terms."""
+        """The C++ type ``config``, extended for any experts, joined parts, terms or heads."""
+        if self.heads:
+            ops = {Step.parse(step).op for step in self.steps}
+            flags = (str(op in ops).lower() for op in ("partner", "head_sum"))
+            config = f"WithHeads<{config}, {self.heads.size}, {', '.join(flags)}>"
         form = self.experts or self.combination
         return form.wrapped(config) if form else config
 
@@ -82,7 +113,18 @@ class Program:
 
     @functools.cached_property
     def statements(self) -> list[str]:
-        return statements([Step.parse(step) for step in self.steps], self.stores)
+        return self._statements(self.stores)
+
+    @functools.cached_property
+    def summand(self) -> list[str]:
+        """As ``statements``, for the one result that is summed over each head, if there is one."""
+        return self._statements([("float32", x) for x in head_work.summands(self.steps)])
+
+    def _statements(self, stores: Sequence[tuple[str, int]]) -> list[str]:
+        if not (self.heads and stores):
+            return statements([*map(Step.parse, self.steps)], stores) if stores else []
+        steps, places = head_work.flattened(self.steps, len(self.readers), (x for _, x in stores))
+        return statements(steps, [(x[0], place) for x, place in zip(stores, places, strict=True)])
 
     @functools.cached_property
     def staged(self) -> list[int]:
@@ -110,15 +152,21 @@ def _shared(program: Program) -> Program:
     return program
 
 
-def _reader(side: Input, problem: Problem) -> str:
+def _reader(place: int, side: Input, problem: Problem) -> str:
     """The cheapest class in sides.cuh that can address it."""
-    outer, row, col = side.strides
+    (outer, row, col), epilogue = side.strides, problem.full_epilogue
+    if problem.experts and place in problem.experts.tables:
+        return "Lookup"
     if col == 0:
         return "Column"
+    if row == 0 and side.period == problem.m:
+        return "Row"
+    if place in head_work.read_across(epilogue.steps):  # the readers below hold only one piece
+        return "Strided"
+    if epilogue.side_widths[place]:
+        return "Repeated" if head_work.is_paired(side) else "Strided"
     if side.period != problem.m:
         return "Strided"
-    if row == 0:
-        return "Row"
     multiple = ALIGNMENT_BYTES // DTYPE_BYTES[side.dtype]
     suits_tma = (
         side.aligned

@@ -30,6 +30,10 @@ struct Program {{
   CUTLASS_DEVICE static void apply(const C::Sum* products, const float* sides, float* results) {{
     {statements}
   }}
+
+  CUTLASS_DEVICE static void summand(const C::Sum* products, const float* sides, float* results) {{
+    {summand}
+  }}
 }};
 using Finish = FusedEpilogue<C, Program>;"""
 
@@ -52,12 +56,27 @@ class FusedKernel:
     @classmethod
     def parse(cls, name: str, problem: Problem) -> FusedKernel:
         kernel = cls(cls.main_loop(name), Program.of(problem))
-        if kernel.name != name or not kernel.piece_cols:
+        if kernel.name != name or not kernel.can_store:
             raise ValueError(f"{name!r} is not the name of a cute kernel for {problem}")
         return kernel
 
     def as_stream_k(self) -> FusedKernel:
         return FusedKernel(self.plain.as_stream_k(), self.program)
+
+    @functools.cached_property
+    def parts(self) -> tuple[FusedKernel, ...]:
+        """One for each of its program's parts."""
+        if self.program.others is None:
+            return (self,)
+        return tuple(FusedKernel(self.plain, part) for part in self.program.parts)
+
+    def of_part(self, place: int) -> FusedKernel:
+        return self.parts[place] if self.program.others else self
+
+    @property
+    def can_store(self) -> bool:
+        has_whole_heads = self.out_n % self.program.column_multiple == 0
+        return has_whole_heads and all(part.piece_cols for part in self.parts)
 
     @property
     def out_n(self) -> int:
@@ -67,6 +86,8 @@ class FusedKernel:
     def piece_cols(self) -> int:
         """The widest pieces for which there are registers and slots enough. 0 if there are none."""
         is_light = self.program.slot_bytes_per_element <= 2 and self.plain.accumulators <= 160
+        if heads := self.program.heads:
+            is_light &= heads.size >= 64 and not any(heads.widths)
         widths = (64, 32, 16) if is_light else (32, 16)
         return next((w for w in widths if self.out_n % w == 0 and self._slots(w) >= 2), 0)
 
@@ -81,24 +102,31 @@ class FusedKernel:
 
     @property
     def params(self) -> Struct:
-        program = self.program
+        program, parts = self.program, self.program.parts
         return Struct(
             "Params",
             **self.plain.members,
-            maps=(TENSOR_MAP, len(program.stores) + len(program.staged)),
+            maps=(TENSOR_MAP, max(len(x.stores) + len(x.staged) for x in parts)),
             **({"second_b": TENSOR_MAP} if program.products == 2 else {}),
-            sides=(SIDE, len(program.readers) + 1),  # an array cannot be empty
+            sides=(SIDE, max(len(x.readers) for x in parts) + 1),  # an array cannot be empty
             second_b_batched=INT,
             **program.members,
         )
 
     def source(self) -> Source:
+        program, declarations = self.program, [part._declarations() for part in self.parts]
+        forms = program.experts.routing if program.experts else None, program.combination
+        header = "epilogue/fused.cuh"
+        return self.plain.source_with(self.name, self.params, header, declarations, *forms)
+
+    def _declarations(self) -> str:
         program, elements = self.program, PIECE_ROWS * self.piece_cols
         offsets = dict(zip(program.staged, _offsets(program.staged_sizes, elements), strict=True))
         maps = dict(zip(program.staged, itertools.count(len(program.stores)), strict=False))
+        more = {index: f", {width}" for index, width in enumerate(program.side_widths) if width}
+        more |= {index: f", {maps[index]}, {offsets[index]}" for index in maps}
         readers = [
-            f"{kind}Side<C, {index}, {TYPES[dtype]}"
-            + (f", {maps[index]}, {offsets[index]}>" if index in maps else ">")
+            f"{kind}Side<C, {index}, {TYPES[dtype]}{more.get(index, '')}>"
             for index, (kind, dtype) in enumerate(program.readers)
         ]
         stores = [
@@ -109,16 +137,14 @@ class FusedKernel:
             *(program.products, self.piece_cols, self.slots),
             elements * program.slot_bytes_per_element,
         )
-        declarations = _DECLARATIONS.format(
+        return _DECLARATIONS.format(
             plain=program.wrapped(self.plain.config),
             arguments=", ".join(map(str, arguments)),
             readers=", ".join(readers),
             stores=", ".join(stores),
             statements="\n    ".join(program.statements),
+            summand="\n    ".join(program.summand),
         )
-        forms = program.experts.routing if program.experts else None, program.combination
-        header = "epilogue/fused.cuh"
-        return self.plain.source_with(self.name, self.params, header, declarations, *forms)
 
     def _slots(self, piece_cols: int) -> int:
         slot_bytes = PIECE_ROWS * piece_cols * self.program.slot_bytes_per_element

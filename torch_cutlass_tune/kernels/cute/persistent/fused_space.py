@@ -17,6 +17,7 @@ MAX_ROWS = 2**32
 """Of all batches, for a kernel that reads side inputs."""
 
 _MAX_ACCUMULATORS, _MAX_WITH_STRIDED_READS = 192, 128  # beyond these, an epilogue spills badly
+_MAX_WITH_HEAD_SUMS = 128  # accumulators or columns, likewise
 _MIN_STAGES = 3
 
 
@@ -36,9 +37,13 @@ def refusal(problem: Problem) -> str | None:
 
 def kernels(problem: Problem) -> Iterator[FusedKernel]:
     program = Program.of(problem)
-    is_strided = any(kind in ("Strided", "Lookup") for kind, _ in program.readers)
-    seen = set()
+    kinds = {kind for part in program.parts for kind, _ in part.readers}
+    is_strided = not kinds.isdisjoint({"Strided", "Lookup"})
+    sums_heads, seen = any(part.summand for part in program.parts), set()
     for plain in space.kernels(problem):
+        is_too_large = sums_heads and max(plain.accumulators, plain.tile_n) > _MAX_WITH_HEAD_SUMS
+        if plain.tile_n % program.column_multiple or is_too_large:
+            continue
         kernel = _with_slots(plain, program)
         if plain.accumulators > (_MAX_WITH_STRIDED_READS if is_strided else _MAX_ACCUMULATORS):
             continue
@@ -47,7 +52,7 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
             continue
         if problem.experts and not grouped.suits(kernel.plain, problem):
             continue
-        if kernel.piece_cols and kernel.name not in seen:
+        if kernel.can_store and kernel.name not in seen:
             seen.add(kernel.name)
             yield kernel
 
@@ -55,7 +60,7 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
 @functools.lru_cache(maxsize=4096)
 def _with_slots(plain: PersistentKernel, program: Program) -> FusedKernel:
     kernel = FusedKernel(plain, program)
-    while not _has_slots_enough(kernel) and kernel.plain.stages > _MIN_STAGES:
+    while not all(map(_has_slots_enough, kernel.parts)) and kernel.plain.stages > _MIN_STAGES:
         kernel = FusedKernel(replace(kernel.plain, stages=kernel.plain.stages - 1), program)
     return kernel
 

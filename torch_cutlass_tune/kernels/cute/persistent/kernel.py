@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,6 +75,9 @@ class PersistentKernel(Tiling):
         """Itself, so that callers can ask a plain and a fused kernel alike for the main loop."""
         return self
 
+    def of_part(self, place: int) -> PersistentKernel:
+        return self
+
     @property
     def is_stream_k(self) -> bool:
         return self.schedule == STREAM_K
@@ -130,7 +134,7 @@ class PersistentKernel(Tiling):
     def source(self) -> Source:
         element = TYPES[ELEMENTS[self.element].a]
         declarations = f"using C = {self.config};\nusing Finish = Epilogue<C, {element}>;"
-        return self.source_with(self.name, self.params, "epilogue/epilogue.cuh", declarations)
+        return self.source_with(self.name, self.params, "epilogue/epilogue.cuh", [declarations])
 
     def launch_bytes(self, routing: str | None) -> int:
         """Of shared memory."""
@@ -141,19 +145,17 @@ class PersistentKernel(Tiling):
         name: str,
         params: Struct,
         epilogue: str,
-        declarations: str,
+        declarations: Sequence[str],
         routing: str | None = None,
         combination: Combination | None = None,
     ) -> Source:
-        """``declarations`` give the types ``C`` and ``Finish``, from the header ``epilogue``."""
+        """Each of ``declarations`` gives a part's ``C``, and its ``Finish`` from ``epilogue``."""
         fits = f"sizeof(SharedStorage<C>) <= {self.launch_bytes(routing)} && kThreads == {THREADS}"
-        declarations += f"\nstatic_assert({fits});"
         scheduler, header = _SCHEDULERS.get(routing or self.schedule, _WHOLE_TILES)
         headers = [epilogue, "persistent/gemm.cuh", header]
         loop = source.main_loop(self, combination)
         if routing:
             headers, loop = [*headers, "experts/ragged_loop.cuh"], f"RaggedLoop<C, {loop}>"
         function = f"gemm<C, {scheduler}<C>, {loop}, Finish>"
-        return source.source(
-            self, name, params, headers, declarations, function, "kThreads, 1", combination
-        )
+        bodies = [source.Body(f"{x}\nstatic_assert({fits});", function) for x in declarations]
+        return source.source(self, name, params, headers, bodies, "kThreads, 1", combination)

@@ -21,7 +21,8 @@ _BIAS_ALIGNMENT = {"none": 1, "row": 4, "matrix": 4, "strided": 2}
 def plan(
     kernel: PersistentKernel | FusedKernel, candidate: Candidate, problem: Problem, sms: int
 ) -> LaunchPlan:
-    loop, values = kernel.plain, [_values(kernel, candidate, part) for part in problem.parts]
+    loop, parts = kernel.plain, enumerate(problem.parts)
+    values = [_values(kernel.of_part(place), candidate, part) for place, part in parts]
     most, workspace_bytes = sms // loop.cluster_size, 0
     if problem.experts:
         clusters = [max(1, min(grouped.most_items(loop, problem), most))]
@@ -87,11 +88,11 @@ def _fused(kernel: FusedKernel, problem: Problem) -> dict[str, object]:
         sizes = (problem.n, problem.m, problem.batch if outer else 1)
         start, box = arguments.side_start(problem, index), (kernel.piece_cols, PIECE_ROWS, 1)
         maps.append(TensorMap(start, sizes, (row, outer or row), box, STORE_BYTES[side.dtype]))
-    return {"maps": maps, "sides": arguments.sides(problem)}
+    return {"maps": maps, "sides": arguments.sides(problem), **arguments.copies(problem)}
 
 
 def _store_map(store: arguments.Store, problem: Problem, columns: int) -> TensorMap:
-    sizes, strides = (problem.n, problem.m, problem.batch), (store.pitch, problem.m * store.pitch)
+    sizes, strides = (store.width, problem.m, problem.batch), (store.pitch, problem.m * store.pitch)
     return TensorMap(
         store.start, sizes, strides, (columns, PIECE_ROWS, 1), STORE_BYTES[store.dtype]
     )

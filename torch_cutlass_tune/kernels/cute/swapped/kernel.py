@@ -16,6 +16,7 @@ from .. import source
 from ..arguments import SIDE, SIZES, block_scale_members
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
+from ..source import Body
 from . import weights
 
 SCHEDULE = "swapped"
@@ -50,6 +51,10 @@ struct Program {{
                                    const float* sides, float* results) {{
     {statements}
   }}
+
+  CUTLASS_DEVICE static void summand(const C::Sum* products, const float* sides, float* results) {{
+    {summand}
+  }}
 }};
 static_assert(sizeof(SwappedStorage<C>) <= {shared_bytes} && C::kConsumers + 32 == {threads});"""
 
@@ -58,7 +63,7 @@ _PLAIN = (
     "results[0] = p.alpha * products[0];",
     "results[0] = fmaf(p.beta, sides[0], p.alpha * products[0]);",
 )
-_SPREADS = {"Staged": "Any", "Strided": "Any"}  # the others are named as their readers
+_SPREADS = dict.fromkeys(("Staged", "Strided", "Repeated"), "Any")  # the others keep their names
 
 
 def reachable(slots: int, split: int) -> int:
@@ -146,33 +151,39 @@ class SwappedKernel(Tiling):
         return min(self.tile_m, problem.m) if self.a_k_major else self.tile_m
 
     def source(self) -> Source:
-        if program := self.program:
-            inputs = list(program.readers)
+        bodies = list(map(self._body, self.program.parts if self.program else [None]))
+        headers = [f"swapped/{x}.cuh" for x in ("swapped", "cluster_scheduler", "swapped_epilogue")]
+        headers += [self.narrow.header] if self.narrow else []
+        bounds = f"{self.threads}, {self.blocks_per_sm}"
+        combination = self.program.combination if self.program else None
+        return source.source(self, self.name, self.params, headers, bodies, bounds, combination)
+
+    def _body(self, program: Program | None) -> Body:
+        if program:
+            inputs = [
+                (*x, width) for x, width in zip(program.readers, program.side_widths, strict=True)
+            ]
             outputs = [dtype for dtype, _ in program.stores]
             statements, products = program.statements, program.products
         elif self.suffix in _BIAS_READERS:
             outputs = [ELEMENTS[self.element].a]
-            inputs = [(kind, outputs[0]) for kind in _BIAS_READERS[self.suffix]]
+            inputs = [(kind, outputs[0], 0) for kind in _BIAS_READERS[self.suffix]]
             statements, products = [_PLAIN[len(inputs)]], 1
         else:
             raise ValueError(f"{self.name!r} cannot be built without its problem")
         arguments = [*source.leading_arguments(self, swapped=True), self.stages, products]
         arguments.append(self.narrow.type if self.narrow else "PlainWeights")
         config = f"SwappedConfig<{', '.join(map(str, arguments))}>"
+        sides = (f"Side<{TYPES[t]}, Spread::{_SPREADS.get(x, x)}, {n}>" for x, t, n in inputs)
         declarations = _DECLARATIONS.format(
             config=program.wrapped(config) if program else config,
-            inputs=", ".join(f"Side<{TYPES[t]}, Spread::{_SPREADS.get(x, x)}>" for x, t in inputs),
+            inputs=", ".join(sides),
             outputs=", ".join(TYPES[dtype] for dtype in outputs),
             statements="\n    ".join(statements),
+            summand="\n    ".join(program.summand if program else []),
             shared_bytes=self.shared_bytes,
             threads=self.threads,
         )
-        bounds = f"{self.threads}, {self.blocks_per_sm}"
-        combination = program.combination if program else None
-        loop = source.main_loop(self, combination)
+        loop = source.main_loop(self, program.combination if program else None)
         function = f"swapped_gemm<C, ClusterScheduler<C>, {loop}, SwappedEpilogue<C, Program>>"
-        headers = [f"swapped/{x}.cuh" for x in ("swapped", "cluster_scheduler", "swapped_epilogue")]
-        headers += [self.narrow.header] if self.narrow else []
-        return source.source(
-            self, self.name, self.params, headers, declarations, function, bounds, combination
-        )
+        return Body(declarations, function)

@@ -42,6 +42,7 @@ def _values(kernel: SwappedKernel, problem: Problem) -> dict[str, Any]:
     return dict(
         **arguments.sizes(problem),
         **arguments.block_scales(problem),
+        **arguments.copies(problem),
         **experts.arguments(problem),
         **combined.term_arguments(kernel, problem),
         a=a,

@@ -36,6 +36,8 @@ _TILES = (
     (256, 64, 128, 5),
     (256, 128, 128, 4),
 )
+# For heads of 128 columns, which few of those can hold.
+_WIDE_TILES = ((16, 128, 256, 5), (32, 128, 128, 5), (32, 128, 256, 5), (64, 128, 128, 4))
 # For a quantised weight: tile M, N and K, and the blocks that share an SM. Stages fill the rest.
 _WIDENING_TILES = (
     (16, 64, 256, 2),
@@ -68,11 +70,12 @@ def kernels(problem: Problem) -> Iterator[SwappedKernel]:
     a, b = operands.views(problem)
     element, layout = elements.label(problem), operands.layout(a, b)
     blank = SwappedKernel(element, layout, 0, 0, 0, 1, 1, SCHEDULE, 0, "").with_epilogue_of(problem)
+    multiple = blank.program.column_multiple if blank.program else 1
     if problem.is_quantised:
-        yield from _widening(blank)
+        yield from (kernel for kernel in _widening(blank) if kernel.tile_n % multiple == 0)
         return
-    for m, n, k_bytes, stages in _TILES:
-        if m > _MAX_PROMOTED_ROWS and ELEMENTS[element].promotes:
+    for m, n, k_bytes, stages in _TILES + _WIDE_TILES * (multiple == 128):
+        if n % multiple or (m > _MAX_PROMOTED_ROWS and ELEMENTS[element].promotes):
             continue
         if a.k_major or m % 32 == 0:  # an M-major A is loaded in panels of at least 32 rows
             k = k_bytes // ELEMENTS[element].size

@@ -47,6 +47,20 @@ struct Combined : Plain {
   static constexpr int kTerms = Terms;
 };
 
+// What a config says of heads, unless it is wrapped in `WithHeads`.
+struct NoHeads {
+  static constexpr int kHead = 0;
+  static constexpr bool kReadsPartners = false, kSumsHeads = false;
+};
+
+// The columns come in heads of `Size`, as in core/epilogue.py. A program's `products` and `sides`
+// then go on with those of the column's partner, the head's sum, and 1 for the head's second half.
+template <class Plain, int Size, bool ReadsPartners, bool SumsHeads>
+struct WithHeads : Plain {
+  static constexpr int kHead = Size;
+  static constexpr bool kReadsPartners = ReadsPartners, kSumsHeads = SumsHeads;
+};
+
 // From how many tensors B's tile is filled.
 template <class C>
 constexpr int kWeights = C::kAlternates ? 1 : C::kProducts;
@@ -80,7 +94,7 @@ struct Multiplies {
 template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
           int ClusterM, int ClusterN, Schedule Schedule_, int Stages, int StoreBuffers,
           BiasKind Bias>
-struct Config : NoExperts, Uncombined {
+struct Config : NoExperts, Uncombined, NoHeads {
   using Math = Math_;
   using Sum = typename Math::Sum;
   using Arguments = Params;  // through this, code may name members that only some kernels have

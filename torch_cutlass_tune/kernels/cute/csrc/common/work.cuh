@@ -41,13 +41,13 @@ CUTLASS_DEVICE int k_blocks(const typename C::Arguments& p) {
   return own;
 }
 
-// Of a joined launch's problems, the one that this cluster works on.
+// Among a joined launch's problems, the place of the one that this cluster works on.
 template <class Part, int Parts>
-CUTLASS_DEVICE const Part& own_part(const Part (&parts)[Parts]) {
+CUTLASS_DEVICE int own_part(const Part (&parts)[Parts]) {
   int place = 0;
   CUTLASS_PRAGMA_UNROLL
   for (int i = 1; i < Parts; ++i) place += cute::cluster_id_in_grid().x >= parts[i].first_cluster;
-  return parts[place];
+  return place;
 }
 
 // This cluster's place among those of its problem, given its place in the grid.

@@ -35,8 +35,18 @@ class Store {
     Piece::set(held_, pair, {left[Index], right[Index]});
   }
   CUTLASS_DEVICE void write(char* slot) const { Piece::write(held_, slot + Offset); }
-  CUTLASS_DEVICE static void send(const typename C::Arguments& p, const Tile& at, char* slot) {
+  CUTLASS_DEVICE static void send_one(const typename C::Arguments& p, const Tile& at, char* slot) {
     cute::SM90_TMA_STORE_3D::copy(&p.maps[Index], slot + Offset, at.col, at.row, at.batch);
+  }
+  CUTLASS_DEVICE static void send(const typename C::Arguments& p, Tile at, char* slot, int stores) {
+    if constexpr (C::kHead > 0) {
+      if (Index == stores - 1) {
+        at.col = first_copy<C>(p, at.col);
+        CUTLASS_PRAGMA_NO_UNROLL
+        for (int copy = 1; copy < p.copies; ++copy, at.col += C::kHead) send_one(p, at, slot);
+      }
+    }
+    send_one(p, at, slot);
   }
 
  private:
@@ -53,11 +63,12 @@ struct Stores : Each... {
   CUTLASS_DEVICE void write(char* slot) const { (Each::write(slot), ...); }
   template <class Arguments>
   CUTLASS_DEVICE static void send(const Arguments& p, const Tile& at, char* slot) {
-    (Each::send(p, at, slot), ...);
+    (Each::send(p, at, slot, kCount), ...);
   }
 };
 
-// `Program` has the types `Inputs` (Sides) and `Outputs` (Stores), and the function `apply`.
+// `Program` has the types `Inputs` (Sides) and `Outputs` (Stores), and the functions `apply` and
+// `summand`.
 template <class C, class Program>
 class FusedEpilogue {
   using Inputs = typename Program::Inputs;
@@ -65,6 +76,23 @@ class FusedEpilogue {
   static constexpr bool kStages = Inputs::kStagedBytes > 0;
   static constexpr int kPiecesAcross = C::kOutN / C::kPieceCols;
   static constexpr int kPieces = C::kSlabs * kPiecesAcross;
+  static constexpr int kHeadCols = C::kHead ? C::kHead : C::kOutN, kHeads = C::kOutN / kHeadCols;
+  static constexpr int kSides = Inputs::kCount;
+
+  // What a program reads for this lane's four values in 8 columns.
+  struct Sources {
+    typename C::Sum products[4][2];
+    float4 quads[2 * kSides + 2];
+
+    CUTLASS_DEVICE void sides(int i, float* values) const {
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < 2 * kSides + 2; ++j) {
+        values[j] = i == 0 ? quads[j].x : i == 1 ? quads[j].y : i == 2 ? quads[j].z : quads[j].w;
+      }
+    }
+  };
+  using Slab = typename C::Sum[C::kSlabRegisters];
+  using HeadSums = float2[kHeads];  // in this lane's two rows
 
  public:
   CUTLASS_DEVICE static void prefetch_maps(const typename C::Arguments& p) {
@@ -109,9 +137,14 @@ class FusedEpilogue {
   }
 
  private:
+  // Within the tile. The pieces at one place in each head follow one another.
+  CUTLASS_DEVICE static int first_column(int piece) {
+    return piece % kHeads * kHeadCols + piece % kPiecesAcross / kHeads * C::kPieceCols;
+  }
+
   CUTLASS_DEVICE static Tile corner(const Tile& origin, int piece) {
     return {origin.batch, origin.row + piece / kPiecesAcross * 64,
-            origin.col + piece % kPiecesAcross * C::kPieceCols};
+            origin.col + first_column(piece)};
   }
 
   CUTLASS_DEVICE void request(const Tile& origin, int piece) {
@@ -124,21 +157,25 @@ class FusedEpilogue {
   template <size_t... Piece>
   CUTLASS_DEVICE void store_pieces(const typename C::Accumulator& acc, Inputs& inputs,
                                    const Tile& origin, cute::index_sequence<Piece...>) {
-    (store_piece(acc, inputs, origin, Piece), ...);
+    HeadSums sums = {};
+    (store_piece(acc, inputs, origin, Piece, sums), ...);
   }
 
   CUTLASS_DEVICE void store_piece(const typename C::Accumulator& acc, Inputs& inputs,
-                                  const Tile& origin, int piece) {
-    const int index = kStages ? piece % C::kSlots : next_;
+                                  const Tile& origin, int piece, HeadSums& sums) {
+    const int slab = piece / kPiecesAcross, index = kStages ? piece % C::kSlots : next_;
     char* slot = slots_ + index * C::kSlotBytes;
     if constexpr (kStages) {
       landed_[index].wait(phases_ >> index & 1);
       phases_ ^= 1 << index;
-      inputs.fetch(slot);
+    }
+    inputs.fetch(slot, slab, first_column(piece));
+    if constexpr (C::kSumsHeads) {
+      if (piece % kPiecesAcross == 0) sum_heads(acc[slab], inputs, slab, sums);
     }
 
     Outputs outputs;
-    compute(acc[piece / kPiecesAcross], inputs, piece, outputs);
+    compute(acc[slab], inputs, piece, sums[piece % kHeads], outputs);
 
     if constexpr (!kStages) {
       if (!C::kScatters && lane_id() == 0) cute::tma_store_wait<C::kSlots - 1>();
@@ -148,7 +185,7 @@ class FusedEpilogue {
     outputs.write(slot);
     if constexpr (C::kScatters) {
       __syncwarp();
-      const int slab = piece / kPiecesAcross, col = corner(origin, piece).col;
+      const int col = corner(origin, piece).col;
       return scatter_.template send<typename Outputs::Element>(p_, slab, col, slot);
     }
     cute::tma_store_fence();
@@ -163,34 +200,65 @@ class FusedEpilogue {
     }
   }
 
-  CUTLASS_DEVICE static void compute(const typename C::Sum (&slab)[C::kSlabRegisters],
-                                     Inputs& inputs, int piece, Outputs& outputs) {
+  CUTLASS_DEVICE static void compute(const Slab& slab, Inputs& inputs, int piece, float2 head_sum,
+                                     Outputs& outputs) {
     CUTLASS_PRAGMA_UNROLL
     for (int group = 0; group < C::kPieceCols / 8; ++group) {
-      const int col = piece % kPiecesAcross * C::kPieceCols + 8 * group;
-      float4 quads[Inputs::kCount + 1];
-      inputs.quads(piece / kPiecesAcross, col, group, quads);
+      const int col = first_column(piece) + 8 * group, partner = col ^ C::kHead / 2;
+      Sources from = {};
+      inputs.quads(piece / kPiecesAcross, col, group, from.quads);
+      take(slab, col, from.products);
+      if constexpr (C::kReadsPartners) {
+        inputs.quads(piece / kPiecesAcross, partner, group, from.quads + kSides);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 4; ++i) from.products[i][1] = slab[partner / 2 + i];
+      }
+      const float is_second = partner < col;
+      from.quads[2 * kSides] = {head_sum.x, head_sum.x, head_sum.y, head_sum.y};
+      from.quads[2 * kSides + 1] = {is_second, is_second, is_second, is_second};
 
-      typename C::Sum products[4][C::kProducts];
-      take(slab, col, products);
       float results[4][Outputs::kCount];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 4; ++i) {
-        float sides[Inputs::kCount + 1];
-        CUTLASS_PRAGMA_UNROLL
-        for (int j = 0; j < Inputs::kCount; ++j) {
-          sides[j] = i == 0 ? quads[j].x : i == 1 ? quads[j].y : i == 2 ? quads[j].z : quads[j].w;
-        }
-        Program::apply(products[i], sides, results[i]);
+        float sides[2 * kSides + 2];
+        from.sides(i, sides);
+        Program::apply(from.products[i], sides, results[i]);
       }
       outputs.set(2 * group, results[0], results[1]);
       outputs.set(2 * group + 1, results[2], results[3]);
     }
   }
 
+  // Four lanes share a row. Each adds up its own columns in order, and then those of the others.
+  CUTLASS_DEVICE static void sum_heads(const Slab& slab, Inputs& inputs, int which,
+                                       HeadSums& sums) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int head = 0; head < kHeads; ++head) {
+      float rows[2] = {};
+      CUTLASS_PRAGMA_UNROLL
+      for (int col = head * kHeadCols; col < (head + 1) * kHeadCols; col += 8) {
+        Sources from = {};
+        inputs.quads(which, col, 0, from.quads);
+        take(slab, col, from.products);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          float sides[2 * kSides + 2], summand;
+          from.sides(i, sides);
+          Program::summand(from.products[i], sides, &summand);
+          rows[i / 2] += summand;
+        }
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (float& row : rows) {
+        row += __shfl_xor_sync(~0u, row, 1);
+        row += __shfl_xor_sync(~0u, row, 2);
+      }
+      sums[head] = {rows[0], rows[1]};
+    }
+  }
+
   // This lane's four values of each product, in the 8 columns of the output from `col` on.
-  CUTLASS_DEVICE static void take(const typename C::Sum (&slab)[C::kSlabRegisters], int col,
-                                  typename C::Sum (&products)[4][C::kProducts]) {
+  CUTLASS_DEVICE static void take(const Slab& slab, int col, typename C::Sum (&products)[4][2]) {
     CUTLASS_PRAGMA_UNROLL
     for (int j = 0; j < C::kProducts; ++j) {
       if constexpr (C::kAlternates) {

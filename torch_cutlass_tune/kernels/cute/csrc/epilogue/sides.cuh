@@ -1,7 +1,8 @@
 // The side inputs of a fused epilogue, read in the layout of the accumulator.
 //
-// A reader is made before a tile's main loop. `quad` gives this lane's four values in one run of 8
-// columns, which starts `col` columns into the tile and is the `group`-th of its piece.
+// A reader is made before a tile's main loop, and `fetch` is called before each piece. `quad` gives
+// this lane's four values in one run of 8 columns, which starts `col` columns into the tile and is
+// the `group`-th of its piece.
 //
 // All loads are ordinary ones: a non-coherent load may be moved above the dependent-launch wait.
 #pragma once
@@ -20,11 +21,11 @@ struct Unstaged {
   CUTLASS_DEVICE static void request(const Any&...) {}
   template <class... Any>
   CUTLASS_DEVICE static void prefetch(const Any&...) {}
-  CUTLASS_DEVICE void fetch(const char*) {}
+  CUTLASS_DEVICE void fetch(const char*, int, int) {}
 };
 
 // One row for all rows of a batch, or of an expert. The warp holds it, and hands it out by shuffle.
-template <class C, int Index, class Element>
+template <class C, int Index, class Element, int Width = 0>
 class RowSide : public Unstaged<Index> {
  public:
   CUTLASS_DEVICE RowSide(const typename C::Arguments& p, const Tile& origin)
@@ -37,24 +38,25 @@ class RowSide : public Unstaged<Index> {
     const auto* row = static_cast<const Element*>(side.data) + start;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kRegisters; ++i) {
-      held_[i] = row[min(origin.col + 32 * i + lane_id(), p.n - 1) * side.col_stride];
+      const int col = Width ? 32 * i + lane_id() : min(origin.col + 32 * i + lane_id(), p.n - 1);
+      held_[i] = row[column_of<Width>(col) * side.col_stride];
     }
   }
 
   CUTLASS_DEVICE float4 quad(int, int col, int) const {
-    const float mine = float(held_[col / 32]);
+    const float mine = float(held_[col / 32 % kRegisters]);
     const int lane = col % 32 + lane_id() % 4 * 2;
     const float x = __shfl_sync(~0u, mine, lane), y = __shfl_sync(~0u, mine, lane + 1);
     return {x, y, x, y};
   }
 
  private:
-  static constexpr int kRegisters = (C::kOutN + 31) / 32;
+  static constexpr int kRegisters = ((Width ? Width : C::kOutN) + 31) / 32;
   Element held_[kRegisters];
 };
 
 // One value for a whole row, which includes a scalar.
-template <class C, int Index, class Element>
+template <class C, int Index, class Element, int = 0>
 class ColumnSide : public Unstaged<Index> {
  public:
   CUTLASS_DEVICE ColumnSide(const typename C::Arguments& p, const Tile& origin) {
@@ -75,7 +77,7 @@ class ColumnSide : public Unstaged<Index> {
 };
 
 // Any layout, element by element.
-template <class C, int Index, class Element>
+template <class C, int Index, class Element, int Width = 0>
 class StridedSide : public Unstaged<Index> {
  public:
   CUTLASS_DEVICE StridedSide(const typename C::Arguments& p, const Tile& origin)
@@ -86,7 +88,8 @@ class StridedSide : public Unstaged<Index> {
     const int row = origin_.row + slab * 64 + lane_id() / 4;
     const Element* upper = line_of<Element>(side, row_number<C>(p_, origin_.batch, row));
     const Element* lower = line_of<Element>(side, row_number<C>(p_, origin_.batch, row + 8));
-    const int64_t x = min(origin_.col + col + lane_id() % 4 * 2, p_.n - 2) * side.col_stride;
+    const int first = min(origin_.col + col + lane_id() % 4 * 2, p_.n - 2);
+    const int64_t x = column_of<Width>(first) * side.col_stride;
     const int64_t y = x + side.col_stride;
     return {float(upper[x]), float(upper[y]), float(lower[x]), float(lower[y])};
   }
@@ -94,6 +97,43 @@ class StridedSide : public Unstaged<Index> {
  private:
   const typename C::Arguments& p_;
   Tile origin_;
+};
+
+// A matrix of `Width` columns that is the same for all heads, as a rotation's cosines are. A piece
+// of the first head loads it, and the pieces at that place in the other heads come next.
+template <class C, int Index, class Element, int Width>
+class RepeatedSide : public Unstaged<Index> {
+ public:
+  CUTLASS_DEVICE RepeatedSide(const typename C::Arguments& p, const Tile& origin)
+      : p_(p), batch_(origin.batch), row_(origin.row) {}
+
+  CUTLASS_DEVICE void fetch(const char*, int slab, int col) {
+    if (col >= C::kHead) return;
+    CUTLASS_PRAGMA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = row_ + slab * 64 + half * 8 + lane_id() / 4;
+      const Element* line = line_of<Element>(p_.sides[Index], row_number<C>(p_, batch_, row));
+      const Pair* pairs = reinterpret_cast<const Pair*>(line) + lane_id() % 4;
+      CUTLASS_PRAGMA_UNROLL
+      for (int group = 0; group < C::kPieceCols / 8; ++group) {
+        held_[group][half] = pairs[column_of<Width>(col + 8 * group) / 2];
+      }
+    }
+  }
+
+  CUTLASS_DEVICE float4 quad(int, int, int group) const {
+    const Pair &upper = held_[group][0], &lower = held_[group][1];
+    return {float(upper.x), float(upper.y), float(lower.x), float(lower.y)};
+  }
+
+ private:
+  struct alignas(2 * sizeof(Element)) Pair {
+    Element x, y;
+  };
+
+  const typename C::Arguments& p_;
+  int batch_, row_;
+  Pair held_[C::kPieceCols / 8][2];
 };
 
 // A table, in which each row looks up a row. For an expert's bias, all of a warp find the same one,
@@ -160,7 +200,7 @@ class StagedSide {
     cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&p.maps[Map], at.col, at.row, batch(p, at));
   }
 
-  CUTLASS_DEVICE void fetch(const char* slot) { Piece::read(held_, slot + Offset); }
+  CUTLASS_DEVICE void fetch(const char* slot, int, int) { Piece::read(held_, slot + Offset); }
 
   CUTLASS_DEVICE float4 quad(int, int, int group) const {
     const float2 upper = Piece::get(held_, 2 * group), lower = Piece::get(held_, 2 * group + 1);
@@ -220,8 +260,8 @@ struct Sides {
     (Readers::prefetch(p, at), ...);
   }
 
-  CUTLASS_DEVICE void fetch(const char* slot) {
-    each_.visit([&](auto& reader) { reader.fetch(slot); });
+  CUTLASS_DEVICE void fetch(const char* slot, int slab, int col) {
+    each_.visit([&](auto& reader) { reader.fetch(slot, slab, col); });
   }
 
   CUTLASS_DEVICE void quads(int slab, int col, int group, float4* values) {

@@ -14,7 +14,7 @@ CUTLASS_DEVICE unsigned rank() { return cute::block_rank_in_cluster(); }
 // of its MMAs. In a gated pair, each half of those columns comes from its own weight.
 template <class Math_, gmma::Major MajorA, gmma::Major MajorB, int TileM, int TileN, int TileK,
           int Stages, int Products, class Weights_>
-struct SwappedConfig : NoExperts, Uncombined {
+struct SwappedConfig : NoExperts, Uncombined, NoHeads {
   using Arguments = Params;
   using Math = Math_;
   using Weights = Weights_;

@@ -28,20 +28,22 @@ struct Types {
 // A side input that is one row for all rows, one value for each row, anything, or a table.
 enum class Spread { Row, Column, Any, Lookup };
 
-template <class Element_, Spread Spread_>
+template <class Element_, Spread Spread_, int Width>
 struct Side {
   using Element = Element_;
   static constexpr Spread kSpread = Spread_;
+  static constexpr int kWidth = Width;  // as `column_of` takes it
 };
 
-// `Program` has the Types `Inputs` (each a Side) and `Outputs`, and the function `apply`.
+// `Program` has the Types `Inputs` (each a Side) and `Outputs`, and the functions `apply` and
+// `summand`.
 template <class C, class Program>
 class SwappedEpilogue {
   using Sum = typename C::Sum;
   using Inputs = typename Program::Inputs;
   using Outputs = typename Program::Outputs;
-  using Products = Sum[4][C::kProducts];
-  using Sides = float[4][Inputs::kCount + 1];
+  using Products = Sum[4][2];
+  using Sides = float[4][2 * Inputs::kCount + 2];
   static constexpr int kPitch = SwappedStorage<C>::kPitch, kAcross = C::kOutN / 4;
   static constexpr int kRows = C::kConsumers / kAcross;  // that a block takes at a time
   // How many rows a thread has in flight. A small tile has no more to give it.
@@ -125,7 +127,8 @@ class SwappedEpilogue {
     } else {
       line = line_of<Element>(side, number);
     }
-    return Input::kSpread == Spread::Column ? line : line + col_ * side.col_stride;
+    if constexpr (Input::kSpread == Spread::Column) return line;
+    return line + column_of<Input::kWidth>(col_) * side.col_stride;
   }
 
   // Those that are the same in all rows, or the others.
@@ -184,32 +187,76 @@ class SwappedEpilogue {
     }
   }
 
+  // The threads of a head are neighbours in one warp, and take the same rows.
+  CUTLASS_DEVICE void read_across_head(Products& products, Sides& sides) const {
+    constexpr int kLanes = C::kHead / 4, kSides = Inputs::kCount;
+    const unsigned mask = ~0u >> (32 - kLanes) << (lane_id() & -kLanes);
+    float sum = 0;
+    if constexpr (C::kSumsHeads) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        float summand;
+        Program::summand(products[j], sides[j], &summand);
+        sum += summand;
+      }
+      CUTLASS_PRAGMA_UNROLL
+      for (int apart = 1; apart < kLanes; apart *= 2) sum += __shfl_xor_sync(mask, sum, apart);
+    }
+    CUTLASS_PRAGMA_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      if constexpr (C::kReadsPartners) {
+        products[j][1] = __shfl_xor_sync(mask, products[j][0], kLanes / 2);
+        CUTLASS_PRAGMA_UNROLL
+        for (int i = 0; i < kSides; ++i) {
+          sides[j][kSides + i] = __shfl_xor_sync(mask, sides[j][i], kLanes / 2);
+        }
+      }
+      sides[j][2 * kSides] = sum;
+      sides[j][2 * kSides + 1] = (lane_id() & kLanes / 2) != 0;
+    }
+  }
+
   // Only the store is conditional, so that the rows of a batch overlap.
-  CUTLASS_DEVICE void finish(int row, const Products& products, const Sides& sides,
-                             bool is_stored) const {
+  CUTLASS_DEVICE void finish(int row, Products& products, Sides& sides, bool is_stored) const {
+    if constexpr (C::kHead > 0) read_across_head(products, sides);
     float r[4][Outputs::kCount];
     CUTLASS_PRAGMA_UNROLL
     for (int j = 0; j < 4; ++j) Program::apply(p_, products[j], sides[j], r[j]);
     Outputs::each([&](auto element, int i) {
       using Element = decltype(element);
       const uint32_t line = uint32_t(tile_.batch) * p_.m + tile_.row + row;
-      Element* at = static_cast<Element*>(p_.stores[i].data) + col_ +
-                    uint64_t(line) * uint32_t(p_.stores[i].pitch);
-      if constexpr (sizeof(Element) == 4) {
-        if (is_stored) *reinterpret_cast<float4*>(at) = {r[0][i], r[1][i], r[2][i], r[3][i]};
-      } else {
-        const uint2 quad = {Packed<Element>::from({r[0][i], r[1][i]}),
-                            Packed<Element>::from({r[2][i], r[3][i]})};
-        if constexpr (sizeof(Element) == 1) {
-          if (is_stored) *reinterpret_cast<uint32_t*>(at) = quad.x | quad.y << 16;
-        } else {
-          if (is_stored) *reinterpret_cast<uint2*>(at) = quad;
+      Element* start =
+          static_cast<Element*>(p_.stores[i].data) + uint64_t(line) * uint32_t(p_.stores[i].pitch);
+      const float4 values = {r[0][i], r[1][i], r[2][i], r[3][i]};
+      int col = col_;
+      if constexpr (C::kHead > 0) {
+        if (i == Outputs::kCount - 1) {
+          col = first_copy<C>(p_, col);
+          for (int copy = 1; copy < p_.copies; ++copy, col += C::kHead) {
+            write(start + col, values, is_stored);
+          }
         }
       }
+      write(start + col, values, is_stored);
     });
   }
 
-  const Params& p_;
+  template <class Element>
+  CUTLASS_DEVICE static void write(Element* at, float4 values, bool is_stored) {
+    if constexpr (sizeof(Element) == 4) {
+      if (is_stored) *reinterpret_cast<float4*>(at) = values;
+    } else {
+      const uint2 quad = {Packed<Element>::from({values.x, values.y}),
+                          Packed<Element>::from({values.z, values.w})};
+      if constexpr (sizeof(Element) == 1) {
+        if (is_stored) *reinterpret_cast<uint32_t*>(at) = quad.x | quad.y << 16;
+      } else {
+        if (is_stored) *reinterpret_cast<uint2*>(at) = quad;
+      }
+    }
+  }
+
+  const typename C::Arguments& p_;
   Sum* sums_;
   Tile tile_;
   int col_, rows_;

@@ -1,0 +1,48 @@
+"""Lets V's GEMM pass the store of K into a key-value cache, so that it can join Q and K."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+
+from torch._inductor.virtualized import V
+from torch.fx import Graph, Node
+
+from .flow import (
+    aten,
+    base_of,
+    first_input,
+    is_barrier,
+    is_fusible,
+    may_be_mutated,
+    op_of,
+    placement,
+)
+from .gemms import GemmNode
+
+
+def delay(graph: Graph, gemms: Iterable[GemmNode]) -> None:
+    inputs, seen = {gemm.node: base_of(gemm.a) for gemm in gemms}, set[Node]()
+    for node in list(graph.nodes):
+        if node in inputs:
+            seen.add(inputs[node])
+        elif op_of(node) is aten.index_put_:
+            cache = first_input(node)
+            if cache.op == "placeholder" and not may_be_mutated(cache, but_by=node):
+                _delay_store(node, cache, inputs, seen)
+
+
+def _delay_store(
+    store: Node, cache: Node, inputs: Mapping[Node, Node], seen: Collection[Node]
+) -> None:
+    """With all that reads the cache, up to the next mutation or kernel that must wait for it."""
+    behind, node, is_useful = {store: None}, store.next, False
+    while node.op == "call_function" and placement(node) == placement(store):
+        reads_cache = any(x in behind or base_of(x) is cache for x in node.all_input_nodes)
+        if is_barrier(node) or (reads_cache and not is_fusible(node)):
+            break
+        behind |= {node: None} if reads_cache else {}
+        is_useful |= inputs.get(node) in seen
+        node = node.next
+    for moved in behind if is_useful else ():
+        V.graph.garbage_collect_values = False  # its list of last uses is out of date
+        node.prepend(moved)
