@@ -271,25 +271,7 @@ def test_the_gradient_of_the_input_passes_through_a_frozen_weight(machine, recom
     for triple in zip(*results, strict=True):
         assert_as_exact(*triple)
     kernels = machine.launched(step, compiled, x)
-    assert ["bf16s8" in kernel for kernel in kernels] == [True, True]
-
-
-@pytest.mark.parametrize("name", ["each column", "groups"])
-def test_no_widened_weight_is_saved_for_the_backward_pass(machine, name):
-    layer, x, saved = Layer(machine, FORMS[name]), machine.new(M, K).requires_grad_(), []
-    compiled = torch.compile(lambda x: layer(x), mode=MODE)
-
-    def gradient(function, x):
-        with torch.enable_grad():
-            return torch.autograd.grad(function(x).square().sum(), x)[0]
-
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        actual = gradient(compiled, x)
-    assert_as_exact(
-        actual, gradient(layer, x), gradient(layer, x.detach().double().requires_grad_())
-    )
-    assert [x.dtype for x in saved if x.numel() == N * K] == [torch.int8]
-    assert_ours_run(machine, gradient, compiled, x, kinds=["bf16s8"])
+    assert ["bf16s8" in kernel for kernel in kernels] == [recomputes] * 2
 
 
 @pytest.mark.parametrize("name", BLOCK_OPS)

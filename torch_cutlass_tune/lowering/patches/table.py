@@ -15,11 +15,10 @@ from ...config import entries
 from ...runtime import artifacts
 from ...store import fingerprint
 from .. import caches
-from . import choices, graph_cache, launches, padding, saving, subclasses, vectors
+from . import choices, graph_cache, launches, padding, subclasses, vectors
 from .patch import Patch, apply
 
 _CODECACHE = "torch._inductor.codecache"
-_COMPILE = "torch._inductor.compile_fx"
 _AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache"
 _WRAPPERS = "torch._functorch._aot_autograd.runtime_wrappers"
 _DECOMPOSITIONS = "torch._inductor.decomposition:decompositions"
@@ -34,11 +33,10 @@ PATCHES = (
     Patch(_DECOMPOSITIONS, torch.ops.aten.mm.default, vectors.decompose_unless_ours),
     Patch(_DECOMPOSITIONS, torch.ops.aten.mm.dtype, vectors.decompose_unless_ours),
     Patch("torch._inductor.fx_passes.pad_mm", "should_pad", padding.pad_if_it_pays),
-    Patch(_COMPILE, "min_cut_rematerialization_partition", saving.widen_again),
     Patch(f"{_CODECACHE}:FxGraphHashDetails", "__init__", graph_cache.extend_key),
     Patch(f"{_CODECACHE}:GuardedCache", "iterate_over_candidates", graph_cache.pass_over_stale),
     Patch(_AUTOGRAD_CACHE, "try_load", graph_cache.as_compile),
-    Patch(_COMPILE, "_compile_fx_inner", graph_cache.as_compile),
+    Patch("torch._inductor.compile_fx", "_compile_fx_inner", graph_cache.as_compile),
     Patch("torch.compiler._cache:CacheArtifactManager", "serialize", artifacts.add_ours),
     *[Patch(_WRAPPERS, "runtime_unwrap_tensor_subclasses", subclasses.unwrap_as_traced)]
     * subclasses.IS_SLOW,

@@ -5,17 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from ...config.snapshot import current_settings
 from ...core.calls import Call
-from ...core.epilogue import ROUNDINGS
 from ...core.layouts import Layout, name_of
 from ...core.problem import ALIGNMENT_BYTES, Problem
 from ...search import generator
 from ...system import devices, switches
-from ..fusion.gemms import declined_weight
-from ..fusion.weights import ByteWeight
 from ..gemm import describe
 from ..symbols import UNKNOWN_SIZE
 
@@ -41,9 +37,3 @@ def covered(a: Layout, b: Layout, device: torch.device) -> Problem | None:
         return None
     problem = call.problem(layouts)
     return None if generator.refusal(problem, gpu, search) else problem
-
-
-def byte_weight(problem: Problem, b: Node) -> ByteWeight | None:
-    """The codes that ``b`` is widened from, if our kernels could read them in its place."""
-    weight = ByteWeight.of(b) if problem.dtype in ROUNDINGS else None
-    return None if weight is None or declined_weight(problem, weight) else weight

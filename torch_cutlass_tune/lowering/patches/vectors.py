@@ -11,7 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...config.snapshot import is_enabled
 from ..fusion.flow import base_of
-from .traced import byte_weight, covered, example
+from ..fusion.gemms import declined_weight
+from ..fusion.weights import ByteWeight
+from .traced import covered, example
 
 # From this size on, reading 8-bit codes takes far longer than a launch, and our kernels read them
 # faster than a reduction does. A smaller reduction may gain more by sharing its neighbours' launch.
@@ -35,4 +37,5 @@ def _is_ours(a: torch.Tensor, b: torch.Tensor) -> bool:
     if not slot or base_of(slot.proxy.node).op != "call_function":
         return True
     # A reduction takes in any work on a weight, and our kernels only the widening of codes.
-    return problem.n * problem.k >= _LEAST_CODES and bool(byte_weight(problem, slot.proxy.node))
+    narrow = ByteWeight.of(slot.proxy.node) if problem.n * problem.k >= _LEAST_CODES else None
+    return narrow is not None and not declined_weight(problem, narrow)
