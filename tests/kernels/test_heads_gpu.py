@@ -43,6 +43,7 @@ def test_each_form_on_ragged_sizes(name, cache_dir):
                 gemm(*inputs, *outputs[:-1], out=outputs[-1])
 
             guarded.poison()
-            assert our_kernels_in(call) == {kernel.name}
+            call()
             assert_near(outputs, exact)
             assert guarded.trespass() is None
+            assert our_kernels_in(call) == {kernel.name}

@@ -166,3 +166,11 @@ def test_the_library_is_displaced_only_by_a_clear_win(times, winner, reason):
     assert chosen.backend == winner
     assert chosen.name != "slow"
     assert reason in why
+
+
+def test_a_survey_that_clearly_beats_aten_does_not_settle_a_tie_among_our_kernels():
+    noise, passes = random.Random(0), []
+    for plan in (PLAN, PLAN.as_survey(1)):
+        _, bench = run(by_lot(0), lambda x: 20 if x == ATEN else noise.gauss(10, 0.2), plan=plan)
+        passes.append([len(entered) for entered in bench.passes])
+    assert passes == [[5, 5], [3]]

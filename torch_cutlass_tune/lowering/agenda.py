@@ -111,9 +111,10 @@ def _tune(
     meeting = [x for x in entries if isinstance(x, Fusion) and x in undecided]
     if tunes_plain_ahead:  # behind all others, the builds of the GEMMs that fusions may meet
         _started(_unfused(x for x in meeting if x.is_static))
-    for found in meeting:
-        if not found.is_static and settings.total_time_limit_s is None:  # or the search is first
-            found.generate_code()
+    for found in meeting if settings.total_time_limit_s is None else ():  # or the search is first
+        found.start_compiling(next(iter(ranges[found].requests.values())).workload)
+    if state.is_preview:
+        return fusions
 
     with progress.bar(state.steps_left):
         while waiting:

@@ -24,6 +24,7 @@ _PROBE_SHARE, _REFINEMENT_SHARE = 1 / 6, 1 / 4
 _BUDGETS = ((0.6, None), (0.15, 12), (0.04, 8), (0.005, 4), (0.0, 1))
 # As that, for a survey: the candidates that may need a build, and the further ones that need none.
 _SURVEYS = ((0.6, 4, 3), (0.15, 2, 3), (0.005, 1, 1), (0.0, 1, 0))
+_SURVEY_FINALISTS = 2
 _SHARED = 0.4  # multiplies the place in the ranking of a kernel that is built anyway
 
 
@@ -105,7 +106,7 @@ class SearchPlan:
 
     @property
     def finalists(self) -> int:
-        most = LEVELS[self.search.level].finalists
+        most = _SURVEY_FINALISTS if self.is_survey else LEVELS[self.search.level].finalists
         return most if self.budget is None else min(most, round(math.sqrt(self.budget)))
 
     def narrowed(self, share: float, shared: Collection[str] = ()) -> SearchPlan:

@@ -152,7 +152,8 @@ def _race(
                 samples[contestant] += result
         finalists = _summarise(samples)
         if has_first_look and number == 0:
-            if is_decided(list(finalists)):
+            is_clear = plan.is_survey and not is_close(list(finalists))
+            if is_clear or is_decided(list(finalists)):
                 break
         elif not (is_close(list(finalists)) and has_time()):
             break

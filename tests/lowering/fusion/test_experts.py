@@ -11,6 +11,7 @@ from torch._inductor.utils import run_and_get_code
 
 import torch_cutlass_tune as tune
 from tests.ops import E4M3
+from torch_cutlass_tune.tuning import tuner
 
 from .test_quantised import assert_as_exact, assert_ours_run, error
 
@@ -289,6 +290,20 @@ def test_a_mask_that_reads_the_indices_of_a_gather_that_is_not_fused(stand_in):
     rows = torch.randint(-1, 9, (16,))
     with inductor.patch(cutlass_tune_level=0):
         torch.testing.assert_close(torch.compile(function, options=OPTIONS)(rows), function(rows))
+
+
+def test_the_builds_of_the_kernels_that_move_no_rows_start_before_any_timing(
+    stand_in, no_grad, monkeypatch
+):
+    module, _ = experts_of("qwen3_moe", "grouped_mm", "cpu")
+    events, start = [], tuner.Tuning._start
+    note = lambda self, x: events.append(self._workload.problem) or start(self, x)  # noqa: E731
+    monkeypatch.setattr(tuner.Tuning, "_start", note)
+    stand_in.worker.before = lambda *_: events.append("time")
+    weights, chosen = torch.rand(TOKENS, EXPERTS).bfloat16().topk(CHOSEN)
+    torch.compile(module, options=OPTIONS)(torch.randn(TOKENS, WIDTH).bfloat16(), chosen, weights)
+    assert {*events[: events.index("time")]} == {*events} - {"time"}
+    assert len({*events}) == 5
 
 
 @pytest.mark.parametrize("moving_us", [3.0, 7.0, 20.0])

@@ -11,7 +11,7 @@ import torch_cutlass_tune as tune
 from .chains import assert_agrees
 from .hard_data import assert_as_exact_as_plain
 from .test_combined import FORCED, OPTIONS, decoder_of, hidden
-from .test_quantised import assert_as_exact, assert_ours_run
+from .test_quantised import assert_as_exact, assert_ours_run, error
 from .traced import Traced
 
 B, S, H, D, K = 2, 12, 4, 32, 128
@@ -75,6 +75,10 @@ CASES = {
     "uneven parts": (lambda t: torch.cat([-t.q[..., 8:], t.q[..., :8]], -1), set()),
     "a sum over heads": (lambda t: t.q / t.q.square().sum(1, keepdim=True), set()),
     "a layer norm": (lambda t: F.layer_norm(t.by_token, (D,)), set()),
+    "a strided view of a half": (
+        lambda t: t.in_halves(t.q)[..., :16].as_strided((S, 8), (D, 1)) + 1,
+        set(),
+    ),
     "interleaved": (interleaved, set()),
 }
 
@@ -134,6 +138,19 @@ def test_angles_that_a_kernel_makes_are_ready_in_time(stand_in):
     inputs = tensors()
     assert_agrees(torch.compile(function, options=FORCED)(*inputs), function, inputs)
     assert any({*decision.fused} >= ROTATION for decision in tune.decisions())
+
+
+@torch.no_grad()
+def test_cosines_are_not_cast_again_after_their_table_has_changed(stand_in):
+    def function(x, w, table):
+        cos = table[:S].to(x.dtype)
+        table[torch.arange(4)] = (cos @ w[:D, :D])[:4].float() * 5
+        q = F.linear(x + table[0, 0].to(x.dtype) / 100, w).unflatten(-1, (H, D)).transpose(1, 2)
+        return q * cos + torch.cat([-q[..., D // 2 :], q[..., : D // 2]], -1)
+
+    (x, w, *_), table = tensors(), torch.randn(2 * S, D)
+    actual = torch.compile(function, options=FORCED)(x, w, table.clone())
+    assert error(actual, function(x, w, table).double()) < 0.02
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])

@@ -17,6 +17,7 @@ from torch.fx import Graph
 from ...core.problem import Gpu, Problem
 from ...core.settings import Settings
 from ...profiler.operands import View
+from ...profiler.workload import Workload
 from ...search import generator
 from ...system.journal import warn_once
 from ..buckets import Shapes
@@ -32,6 +33,8 @@ from .gemms import GemmNode
 from .regions import Region, find_regions
 from .request import FusionRequest
 from .sums import offer_float32
+
+_FEW_ROWS = 128  # up to which a fused kernel mostly beats any bound, and so meets no other rival
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,11 +93,14 @@ class Fusion:
             found[region] = excerpt, sources[key]
         return found
 
-    def generate_code(self) -> None:
-        """That which a dynamic fusion will probably need, so that it compiles in the background."""
-        self.request.generate_rivals_of_buckets()
+    def start_compiling(self, first: Workload) -> None:
+        """What it will probably need, in the background. ``first`` is its first contest's."""
+        problem, is_short = first.problem, self.is_static and first.problem.m <= _FEW_ROWS
+        is_hard = (self.request.sequel.computes or problem.is_quantised) and not is_short
+        if first.bound is None or is_hard:
+            self.request.start_rivals(first.rivals)
         with contextlib.suppress(Exception):  # it is met again, and reported, if the fusion wins
-            _ = self.unfused
+            _ = self.is_static or self.unfused
 
 
 def find(

@@ -17,6 +17,7 @@ from . import insertion
 from .aten_ops import dtype_of
 from .flow import (
     aten,
+    base_of,
     first_input,
     has_contiguous_strides,
     is_barrier,
@@ -79,8 +80,10 @@ def _work_after(start: Node) -> dict[Node, Order]:
             orders[node] = order
         if order or is_view(node) or op_of(node) is aten.clone:  # on the way to a repeat
             waiting.update(node.users)
-    # A reshape could need a copy of a twin that it did not need of the node.
-    moved = (x for x in orders if not (is_view(x) or _lies_in(x, orders[x])))
+    # A view of a twin that lies otherwise could need a copy, or address other elements.
+    moved = (
+        x for x in orders if (base := base_of(x)) in orders and not _lies_in(base, orders[base])
+    )
     readers = (reader for node in moved for reader in _readers_outside(node, orders))
     return orders if all(map(_takes_any_strides, readers)) else {}
 
@@ -132,11 +135,12 @@ def _readers_outside(node: Node, orders: Mapping[Node, Order]) -> Iterator[Node]
 
 
 def _takes_any_strides(user: Node) -> bool:
-    return user.op == "output" or _is_attention(user) or (is_fusible(user) and not is_view(user))
+    is_lazy = is_fusible(user) and not (is_view(user) or "as_strided" in str(user.target))
+    return user.op == "output" or _is_attention(user) or is_lazy
 
 
 def _is_attention(node: Node) -> bool:
-    return "scaled_dot_product" in str(node.target)
+    return str(node.target).startswith("aten._scaled_dot_product")
 
 
 def _inverse(order: Order) -> list[int]:
@@ -202,7 +206,7 @@ def _operand(user: Node, node: Node, inverse: list[int]) -> Node:
     while op_of(source) in (aten.unsqueeze, aten.permute, aten.slice) and not source.kwargs:
         source, views = first_input(source), [(source.target, *source.args[1:]), *views]
     is_cast = source.target is CAST and dtype_of(first_input(source)) == "float32"
-    is_cast = is_cast and not any(map(may_be_mutated, (source, first_input(source))))
+    is_cast = is_cast and not any(map(may_be_mutated, (source, base_of(first_input(source)))))
     new, views = (first_input(source), views) if is_cast else (node, [])
     views += [(aten.unsqueeze.default, 0)] * (len(inverse) - len(shape_of(node)))
     for op, *arguments in [*views, (aten.permute.default, inverse)]:
@@ -231,5 +235,5 @@ def _erase_unused(node: Node, kept: Container[Node]) -> None:
     sources = node.all_input_nodes
     node.graph.erase_node(node)
     for source in sources:
-        if not (source.users or source in kept) and is_fusible(source):
+        if not (source.users or source._erased or source in kept) and is_fusible(source):
             _erase_unused(source, kept)

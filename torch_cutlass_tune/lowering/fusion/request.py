@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -110,7 +110,10 @@ class FusionRequest:
         )
         return Request(workload, settings, as_recorded, (), compile_rivals, share)
 
-    def generate_rivals_of_buckets(self) -> None:
+    def start_rivals(self, rivals: Collection[Rival]) -> None:
+        """The others have mostly the same Triton kernels as ATen's untuned form."""
+        if self.problem.experts and any(rival.backend == "cutlass" for rival in rivals):
+            self._whole_on("cutlass").start_builds()
         self._untuned.generate()
         if self.sequel.computes:
             self._sequel.generate()

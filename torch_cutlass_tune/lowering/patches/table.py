@@ -20,7 +20,7 @@ from .patch import Patch, apply
 
 _CODECACHE = "torch._inductor.codecache"
 _AUTOGRAD_CACHE = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache"
-_WRAPPERS = "torch._functorch._aot_autograd.runtime_wrappers"
+_SUBCLASSES = "torch._functorch._aot_autograd.runtime_wrappers:AOTDispatchSubclassWrapper"
 _DECOMPOSITIONS = "torch._inductor.decomposition:decompositions"
 
 PATCHES = (
@@ -38,8 +38,7 @@ PATCHES = (
     Patch(_AUTOGRAD_CACHE, "try_load", graph_cache.as_compile),
     Patch("torch._inductor.compile_fx", "_compile_fx_inner", graph_cache.as_compile),
     Patch("torch.compiler._cache:CacheArtifactManager", "serialize", artifacts.add_ours),
-    *[Patch(_WRAPPERS, "runtime_unwrap_tensor_subclasses", subclasses.unwrap_as_traced)]
-    * subclasses.IS_SLOW,
+    *[Patch(_SUBCLASSES, "post_compile", subclasses.unwrap_as_traced)] * subclasses.IS_SLOW,
 )
 
 FOR_PYTEST = (
