@@ -63,7 +63,7 @@ def test_one_row_with_its_activation(machine, has_bias):
 
 def test_always_tunes_against_aten_in_the_default_mode(stand_in):
     def function(x, w, bias):
-        return F.linear(x, w, bias), F.linear(x, w[:64]).tanh()
+        return F.linear(x, w, bias), F.linear(x[:32], w[:64]).tanh()
 
     tune.enable(always=True)
     tune.enable()

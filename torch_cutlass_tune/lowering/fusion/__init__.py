@@ -97,7 +97,8 @@ class Fusion:
         """What it will probably need, in the background. ``first`` is its first contest's."""
         problem, is_short = first.problem, self.is_static and first.problem.m <= _FEW_ROWS
         is_hard = (self.request.sequel.computes or problem.is_quantised) and not is_short
-        if first.bound is None or is_hard:
+        meets_untuned = first.bound is None and (problem.experts or not self.is_static)
+        if meets_untuned or is_hard:
             self.request.start_rivals(first.rivals)
         with contextlib.suppress(Exception):  # it is met again, and reported, if the fusion wins
             _ = self.is_static or self.unfused
