@@ -37,7 +37,10 @@ def test_each_form_on_ragged_sizes(name, cache_dir):
         guarded = GuardedOutputs(problem, torch.device("cuda", 0), 1)
         (outputs,) = guarded.tensors
         for kernel in kernels:
-            gemm = gemm_for(kernel, problem, split=split if "swapped" in kernel.name else 1)
+            schedule = getattr(kernel, "plain", kernel).schedule
+            gemm = gemm_for(
+                kernel, problem, split={"swapped": split, "streamk": 3}.get(schedule, 1)
+            )
 
             def call(gemm=gemm, inputs=inputs, outputs=outputs):
                 gemm(*inputs, *outputs[:-1], out=outputs[-1])
