@@ -113,8 +113,6 @@ def _tune(
         _started(_unfused(x for x in meeting if x.is_static))
     for found in meeting if settings.total_time_limit_s is None else ():  # or the search is first
         found.start_compiling(next(iter(ranges[found].requests.values())).workload)
-    if state.is_preview:
-        return fusions
 
     with progress.bar(state.steps_left):
         while waiting:

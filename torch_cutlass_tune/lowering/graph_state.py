@@ -58,7 +58,7 @@ class GraphState:
         self._planned_kernels: set[str] = set()
         self.is_lent = False
         self.is_preview = False
-        """Whether the graph is lowered only to start builds, or to fill ``previews``."""
+        """Whether the graph is lowered only to learn its requests, which go into ``previews``."""
         self.previews: list[Range] = []
         self._buckets: dict[object, tuple[dict[int, Values], ...]] = {}
         self.is_for_ranks = True
@@ -127,8 +127,6 @@ class GraphState:
         """For a graph that is not the user's. It shares our tunings, and records nothing."""
         state = copy.copy(self)
         state._gemms, state.previews, state.is_lent, state.is_preview = [], [], True, is_preview
-        if is_preview:  # its builds go on, but its rivals are never compiled
-            state._tunings = dict(self._tunings)
         setattr(graph, _ATTRIBUTE, state)
         return state
 

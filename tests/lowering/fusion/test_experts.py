@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch._inductor.utils import run_and_get_code
 
 import torch_cutlass_tune as tune
 from tests.ops import E4M3
-from torch_cutlass_tune.tuning import tuner
+from torch_cutlass_tune.lowering.fusion import alternatives
 
 from .test_quantised import assert_as_exact, assert_ours_run, error
 
@@ -292,18 +293,26 @@ def test_a_mask_that_reads_the_indices_of_a_gather_that_is_not_fused(stand_in):
         torch.testing.assert_close(torch.compile(function, options=OPTIONS)(rows), function(rows))
 
 
-def test_the_builds_of_the_kernels_that_move_no_rows_start_before_any_timing(
-    stand_in, no_grad, monkeypatch
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_kernels_that_beat_atens_bare_products_need_no_rival_compiled(
+    stand_in, family, trains, monkeypatch
 ):
-    module, _ = experts_of("qwen3_moe", "grouped_mm", "cpu")
-    events, start = [], tuner.Tuning._start
-    note = lambda self, x: events.append(self._workload.problem) or start(self, x)  # noqa: E731
-    monkeypatch.setattr(tuner.Tuning, "_start", note)
-    stand_in.worker.before = lambda *_: events.append("time")
+    module, exact = experts_of(family, "grouped_mm", "cpu")
+    stand_in.bound_us = 8.0
+    monkeypatch.setattr(alternatives.Alternative, "generate", Mock(side_effect=AssertionError))
     weights, chosen = torch.rand(TOKENS, EXPERTS).bfloat16().topk(CHOSEN)
-    torch.compile(module, options=OPTIONS)(torch.randn(TOKENS, WIDTH).bfloat16(), chosen, weights)
-    assert {*events[: events.index("time")]} == {*events} - {"time"}
-    assert len({*events}) == 5
+    inputs = torch.randn(TOKENS, WIDTH).bfloat16(), chosen, weights
+    with torch.set_grad_enabled(trains):
+        actual = torch.compile(module.requires_grad_(), options=OPTIONS)(*inputs)
+        assert_as_exact(actual.detach(), module(*inputs).detach(), exact(*widened(inputs)).detach())
+    if trains:
+        actual.sum().backward()
+    routings = {x.problem.routing for x in tune.decisions()}
+    assert routings == ({"rows", "depth"} if trains else {"rows"})
+    for decision in tune.decisions():
+        assert decision.candidate
+        assert [x.name for x in decision.alternatives if x.backend == "aten"] == ["aten alone"]
 
 
 @pytest.mark.parametrize("moving_us", [3.0, 7.0, 20.0])

@@ -96,10 +96,10 @@ class Fusion:
     def start_compiling(self, first: Workload) -> None:
         """What it will probably need, in the background. ``first`` is its first contest's."""
         problem, is_short = first.problem, self.is_static and first.problem.m <= _FEW_ROWS
-        is_hard = (self.request.sequel.computes or problem.is_quantised) and not is_short
+        is_hard = (self.request.sequel.computes and not problem.experts) or problem.is_quantised
         meets_untuned = first.bound is None and (problem.experts or not self.is_static)
-        if meets_untuned or is_hard:
-            self.request.start_rivals(first.rivals)
+        if meets_untuned or (is_hard and not is_short):
+            self.request.start_rivals()
         with contextlib.suppress(Exception):  # it is met again, and reported, if the fusion wins
             _ = self.is_static or self.unfused
 

@@ -86,11 +86,6 @@ class Alternative:
             views, functools.partial(self._bind, values), lambda: self._ordinary_launches
         )
 
-    def start_builds(self) -> None:
-        """Of our kernels for its experts, whose contest ``generate`` holds."""
-        with self._compiling(), spending(), lowered(self._excerpt, is_preview=True):
-            pass
-
     def generate(self) -> None:
         """Once, for all sizes. Inductor's workers then compile its kernels in the background."""
         if self._load or self._failure:

@@ -7,6 +7,9 @@ we search for the plain GEMM.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 from ...core.problem import Problem
 from ...profiler.operands import OperandSet, View
@@ -20,14 +23,16 @@ def bound_of(
     """ATen's bare products, and one cheap pass over them if the unfused work ``needs_kernel``."""
     pairs = [pair for part, own, _ in problem.by_parts(operands) for pair in _factors(part, own)]
     is_stacked = pairs[0][1].shape[-1] != problem.n
-    # ATen can add a product to another as it writes it, and a joined one may have no work after it.
-    needs_kernel &= not problem.is_combined or problem.heads is not None
+    ends = [operands[problem.indices["routes"]]] if problem.experts else []
+    multiply: Any = torch._grouped_mm if problem.experts else torch.matmul
+    # ATen can add a product to another as it writes it. A joined or grouped one may need no more.
+    needs_kernel &= not (problem.is_combined or problem.experts) or problem.heads is not None
 
     def bind(given: OperandSet) -> Callable[[], object]:
-        factors = [(given.tensor(a), given.tensor(b)) for a, b in pairs]
+        factors = [[*map(given.tensor, (*pair, *ends))] for pair in pairs]
 
         def run() -> object:
-            products = [left @ right for left, right in factors]
+            products = [multiply(*own) for own in factors]
             if needs_kernel:
                 halves = products[0].view(2, -1).unbind() if is_stacked else products
                 halves[0].add_(halves[problem.products - 1])
@@ -42,6 +47,8 @@ def bound_of(
 
 def _factors(problem: Problem, operands: Sequence[View]) -> list[tuple[View, View]]:
     a, *weights = operands[: 1 + problem.products]
+    if "gather" in problem.indices:  # an alternative first writes these rows
+        a = View(f"rows of {a.buffer}", (problem.m, problem.k), (problem.k, 1))
     if problem.is_quantised:  # an alternative first writes such weights
         batch, k, n = problem.batch, problem.k, problem.n
         shape, strides = (batch, k, n)[-len(a.shape) :], (k * n, 1, k)[-len(a.shape) :]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -98,7 +98,7 @@ class FusionRequest:
         runners = {rival: alternative.runner(values) for rival, alternative in rivals.items()}
         # Triton can fuse too, so the bound does not hold for it.
         has_bound = {rival.backend for rival in rivals} - {"cutlass"} == {"aten"}
-        has_bound &= has_choices
+        has_bound &= has_choices or problem.routing in ("rows", "depth")
         if has_bound and LEVELS[settings.search.level].is_frugal and problem.dtype in ROUNDINGS:
             bound, runner = bound_of(problem, views, needs_kernel=sequel is None)
             runners[bound] = runner
@@ -110,10 +110,8 @@ class FusionRequest:
         )
         return Request(workload, settings, as_recorded, (), compile_rivals, share)
 
-    def start_rivals(self, rivals: Collection[Rival]) -> None:
+    def start_rivals(self) -> None:
         """The others have mostly the same Triton kernels as ATen's untuned form."""
-        if self.problem.experts and any(rival.backend == "cutlass" for rival in rivals):
-            self._whole_on("cutlass").start_builds()
         self._untuned.generate()
         if self.sequel.computes:
             self._sequel.generate()
