@@ -119,6 +119,8 @@ class Epilogue:
             is_known = step.op not in counts or step.number in range(counts[step.op])
             if not is_known or any(arg not in range(place) for arg in step.args):
                 raise ValueError(f"step {place}, {str(step)!r}, reads what is not there")
+            if step.op in HEAD_OPS and self.heads is None:
+                raise ValueError("a step reads across a head, but there are no heads")
         if not self.outputs or any(
             dtype not in STORE_BYTES
             or step not in range(len(self.steps))
@@ -132,8 +134,6 @@ class Epilogue:
             is_sound = min(heads.size, heads.copies) > 0 and len(heads.widths) == len(self.sides)
             if not is_sound or not {*heads.widths} <= {0, heads.size, heads.size // 2}:
                 raise ValueError(f"an epilogue cannot have {heads}")
-        elif any(step.op in HEAD_OPS for step in self.parsed):
-            raise ValueError("a step reads across a head, but there are no heads")
 
     @classmethod
     def of_op(

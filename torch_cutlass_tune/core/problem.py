@@ -299,7 +299,7 @@ class Problem:
         outer = self.batch * self.m // side.period
         if self.experts and place in (*self.experts.per_expert, *self.experts.tables):
             outer = 1 if place in self.experts.tables else self.experts.count
-        width = self.full_epilogue.side_widths[place] or self.n
+        width = (self.heads.widths[place] if self.heads else 0) or self.n
         return Tensor("side", side.dtype, (outer, side.period, width), side.strides, side.offset)
 
     def _weight(self, dtype: str, strides: tuple[int, int, int], offset: int) -> Tensor:
@@ -312,7 +312,8 @@ class Problem:
     def outputs(self) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each contiguous result. A launch takes them after its inputs."""
         rows = (self.batch, self.m) if self.batched else (self.m,)
-        pairs = zip(self.full_epilogue.outputs, self.full_epilogue.copies, strict=True)
+        epilogue = self.full_epilogue
+        pairs = zip(epilogue.outputs, epilogue.copies, strict=True)
         own = [((*rows, self.n * len(x.steps) * copies), x.dtype) for x, copies in pairs]
         return own + [x for part in self.joined for x in part.outputs()]
 

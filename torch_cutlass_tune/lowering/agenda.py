@@ -111,8 +111,9 @@ def _tune(
     meeting = [x for x in entries if isinstance(x, Fusion) and x in undecided]
     if tunes_plain_ahead:  # behind all others, the builds of the GEMMs that fusions may meet
         _started(_unfused(x for x in meeting if x.is_static))
-    for found in meeting if settings.total_time_limit_s is None else ():  # or the search is first
-        found.start_compiling(next(iter(ranges[found].requests.values())).workload)
+    if settings.total_time_limit_s is None:  # under a limit, the time goes to the searches first
+        for found in meeting:
+            found.start_compiling(next(iter(ranges[found].requests.values())).workload)
 
     with progress.bar(state.steps_left):
         while waiting:

@@ -39,7 +39,7 @@ class GraphTimer(Timer[Inputs]):
                     results[turn] = calls[turn]()
                     if spaced:
                         self._spacer.add_(1)
-        return graph, self.launches, (calls, self._spacer)  # the last owns the graph's memory
+        return graph, self.launches, (calls, self._spacer)  # the graph uses their memory
 
     def replay(self, sample: Any) -> None:
         with self._on_side_stream():

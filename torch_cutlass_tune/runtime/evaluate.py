@@ -29,7 +29,7 @@ def inputs_of_block(
         if problem.experts and place in problem.experts.per_expert:
             owners = routed.owners(indices["routes"], problem.m).clamp_max(len(x) - 1)
             return x[owners[numbers], 0, cols]
-        if width := problem.full_epilogue.side_widths[place]:  # a block starts with a head
+        if problem.heads and (width := problem.heads.widths[place]):  # blocks hold whole heads
             lines = x[numbers // x.shape[1], numbers % x.shape[1]]
             return lines.repeat(1, 1, len(range(problem.n)[cols]) // width)
         return x[numbers // x.shape[1], numbers % x.shape[1], cols]
@@ -117,7 +117,7 @@ def results(
         else _saturated(values[step], dtype).expand_as(products[0])
         for dtype, step in epilogue.stores
     ]
-    if heads := epilogue.heads:
+    if (heads := epilogue.heads) and heads.copies > 1:
         found[-1] = (
             found[-1].unflatten(2, (-1, heads.size)).repeat(1, 1, 1, heads.copies).flatten(2)
         )

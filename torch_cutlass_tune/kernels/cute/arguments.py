@@ -74,9 +74,9 @@ def side_start(problem: Problem, index: int, alignment: int = ALIGNMENT_BYTES) -
 
 def sides(problem: Problem) -> list[dict[str, object]]:
     """The values of ``SIDE``."""
-    found = []
-    for index, side in enumerate(problem.full_epilogue.sides):
-        at_once = 2 if problem.full_epilogue.side_widths[index] and is_paired(side) else 1
+    epilogue, found = problem.full_epilogue, []
+    for index, side in enumerate(epilogue.sides):
+        at_once = 2 if epilogue.side_widths[index] and is_paired(side) else 1
         data = side_start(problem, index, at_once * DTYPE_BYTES[side.dtype])
         strides = zip(("outer_stride", "row_stride", "col_stride"), side.strides, strict=True)
         found.append({"data": data, "period": side.period, **dict(strides)})

@@ -94,14 +94,24 @@ class Fusion:
         return found
 
     def start_compiling(self, first: Workload) -> None:
-        """What it will probably need, in the background. ``first`` is its first contest's."""
-        problem, is_short = first.problem, self.is_static and first.problem.m <= _FEW_ROWS
-        is_hard = (self.request.sequel.computes and not problem.experts) or problem.is_quantised
-        meets_untuned = first.bound is None and (problem.experts or not self.is_static)
-        if meets_untuned or (is_hard and not is_short):
+        """Has Inductor compile, in the background, the code that its contests will probably need.
+
+        ``first`` is the workload of its first contest.
+        """
+        if self._is_likely_to_meet_rivals(first):
             self.request.start_rivals()
-        with contextlib.suppress(Exception):  # it is met again, and reported, if the fusion wins
-            _ = self.is_static or self.unfused
+        if not self.is_static:
+            with contextlib.suppress(Exception):  # it is met again, and reported, if this wins
+                _ = self.unfused
+
+    def _is_likely_to_meet_rivals(self, first: Workload) -> bool:
+        problem = first.problem
+        if first.bound is None and (problem.experts or not self.is_static):
+            return True
+        if self.is_static and problem.m <= _FEW_ROWS:
+            return False
+        # For these the bound does much less than any rival, so it is seldom beaten.
+        return problem.is_quantised or (self.request.sequel.computes and not problem.experts)
 
 
 def find(

@@ -25,7 +25,7 @@ def bound_of(
     is_stacked = pairs[0][1].shape[-1] != problem.n
     ends = [operands[problem.indices["routes"]]] if problem.experts else []
     multiply: Any = torch._grouped_mm if problem.experts else torch.matmul
-    # ATen can add a product to another as it writes it. A joined or grouped one may need no more.
+    # ATen needs no further kernel to sum, join or group products, unless they have work on heads.
     needs_kernel &= not (problem.is_combined or problem.experts) or problem.heads is not None
 
     def bind(given: OperandSet) -> Callable[[], object]:

@@ -34,15 +34,17 @@ def delay(graph: Graph, gemms: Iterable[GemmNode]) -> None:
 def _delay_store(
     store: Node, cache: Node, inputs: Mapping[Node, Node], seen: Collection[Node]
 ) -> None:
-    """With all that reads the cache, up to the next mutation or kernel that must wait for it."""
+    """Moves the store and its readers down, up to the next mutation or kernel that needs it."""
     behind, node, is_useful = {store: None}, store.next, False
     while node.op == "call_function" and placement(node) == placement(store):
         reads_cache = any(x in behind or base_of(x) is cache for x in node.all_input_nodes)
         if is_barrier(node) or (reads_cache and not is_fusible(node)):
             break
-        behind |= {node: None} if reads_cache else {}
+        if reads_cache:
+            behind[node] = None
         is_useful |= inputs.get(node) in seen
         node = node.next
-    for moved in behind if is_useful else ():
+    if is_useful:
         V.graph.garbage_collect_values = False  # its list of last uses is out of date
-        node.prepend(moved)
+        for moved in behind:
+            node.prepend(moved)

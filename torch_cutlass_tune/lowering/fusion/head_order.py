@@ -2,6 +2,8 @@
 
 Attention takes heads before tokens, so models transpose first. An epilogue writes the product's own
 order, of which that is a view. The graph computes the same afterwards, fused or not.
+
+A node's *twin* is a new node with the same values, in the product's order.
 """
 
 from __future__ import annotations
@@ -45,7 +47,7 @@ def reorder(gemms: Iterable[GemmNode]) -> None:
 
 
 def _hoist_operands(gemm: Node, orders: Mapping[Node, Order]) -> None:
-    """Inductor sinks the kernels that make the angles to their first use, just after the GEMM."""
+    """Moves the code for cosines and sines, which Inductor puts after the GEMM, before it."""
     behind, apart, node, last = {gemm}, list[Node](), gemm.next, max(orders)
     while node < last and not is_barrier(node) and placement(node) == placement(gemm):
         if behind.isdisjoint(node.all_input_nodes):
@@ -65,8 +67,7 @@ def _rewrite(start: Node, orders: Mapping[Node, Order]) -> None:
     for node in [*orders][1:]:
         twins[node] = _twin_of(node, twins, orders)
     for node in reversed([*orders][1:]):
-        if node.users:
-            _hand_over(node, twins[node], orders[node])
+        _hand_over(node, twins[node], orders[node])
         _erase_unused(node, orders)
 
 
@@ -115,16 +116,15 @@ def _operand(user: Node, node: Node, inverse: list[int]) -> Node:
 
 
 def _hand_over(node: Node, twin: Node, order: Order) -> None:
-    """Attention takes any strides. Inductor gives other users those that were traced."""
-    view = insertion.view(node, aten.permute.default, twin, list(order))
-    for user in [*filter(is_attention, node.users)]:
-        user.replace_input_with(node, view)
+    """Gives the node's users a view of its twin. All but attention get the traced strides."""
+    if attentions := [*filter(is_attention, node.users)]:
+        view = insertion.view(node, aten.permute.default, twin, list(order))
+        for user in attentions:
+            user.replace_input_with(node, view)
     if node.users:
         as_traced = insertion.view(node, aten.permute.default, twin, list(order))
         as_traced.meta = dict(node.meta)
         substitute(node, as_traced)
-    if not view.users:
-        node.graph.erase_node(view)
 
 
 def _erase_unused(node: Node, kept: Container[Node]) -> None:

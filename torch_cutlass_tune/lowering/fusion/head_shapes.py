@@ -30,7 +30,7 @@ def has_heads(node: Node, n: Size) -> bool:
     """Whether its last two dimensions divide ``n`` columns into heads that a kernel can hold."""
     shape = shape_of(node) if is_tensor(node) else ()
     is_divided = len(shape) > 2 and shape[-1] in SIZES and product(shape[-2:]) == n
-    is_one_token = len(shape) == 3 and shape[1] == 1  # and not one head
+    is_one_token = len(shape) == 3 and shape[1] == 1  # as (batch, 1, N) is in decoding
     return is_divided and not is_one_token and type(n) is int and is_contiguous(node)
 
 

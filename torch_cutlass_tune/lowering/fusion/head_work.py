@@ -31,7 +31,7 @@ from .insertion import CAST
 from .translate import MAX_DEPTH, Frame
 
 Order = tuple[int, ...]
-"""The permutation that gives a node from its twin, which is in the product's order."""
+"""The permutation that gives a node from its twin: the same values, in the product's order."""
 
 _REACH = 8  # nodes from a GEMM to the view of its heads
 

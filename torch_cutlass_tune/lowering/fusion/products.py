@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch.fx import Node
 
@@ -26,6 +25,7 @@ from .flow import (
     viewed_by,
 )
 from .gemms import GemmNode
+from .head_shapes import halves_joined
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Products:
     alternates: bool = False
     """Whether the halves of a stacked weight are its even and its odd columns."""
     head_frame: tuple[Size, ...] = ()
-    """If its epilogue reads across heads, the product's shape with those as the last dimension."""
+    """If its epilogue reads across heads: the product's shape as (..., heads, head size)."""
 
     @property
     def shape(self) -> tuple[Size, Size, Size]:
@@ -143,15 +143,6 @@ class Products:
 
     def halves_joined_by(self, node: Node) -> list[Node]:
         """If it sets two tensors of the output's shape side by side, as a stacked gradient is."""
-        parts: Any = node.args[0] if op_of(node) is aten.cat else ()
-        if (
-            len(parts) != 2
-            or self.alternates
-            or not all(map(is_tensor, parts))
-            or dtype_of(node) == "int32"
-        ):
-            return []
-        half = (*shape_of(node)[:-1], self.shape[2])
-        is_even = all(shape_of(part) == half for part in parts)
-        is_uncast = all(dtype_of(part) == dtype_of(node) for part in parts)
-        return list(parts) if is_even and is_uncast else []
+        parts = [] if self.alternates else halves_joined(node)
+        fits = parts and dtype_of(node) != "int32" and shape_of(parts[0])[-1] == self.shape[2]
+        return parts if fits else []

@@ -65,8 +65,8 @@ class Region:
         """The places of the inputs of which a tile reads only what lies under its last output."""
         chain, *others = self.chains
         sides = enumerate(chain.sides, len(chain.inputs) - len(chain.sides))
-        is_elsewhere = others or chain.order or chain.heads
-        return [] if is_elsewhere else [i for i, side in sides if not side.is_broadcast]
+        reads_elsewhere = others or chain.order or chain.heads
+        return [] if reads_elsewhere else [i for i, side in sides if not side.is_broadcast]
 
     @property
     def is_combined(self) -> bool:

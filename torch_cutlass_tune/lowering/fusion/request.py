@@ -111,7 +111,7 @@ class FusionRequest:
         return Request(workload, settings, as_recorded, (), compile_rivals, share)
 
     def start_rivals(self) -> None:
-        """The others have mostly the same Triton kernels as ATen's untuned form."""
+        """Generates ATen's untuned form, whose Triton kernels the other rivals mostly share."""
         self._untuned.generate()
         if self.sequel.computes:
             self._sequel.generate()

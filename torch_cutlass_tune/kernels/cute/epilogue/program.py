@@ -14,9 +14,8 @@ from ... import operands
 from ...structs import INT
 from ..combined import Combination
 from ..experts import MEMBERS, Form
-from . import heads as head_work
 from .expressions import statements
-from .heads import HeadForm
+from .heads import HeadForm, flattened, is_paired, read_across, summands
 
 SUFFIX = r"(?:_grouped|_picked|_joined)?(?:_summed)?_(?:fused|gated)_[0-9a-f]{8}"
 """Matches ``Program.suffix``."""
@@ -52,7 +51,8 @@ class Program:
 
     @classmethod
     def of(cls, problem: Problem) -> Program:
-        first, *others = (cls._of_part(x, Combination.of(problem)) for x in problem.parts)
+        combination = Combination.of(problem)
+        first, *others = (cls._of_part(part, combination) for part in problem.parts)
         return _shared(first if {*others} <= {first} else replace(first, others=(*others,)))
 
     @classmethod
@@ -118,12 +118,13 @@ class Program:
     @functools.cached_property
     def summand(self) -> list[str]:
         """As ``statements``, for the one result that is summed over each head, if there is one."""
-        return self._statements([("float32", x) for x in head_work.summands(self.steps)])
+        stores = [("float32", place) for place in summands(self.steps)]
+        return self._statements(stores) if stores else []
 
     def _statements(self, stores: Sequence[tuple[str, int]]) -> list[str]:
-        if not (self.heads and stores):
-            return statements([*map(Step.parse, self.steps)], stores) if stores else []
-        steps, places = head_work.flattened(self.steps, len(self.readers), (x for _, x in stores))
+        if self.heads is None:
+            return statements([*map(Step.parse, self.steps)], stores)
+        steps, places = flattened(self.steps, len(self.readers), (x for _, x in stores))
         return statements(steps, [(x[0], place) for x, place in zip(stores, places, strict=True)])
 
     @functools.cached_property
@@ -161,10 +162,10 @@ def _reader(place: int, side: Input, problem: Problem) -> str:
         return "Column"
     if row == 0 and side.period == problem.m:
         return "Row"
-    if place in head_work.read_across(epilogue.steps):  # the readers below hold only one piece
+    if place in read_across(epilogue.steps):  # the readers below hold only one piece
         return "Strided"
     if epilogue.side_widths[place]:
-        return "Repeated" if head_work.is_paired(side) else "Strided"
+        return "Repeated" if is_paired(side) else "Strided"
     if side.period != problem.m:
         return "Strided"
     multiple = ALIGNMENT_BYTES // DTYPE_BYTES[side.dtype]

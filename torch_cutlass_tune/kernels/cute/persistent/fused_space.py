@@ -41,8 +41,7 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
     is_strided = not kinds.isdisjoint({"Strided", "Lookup"})
     sums_heads, seen = any(part.summand for part in program.parts), set()
     for plain in space.kernels(problem):
-        is_too_large = sums_heads and max(plain.accumulators, plain.tile_n) > _MAX_WITH_HEAD_SUMS
-        if plain.tile_n % program.column_multiple or is_too_large:
+        if sums_heads and max(plain.accumulators, plain.tile_n) > _MAX_WITH_HEAD_SUMS:
             continue
         kernel = _with_slots(plain, program)
         if plain.accumulators > (_MAX_WITH_STRIDED_READS if is_strided else _MAX_ACCUMULATORS):

@@ -75,9 +75,6 @@ class PersistentKernel(Tiling):
         """Itself, so that callers can ask a plain and a fused kernel alike for the main loop."""
         return self
 
-    def of_part(self, place: int) -> PersistentKernel:
-        return self
-
     @property
     def is_stream_k(self) -> bool:
         return self.schedule == STREAM_K

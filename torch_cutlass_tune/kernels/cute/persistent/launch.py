@@ -22,7 +22,7 @@ def plan(
     kernel: PersistentKernel | FusedKernel, candidate: Candidate, problem: Problem, sms: int
 ) -> LaunchPlan:
     loop, parts = kernel.plain, enumerate(problem.parts)
-    values = [_values(kernel.of_part(place), candidate, part) for place, part in parts]
+    values = [_values(kernel, candidate, part, place) for place, part in parts]
     most, workspace_bytes = sms // loop.cluster_size, 0
     if problem.experts:
         clusters = [max(1, min(grouped.most_items(loop, problem), most))]
@@ -39,8 +39,9 @@ def plan(
 
 
 def _values(
-    kernel: PersistentKernel | FusedKernel, candidate: Candidate, problem: Problem
+    kernel: PersistentKernel | FusedKernel, candidate: Candidate, problem: Problem, place: int
 ) -> dict[str, Any]:
+    """For one part, which has this ``place`` among those that are joined."""
     loop, rows = kernel.plain, kernel.plain.rows_loaded(problem)
     a = arguments.operand_map(loop, Pointer(0), operands.views(problem)[0], rows, loop.cluster_n)
     b, *second_b = arguments.weight_maps(loop, problem, loop.cluster_m)
@@ -62,8 +63,9 @@ def _values(
     }
     for weight in second_b:
         values |= {"second_b": weight, "second_b_batched": arguments.is_batched(weight)}
-    values |= _fused(kernel, problem) if isinstance(kernel, FusedKernel) else _plain(loop, problem)
-    return values
+    if isinstance(kernel, FusedKernel):
+        return values | _fused(kernel.of_part(place), problem)
+    return values | _plain(loop, problem)
 
 
 def _plain(kernel: PersistentKernel, problem: Problem) -> dict[str, object]:

@@ -25,7 +25,7 @@ CUTLASS_DEVICE int first_copy(const typename C::Arguments& p, int col) {
   return (col & -C::kHead) * p.copies + (col & (C::kHead - 1));
 }
 
-// The row of a table that is looked up for it.
+// The row of a table that is looked up for the row with this `row_number`.
 template <class C>
 CUTLASS_DEVICE int looked_up(const typename C::Arguments& p, uint32_t number) {
   return static_cast<const int*>(p.lookup)[number];
