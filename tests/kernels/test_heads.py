@@ -60,6 +60,14 @@ def test_a_partners_partner_is_the_column_itself():
     assert [str(flat[arg]) for arg in in_second.args] == ["product 1", "side 1"]
 
 
+def test_a_zero_keeps_its_sign():
+    steps = ("product 0", "constant 0.0", "constant -0.0", "div 0 1", "div 0 2", "halves 3 4")
+    flat, (place,) = heads.flattened(steps, 0, [5])
+    _, in_second, in_first = (flat[arg] for arg in flat[place].args)
+    assert str(flat[in_first.args[1]]) == "constant 0.0"
+    assert str(flat[in_second.args[1]]) == "constant -0.0"
+
+
 def test_what_is_not_covered_has_a_reason():
     assert "heads are covered with" in CUTE.refusal(Form(80).problem(16, 4, 64), H100)
     problem = Form(64, rotates=False).problem(16, 4, 64)

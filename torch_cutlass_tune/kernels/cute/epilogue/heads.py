@@ -37,10 +37,10 @@ class Flattened(NamedTuple):
 
 
 def flattened(texts: tuple[str, ...], sides: int, wanted: Iterable[int]) -> Flattened:
-    steps, found = list(map(Step.parse, texts)), dict[Step, int]()
+    steps, found = list(map(Step.parse, texts)), dict[str, int]()
 
     def add(step: Step) -> int:
-        return found.setdefault(step, len(found))
+        return found.setdefault(str(step), len(found))  # as numbers, 0.0 and -0.0 are equal
 
     @functools.cache
     def place_of(old: int, of_partner: bool) -> int:
@@ -59,7 +59,7 @@ def flattened(texts: tuple[str, ...], sides: int, wanted: Iterable[int]) -> Flat
         return add(step._replace(args=args))
 
     places = [place_of(place, False) for place in wanted]
-    return Flattened(list(found), places)
+    return Flattened([*map(Step.parse, found)], places)
 
 
 def summands(texts: tuple[str, ...]) -> list[int]:
