@@ -330,13 +330,19 @@ def test_another_toolchains_decision_gives_the_first_size_a_bucket_only_at_level
     assert buckets_for(48, **strict) == [16, 48, 256]
 
 
-def test_the_library_takes_a_gap_between_default_buckets(stand_in, monkeypatch):
-    monkeypatch.setattr(gaps, "gap", lambda _, larger, *__: larger.problem.m == 64 and (40, 50))
+def test_others_take_the_gaps_between_default_buckets(stand_in, monkeypatch):
+    def stretches(smaller, own, *_, allows_aten):
+        kernels[own.problem.m] = [own.candidate]
+        return [(40, own), (50, None), (55, smaller[0])] if own.problem.m == 64 else []
+
+    kernels = {}
+    monkeypatch.setattr(gaps, "stretches", stretches)
     compiled, (x, w) = torch.compile(linear, mode=MODE), (new(16, 64), new(64, 64))
     torch._dynamo.mark_dynamic(x, 0, min=2, max=100)
     with inductor.patch(cutlass_tune_dynamic_buckets=list(Settings.buckets)):
         compiled(x, w)
         with serving():
-            for m in (40, 41, 50, 51):
+            for m, bucket in {40: 64, 41: None, 50: None, 51: 16, 55: 16, 56: 64}.items():
                 check(compiled, linear, x := new(m, 64), w)
-                assert bool(stand_in.launches_of(lambda x=x: compiled(x, w))) == (m in (40, 51))
+                assert stand_in.launches_of(lambda x=x: compiled(x, w)) == kernels.get(bucket, [])
+    assert kernels[16] != kernels[64]

@@ -63,17 +63,20 @@ class Range:
             return {limit: contest.decision() for limit, contest in contests.items()}
 
     def table(
-        self, decisions: Decisions, call: Call | None = None, *, has_gaps: bool = True
+        self, decisions: Decisions, call: Call | None = None, *, allows_aten: bool = True
     ) -> Table:
-        """If it ``has_gaps``, ATen takes the sizes between buckets at which it should be faster."""
-        lost = self._gaps(decisions) if has_gaps and not self.is_listed else {}
-        buckets = []
-        for run in self._runs(decisions):
-            last = decisions[run[-1]]
-            ours = Bucket(last.problem, last.candidate, last.built_by, run[-1])
-            for start, end in filter(None, map(lost.get, run)):
-                buckets += [replace(ours, limit=start), Bucket(last.problem, None, limit=end)]
-            buckets.append(ours)
+        """If it ``allows_aten``, that may take sizes between two buckets which it has not won."""
+        buckets: list[Bucket] = []
+        for limit in sorted(decisions):
+            own = decisions[limit]
+            for end, chosen in [*self._gaps(decisions, limit, allows_aten), (limit, own)]:
+                if chosen is None:
+                    bucket = Bucket(own.problem, None, limit=end)
+                else:
+                    bucket = Bucket(chosen.problem, chosen.candidate, chosen.built_by, end)
+                if buckets and self._outcome(buckets[-1]) == self._outcome(bucket):
+                    buckets.pop()
+                buckets.append(bucket)
         has_library = any(request.workload.rivals for request in self.requests.values())
         return Table(tuple(buckets), self.axis, call, has_library)
 
@@ -87,26 +90,28 @@ class Range:
             decision = decisions[min(run, key=list(decisions).index)]
             yield replace(decision, reason=f"for {name} up to {run[-1]}: {decision.reason}")
 
-    def _gaps(self, decisions: Decisions) -> dict[int, tuple[int, int] | None]:
-        """By each bucket's limit, the sizes in that bucket that should go to ATen."""
-        gpu, found = next(iter(self.requests.values())).workload.gpu, {}
-        for below, limit in itertools.pairwise(sorted(decisions)):
-            pair = decisions[below], decisions[limit]
-            is_alike = self._other_sizes(pair[0]) == self._other_sizes(pair[1])
-            gap = gaps.gap(*pair, str(self.axis), gpu) if is_alike else None
-            found[limit] = (max(gap[0], below), gap[1]) if gap and gap[1] > below else None
-        return found
+    def _gaps(self, decisions: Decisions, limit: int, allows_aten: bool) -> list[gaps.Stretch]:
+        """The first sizes of that bucket, if another than its winner should run some of them."""
+        if self.is_listed:
+            return []
+        own, below = decisions[limit], sorted(x for x in decisions if x < limit)
+        alike = [x for x in below if self._other_sizes(decisions[x]) == self._other_sizes(own)]
+        smaller = [decisions[x] for x in alike] if alike[-1:] == below[-1:] else []
+        gpu = self.requests[limit].workload.gpu
+        found = gaps.stretches(smaller, own, str(self.axis), gpu, allows_aten=allows_aten)
+        return [stretch for stretch in found if stretch[0] > below[-1]]
 
-    def _other_sizes(self, decision: Decision) -> list[int]:
-        return [getattr(decision.problem, axis) for axis in AXES if axis != self.axis]
+    def _other_sizes(self, tuned: Decision | Bucket) -> list[int]:
+        return [getattr(tuned.problem, axis) for axis in AXES if axis != self.axis]
+
+    def _outcome(self, tuned: Decision | Bucket) -> object:
+        return tuned.candidate, tuned.built_by, self._other_sizes(tuned)
 
     def _runs(self, decisions: Decisions) -> list[list[int]]:
         """The limits of neighbours that have one winner, and differ in no other size."""
 
         def outcome(limit: int) -> object:
-            decision = decisions[limit]
-            others = self._other_sizes(decision)
-            return decision.winner, decision.candidate, decision.built_by, others
+            return decisions[limit].winner, self._outcome(decisions[limit])
 
         return [list(run) for _, run in itertools.groupby(sorted(decisions), outcome)]
 

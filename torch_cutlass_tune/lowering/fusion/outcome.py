@@ -63,7 +63,7 @@ def _settle_dynamic(
         decisions = {x: _kept_if_close(d, sizes.requests[x]) for x, d in decisions.items()}
 
     outcomes = {limit: outcome_of(decision) for limit, decision in decisions.items()}
-    table = sizes.table(outcomes, has_gaps=not fusion.may_be_dropped)
+    table = sizes.table(outcomes, allows_aten=not fusion.may_be_dropped)
     listed = list(sizes.listed(outcomes))
     try:
         with spending():
