@@ -26,6 +26,7 @@ from .timer import Timer
 from .workload import SCREEN_ROUNDS, Bind, Workload
 
 _SET_UP_S, _PREPARE_S = 0.2, 0.01
+_HOST_ROUNDS = 15
 _HOST_US = 25  # to queue one launch
 
 
@@ -96,7 +97,7 @@ class GpuBench:
 
     def host(self, contestants: Sequence[Contestant]) -> dict[Contestant, float]:
         binds = {c: self._as_generated(c) for c in contestants}
-        return self._fine.host(binds, self._workload.sampling.host_rounds)
+        return self._fine.host(binds, _HOST_ROUNDS)
 
     def _gaps(self, contestant: Contestant, spaced: bool) -> int:
         """How many launch gaps a stream adds to one call, compared with a CUDA graph.
@@ -143,7 +144,7 @@ class GpuBench:
             expected = Exception if isinstance(contestant, Rival) else (BuildError, LaunchError)
             try:
                 if (timer, contestant) not in self._samples:
-                    bind = self._bind_of(contestant)
+                    bind = functools.cache(self._bind_of(contestant))  # once for both ways
                     self._samples[timer, contestant] = {
                         x: timer.prepare(bind, spaced=x) for x in ways
                     }

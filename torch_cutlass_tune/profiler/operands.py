@@ -42,7 +42,7 @@ class View:
         return math.prod(s for s, stride in zip(self.shape, self.strides, strict=True) if stride)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OperandSet:
     buffers: dict[str, torch.Tensor]
     outputs: Sequence[torch.Tensor]

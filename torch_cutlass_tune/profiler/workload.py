@@ -31,17 +31,16 @@ Bind = Callable[[OperandSet], Callable[[], object]]
 
 @dataclass(frozen=True)
 class Sampling:
-    """How long a sample is in the search and in the runoff, and how often the host is timed."""
+    """How long a sample is in the search and in the runoff."""
 
     screen_us: float = 1000
     final_us: float = 3000
     most_launches: int = sys.maxsize
-    host_rounds: int = 15
 
     @classmethod
     def of(cls, plan: SearchPlan) -> Sampling:
         if plan.is_survey:
-            return cls(300, 400, most_launches=16, host_rounds=4)
+            return cls(300, 400, most_launches=8)
         return cls() if plan.budget is None else cls(final_us=1500)
 
 

@@ -16,7 +16,7 @@ from .verdict import is_close, is_decided, launches_at_stake, verdict
 
 RIVALS_PER_BACKEND = 2
 MAX_PASSES = 3
-_FIRST_LOOK = 5  # rounds, after which a frugal runoff ends if it is decided
+_FIRST_LOOK, _OF_A_SURVEY = 5, 3  # rounds, after which a frugal runoff ends if it is decided
 
 # Without these a runoff proves nothing: a win over a library that failed to run may be a loss.
 _NEEDED: dict[Backend, str] = {
@@ -86,7 +86,8 @@ def decide(
     winner, reason = verdict(list(finalists))
     chosen = finalists[winner]
     at_stake = [finalists[finalist] for finalist in launches_at_stake(winner, list(finalists))]
-    host_us = bench.host(at_stake) if at_stake else {}
+    # A bucket that goes to ATen costs the host our dispatch too, so a survey has nothing to save.
+    host_us = bench.host(at_stake) if at_stake and not plan.is_survey else {}
     return Decision(
         plan.problem,
         winner.backend,
@@ -141,7 +142,8 @@ def _race(
     level = LEVELS[plan.search.level]
     passes = [level.rounds] * (MAX_PASSES if plan.search.runoff and not plan.is_survey else 1)
     if has_first_look := level.is_frugal and plan.search.runoff:
-        passes[:1] = _FIRST_LOOK, level.rounds - _FIRST_LOOK
+        first = _OF_A_SURVEY if plan.is_survey else _FIRST_LOOK
+        passes[:1] = first, level.rounds - first
     samples = {contestant: Samples() for contestant in entered}
     for number, rounds in enumerate(passes):
         for contestant, result in bench.final(list(samples), rounds).items():
