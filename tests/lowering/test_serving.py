@@ -35,12 +35,11 @@ def test_one_row_stays_a_gemm_only_where_we_can_take_it(stand_in):
     assert not stays_a_gemm(linear, cutlass_max_profiling_configs=0)
     assert not stays_a_gemm(linear, (1, 63), (72, 63))
     assert not stays_a_gemm(linear, (40, 64), (1, 64))
-    assert not stays_a_gemm(lambda x, w: linear(x, w.to(x.dtype)), w_dtype=torch.int8)
 
 
-def test_one_row_by_a_large_quantised_weight_stays_a_gemm(stand_in):
+def test_one_row_by_a_quantised_weight_stays_a_gemm(stand_in):
     def stays(widen, dtype=torch.int8):
-        return stays_a_gemm(lambda x, w: linear(x, widen(w)), (1, 4096), (8192, 4096), dtype)
+        return stays_a_gemm(lambda x, w: linear(x, widen(w)), w_dtype=dtype)
 
     assert stays(lambda w: w.bfloat16())
     assert not stays(lambda w: w.bfloat16().tanh())

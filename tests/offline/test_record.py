@@ -112,6 +112,16 @@ def test_the_rivals_are_those_of_the_program(name, machine, rivals, tmp_path):
     assert "aten" in {finalist.backend for finalist in decision.finalists}
 
 
+def test_one_row_by_8_bit_codes_meets_the_reduction_in_its_record(stand_in, tmp_path):
+    x, codes = torch.randn(1, 64).bfloat16(), torch.randint(-9, 9, (80, 64), dtype=torch.int8)
+
+    def run():
+        torch.compile(lambda x, codes: F.linear(x, codes.to(x.dtype)), mode=MODE)(x, codes)
+
+    (decision,) = round_trip(run, tmp_path / "record.json")
+    assert "reduction" in {finalist.name for finalist in decision.finalists}
+
+
 @pytest.mark.parametrize("name", ["fp8_fast_bias", "e4m3_by_e5m2", "int8", "tf32_addmm"])
 def test_other_dtypes_are_tuned_as_they_were_recorded(name, machine, tmp_path):
     op = replace(OPS[name], per_row=machine.device == "cuda" and OPS[name].per_row)

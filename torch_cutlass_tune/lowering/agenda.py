@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import config
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ..core.problem import Gpu
 from ..profiler import progress
@@ -23,7 +23,7 @@ from ..system.journal import warn_once
 from . import fusion
 from .caches import compile_settings
 from .contest import Contest
-from .fusion import Fusion, indices, outcome, plain_forms, unrolling
+from .fusion import Fusion, indices, outcome, plain_forms, reductions, unrolling
 from .fusion.alternatives import lowered
 from .fusion.excerpt import Excerpt
 from .fusion.flow import value_of
@@ -63,14 +63,20 @@ def tune_ahead(lowering: Any) -> None:
         indices.prepare(graph, fuses=bool(compile_settings().fuse_epilogues))
     except Exception as error:  # any pass may have written the graph, and it computes the same
         warn_once(f"a graph's indexing could not be read, so it is not fused: {error!r}")
-    nodes = [node for node in graph.nodes if is_gemm(node) and value_of(node).device in gpus]
+    nodes = _gemms_on(graph, gpus)
     grouped = [node for node in nodes if node.target in GROUPED]
     sums = unrolling.sums_after(grouped) if compile_settings().fuse_epilogues else []
     fusions = _tune(lowering, nodes, gpus, weighs=True)
     # Those that are still in the graph have lost, and get another try in a simpler form.
     again = {gemm.node for found in fusions if found.has_second_try for gemm in found.gemms}
     _tune(lowering, [node for node in graph.nodes if node in again], gpus, weighs=False)
+    left = filter(None, map(GemmNode.of, _gemms_on(graph, gpus)))
+    reductions.write([gemm.node for gemm in left if reductions.suits(gemm)])
     unrolling.unroll(sums)
+
+
+def _gemms_on(graph: Graph, gpus: Mapping[torch.device, Gpu]) -> list[Node]:
+    return [node for node in graph.nodes if is_gemm(node) and value_of(node).device in gpus]
 
 
 def _tune_rival(lowering: Any, gpus: Mapping[torch.device, Gpu]) -> None:
@@ -140,7 +146,8 @@ def _started(ranges: Mapping[Any, Range]) -> list[_Turn]:
 
 
 def _distinct(gemms: Iterable[GemmNode]) -> Iterable[GemmNode]:
-    return {gemm.problem: gemm for gemm in gemms if gemm.is_lowered_as_gemm}.values()
+    lowered = (x for x in gemms if x.is_lowered_as_gemm and not reductions.suits(x))
+    return {gemm.problem: gemm for gemm in lowered}.values()
 
 
 def _unfused(fusions: Iterable[Fusion]) -> dict[GemmNode, Range]:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_cutlass_tune as tune
 from tests.kernels.quantised import USUAL, WEIGHTS
+from tests.lowering.conftest import Machine
 from tests.ops import BLOCK_OPS, E4M3, OPS, block_scaled
 from torch_cutlass_tune.runtime.widen import unpacked
 
@@ -196,16 +197,56 @@ def test_a_weight_is_not_read_after_a_write_to_its_base(machine, written):
 
 @pytest.mark.parametrize("name", ["int4", "int8pack"])
 def test_where_stock_is_faster_it_runs_and_the_contest_is_listed(stand_in, name):
-    class Cpu:
-        device, new = "cpu", staticmethod(lambda *shape: torch.randn(shape).bfloat16())
-
-    stand_in.ours_us, layer, x = 20.0, LAYERS[name][0](Cpu), Cpu.new(M, K)
+    machine, stand_in.ours_us = Machine(stand_in), 20.0
+    layer, x = LAYERS[name][0](machine), machine.new(M, K)
     compiled = torch.compile(lambda x: layer(x), mode=MODE)
     assert_as_exact(compiled(x), layer(x), layer(x.double()))
     assert not stand_in.launches_of(lambda: compiled(x))
     (decision,) = tune.decisions()
     assert decision.winner == "aten"
     assert 20.0 in {finalist.time_us for finalist in decision.alternatives}
+
+
+def one_row_layer(machine, has_bias):
+    codes, scales, bias = (machine.new(N, K) * 40).to(torch.int8), machine.new(N, 1), machine.new(N)
+
+    def layer(x):
+        weight = codes.to(x.dtype) * scales.to(x.dtype)
+        return F.linear(x, weight, bias.to(x.dtype) if has_bias else None).relu()
+
+    return layer, machine.new(1, 1, K)
+
+
+def test_one_row_meets_inductors_reduction(machine):
+    layer, x = one_row_layer(machine, has_bias=False)
+    compiled = torch.compile(layer, mode=MODE)
+    assert_as_exact(compiled(x), layer(x), layer(x.double()))
+    (decision,) = tune.decisions()
+    assert [finalist.name for finalist in decision.finalists][1:] == ["reduction"]
+    assert bool(machine.launched(compiled, x)) == (decision.winner == "cutlass")
+    assert not decision.failures
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(("level", "winner"), [(2, "triton"), (0, None)], ids=["lost", "untuned"])
+def test_one_row_that_we_do_not_run_is_a_reduction(stand_in, level, winner, has_bias):
+    stand_in.ours_us, (layer, x) = 20.0, one_row_layer(Machine(stand_in), has_bias)
+    with inductor.patch(cutlass_tune_level=level):
+        actual, (code,) = run_and_get_code(torch.compile(layer, mode=MODE), x)
+    assert_as_exact(actual, layer(x), layer(x.double()))
+    assert "extern_kernels." not in code
+    assert f"({N}, {K}), ({K}, 1), torch.bfloat16" not in code
+    assert [decision.winner for decision in tune.decisions()] == [winner]
+
+
+def test_one_row_by_several_weights_is_tried_joined_and_then_apart(stand_in):
+    machine, stand_in.ours_us = Machine(stand_in), 20.0
+    (first, x), (second, _) = (one_row_layer(machine, has_bias=False) for _ in range(2))
+    compiled = torch.compile(lambda x: (first(x), second(x)), mode=MODE)
+    for actual, layer in zip(compiled(x), (first, second), strict=True):
+        assert_as_exact(actual, layer(x), layer(x.double()))
+    found = [(len(decision.problem.parts), decision.choice) for decision in tune.decisions()]
+    assert found == [(2, "reduction"), (1, "reduction")]
 
 
 def quantised_by_torchao(machine, name):

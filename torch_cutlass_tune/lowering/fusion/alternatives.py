@@ -68,11 +68,18 @@ class Alternative:
     """An excerpt whose GEMMs go to the fastest kernel of ``backend``, or without one to ATen.
 
     It reads those of its inputs that are among ``written`` from the fused kernel's outputs.
+    If it ``descends``, Inductor tunes its Triton kernels by coordinate descent.
     """
 
     def __init__(
-        self, excerpt: Excerpt, backend: Backend | None = None, written: Sequence[Node] = ()
+        self,
+        excerpt: Excerpt,
+        backend: Backend | None = None,
+        written: Sequence[Node] = (),
+        *,
+        descends: bool = False,
     ) -> None:
+        self._settings = _SETTINGS | {"coordinate_descent_tuning": descends}
         self._excerpt, self._backend, self._written = excerpt, backend, list(written)
         self._load: Callable[[], Any] | None = None
         self._call: Callable[[list[Any]], object] | None = None
@@ -116,7 +123,7 @@ class Alternative:
         """A failure is left to the contest, which records it."""
         tuning = {"max_autotune_gemm": is_max_autotune()} if self._backend else _UNTUNED
         try:
-            with config.patch(_SETTINGS | tuning):
+            with config.patch(self._settings | tuning):
                 yield
         except Exception as error:  # Inductor and Triton raise many kinds
             self._failure = f"Inductor could not compile it: {error!r}"

@@ -18,7 +18,7 @@ from ..contest import Contest, Request
 from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from ..ranges import Decisions, Range
-from . import Fusion
+from . import Fusion, reductions
 from .regions import Region
 from .request import outcome_of
 from .rewrite import Lowering, lowering_of_dynamic, lowering_of_static, rewrite
@@ -97,6 +97,7 @@ def _kept_if_close(decision: Decision, request: Request) -> Decision:
 def _pinned(fusion: Fusion, pin: Pin) -> dict[Region, Lowering]:
     for gemm in fusion.gemms:
         gemm.node.meta[MARK] = Pin() if fusion.has_second_try else pin
-        if pin.contest and (fusion.has_second_try or not gemm.is_lowered_as_gemm):
+        is_lowered_as_gemm = gemm.is_lowered_as_gemm and not reductions.suits(gemm)
+        if pin.contest and (fusion.has_second_try or not is_lowered_as_gemm):
             GraphState.current().add_settled(pin.contest)
     return {}

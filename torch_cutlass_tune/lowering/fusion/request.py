@@ -21,6 +21,7 @@ from ..contest import Request, competitors
 from ..graph_state import GraphState
 from ..pins import MARK, Pin
 from ..symbols import Values, at
+from . import reductions
 from .alternatives import Alternative, view_of
 from .bound import bound_of
 from .excerpt import Excerpt
@@ -40,13 +41,18 @@ class FusionRequest:
     operands: Sequence[Node]
     written: Sequence[Node]
     whole: Callable[[Mapping[str, object]], Excerpt]
-    """What the alternatives run. If it has no GEMM, there are none."""
+    """What the alternatives run. It has no GEMM if it is a reduction, or if there are none."""
     sequel: Excerpt
 
     @classmethod
     def of(cls, region: Region, around: Surroundings) -> FusionRequest:
         problem = region.traced_problem(around.sequel.outline())
-        whole = around.whole if region.gemms[0].has_rival else lambda _: around.sequel
+
+        def whole(marks: Mapping[str, object]) -> Excerpt:
+            if all(map(reductions.suits, region.gemms)):
+                return reductions.within(around.whole({}))
+            return around.whole(marks) if region.gemms[0].has_rival else around.sequel
+
         return cls(problem, region.inputs, region.written, whole, around.sequel)
 
     @functools.cached_property
@@ -87,7 +93,8 @@ class FusionRequest:
             is_untuned = backend == "aten" and not (bucket is None and has_choices)
             if is_untuned or bucket is None:
                 whole = self._untuned if is_untuned else self._whole_on(backend)
-                rivals[Rival(backend, f"{backend} + pointwise")] = whole
+                name = "reduction" if self._is_reduction else f"{backend} + pointwise"
+                rivals[Rival(backend, name)] = whole
         sequel = self._sequel if rivals and self.sequel.computes else None
 
         def compile_rivals() -> None:
@@ -125,6 +132,8 @@ class FusionRequest:
         stock = competitors(settings, problem)
         if has_choices:
             return ["cutlass", *stock]
+        if self._is_reduction:
+            return ["triton"] if settings.stock_fallback else []
         allowed: dict[Backend, object] = {
             "cutlass": {"gather", "scatter"} & {*problem.indices},
             "aten": "aten" in stock and (problem.experts or INT4_GEMM in self._targets),
@@ -132,7 +141,11 @@ class FusionRequest:
         return [backend for backend in allowed if allowed[backend]]
 
     def _whole_on(self, backend: Backend) -> Alternative:
-        return Alternative(self.whole({MARK: Pin(backend)}), backend)
+        return Alternative(self.whole({MARK: Pin(backend)}), backend, descends=self._is_reduction)
+
+    @property
+    def _is_reduction(self) -> bool:
+        return self.problem.is_quantised and self._targets.isdisjoint({*GEMMS, INT4_GEMM})
 
     @functools.cached_property
     def _targets(self) -> set[object]:

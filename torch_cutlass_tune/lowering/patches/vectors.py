@@ -15,10 +15,6 @@ from ..fusion.gemms import declined_weight
 from ..fusion.weights import ByteWeight
 from .traced import covered, example
 
-# From this size on, reading 8-bit codes takes far longer than a launch, and our kernels read them
-# faster than a reduction does. A smaller reduction may gain more by sharing its neighbours' launch.
-_LEAST_CODES = 2**25
-
 
 def decompose_unless_ours(
     stock: Any, self: torch.Tensor, input2: torch.Tensor, *args: Any, **kwargs: Any
@@ -37,5 +33,5 @@ def _is_ours(a: torch.Tensor, b: torch.Tensor) -> bool:
     if not slot or base_of(slot.proxy.node).op != "call_function":
         return True
     # A reduction takes in any work on a weight, and our kernels only the widening of codes.
-    narrow = ByteWeight.of(slot.proxy.node) if problem.n * problem.k >= _LEAST_CODES else None
+    narrow = ByteWeight.of(slot.proxy.node)
     return narrow is not None and not declined_weight(problem, narrow)
