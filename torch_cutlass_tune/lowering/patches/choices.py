@@ -10,6 +10,7 @@ from ...tuning import processes
 from .. import agenda, backends, idle, ownership
 from ..caches import compile_settings
 from ..gemm import describe, seam
+from . import guards
 
 
 def add_ours(
@@ -31,6 +32,7 @@ def add_ours(
 def tune_before_lowering(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     if is_enabled():
         idle.note_graph()
+        guards.note_compile()
         ownership.disown_inputs(self)
         agenda.tune_ahead(self)
     return stock(self, *args, **kwargs)

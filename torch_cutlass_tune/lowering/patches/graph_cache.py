@@ -23,6 +23,7 @@ from ...tuning import ranks
 from ...tuning.dependency import dependencies_in
 from .. import graph_state, idle
 from ..caches import compile_settings
+from . import guards
 
 _is_compiling = ContextVar("is_compiling", default=False)
 
@@ -38,6 +39,7 @@ def extend_key(
     if not is_enabled():
         return
     idle.note_graph()
+    guards.note_compile()
     used = {x.device for x in example_inputs if isinstance(x, torch.Tensor)}
     gpus = [gpu for gpu in map(devices.gpu_of, used) if not isinstance(gpu, str)]
     settings = compile_settings()

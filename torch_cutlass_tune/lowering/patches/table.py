@@ -15,7 +15,7 @@ from ...config import entries
 from ...runtime import artifacts
 from ...store import fingerprint
 from .. import caches
-from . import choices, graph_cache, launches, padding, subclasses, vectors
+from . import choices, graph_cache, guards, launches, padding, subclasses, vectors
 from .patch import Patch, apply
 
 _CODECACHE = "torch._inductor.codecache"
@@ -38,6 +38,7 @@ PATCHES = (
     Patch(_AUTOGRAD_CACHE, "try_load", graph_cache.as_compile),
     Patch("torch._inductor.compile_fx", "_compile_fx_inner", graph_cache.as_compile),
     Patch("torch.compiler._cache:CacheArtifactManager", "serialize", artifacts.add_ours),
+    Patch("torch._dynamo.guards:CheckFunctionManager", "build_guards", guards.check_by_name),
     *[Patch(_SUBCLASSES, "post_compile", subclasses.unwrap_as_traced)] * subclasses.IS_SLOW,
 )
 
