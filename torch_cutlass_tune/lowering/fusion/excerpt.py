@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from torch.fx.node import map_aggregate
 from ...core.epilogue import Resize
 from ...system.files import digest
 from ..symbols import size_of
-from .flow import is_size, is_tensor, is_view, layout_of, op_of, symbols_of, value_of
+from .flow import aten, is_size, is_tensor, is_view, layout_of, op_of, symbols_of, value_of
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,17 @@ class Excerpt:
 
     @classmethod
     def of(cls, node: Node) -> Excerpt:
-        """One node alone."""
+        """One node, after any padding of its inputs, which Inductor lays out unlike the trace."""
         builder = ExcerptBuilder()
-        copies = {source: builder.new_input(source) for source in node.all_input_nodes}
-        return builder.finish([builder.copy(node, copies.__getitem__)])
+
+        @functools.cache
+        def copy_of(source: Node) -> Node:
+            is_padding = op_of(source) is aten.constant_pad_nd and len(source.users) == 1
+            if source is node or is_padding:
+                return builder.copy(source, copy_of)
+            return builder.new_input(source, is_first=True)
+
+        return builder.finish([copy_of(node)])
 
     @property
     def nodes(self) -> list[Node]:
