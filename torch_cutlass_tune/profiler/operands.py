@@ -55,6 +55,10 @@ class OperandSet:
         buffer = self.buffers[view.buffer]
         return buffer.as_strided(view.shape, view.strides, buffer.storage_offset() + view.offset)
 
+    def address(self, view: View) -> int:
+        buffer = self.buffers[view.buffer]
+        return buffer.data_ptr() + view.offset * buffer.element_size()
+
 
 def spread(problem: Problem) -> float:
     """The standard deviation of the random inputs."""

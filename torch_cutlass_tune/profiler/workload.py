@@ -122,8 +122,8 @@ class Workload:
         return problem.multiplications * size, moved
 
     def _bind(self, launcher: Launcher, operands: OperandSet) -> Callable[[], object]:
-        tensors = (*map(operands.tensor, self.operands), *operands.outputs)
-        launch = launcher.bind(*(tensor.data_ptr() for tensor in tensors))
+        outputs = (tensor.data_ptr() for tensor in operands.outputs)
+        launch = launcher.bind(*map(operands.address, self.operands), *outputs)
         if launch is None:
             raise LaunchError("the operands are not aligned")
         call = functools.partial(launch, devices.current_stream(operands.out.get_device()))
