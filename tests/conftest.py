@@ -78,6 +78,7 @@ def cache_dir(tmp_path, shared_cache, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CUTLASS_TUNE_CACHE_DIR", str(directory))  # for children
     journal.decisions(reset=True)
     journal.stats(reset=True)
+    journal.products(reset=True)
     journal.warn_once.cache_clear()
     with (
         config.patch(cutlass_tune_cache_dir=str(directory)),

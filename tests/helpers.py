@@ -1,3 +1,4 @@
+import ast
 import contextlib
 import os
 import re
@@ -145,3 +146,13 @@ def tune_and_check_an_mm():
     (decision,) = tune.decisions()
     assert our_kernels_in(lambda: compiled(a, b)) == {decision.candidate.kernel}
     return decision
+
+
+def strings_in_package(besides=None):
+    """Every string constant of its source, and each fixed part of an f-string."""
+    return [
+        node.value
+        for path in ROOT.glob("torch_cutlass_tune/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and path.name != besides
+    ]

@@ -1,9 +1,8 @@
-import ast
 import re
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, strings_in_package
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -31,12 +30,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_troubleshooting_quotes_messages_that_the_package_has():
-    texts = [
-        node.value
-        for path in ROOT.glob("torch_cutlass_tune/**/*.py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8")))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
-    ]
+    texts = strings_in_package(besides="coverage.py")  # which quotes them too
     page = prose_of(ROOT / "docs/troubleshooting.md")
     quoted = re.findall(r"^\| `(.*?)` \|", page, flags=re.MULTILINE)
     assert quoted

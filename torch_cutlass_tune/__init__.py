@@ -3,10 +3,12 @@
 from . import config
 from .config.presets import preset
 from .lowering import install as _install
+from .report.coverage import summary
 from .runtime import artifacts as _artifacts  # noqa: F401 (torch must know their type to load them)
 from .system.journal import decisions, stats
 
-__all__ = ["config", "decisions", "disable", "enable", "preset", "stats"]
+__version__ = "0.1.0"
+__all__ = ["config", "decisions", "disable", "enable", "preset", "stats", "summary"]
 
 
 def enable(*, always: bool | None = None) -> None:

@@ -23,6 +23,11 @@ def listed(line):
     return [Candidate(**entry) for entry in json.loads(result.stdout)]
 
 
+def test_version():
+    result = invoke("--version")
+    assert (result.exit_code, result.stdout) == (0, f"cutlass-tune {tune.__version__}\n")
+
+
 def test_candidates_are_those_that_tuning_would_time():
     expected = SearchPlan.make(
         Problem.linear(4096, 8192, 512), H100, Search(10, (1, 2, 4))

@@ -1,4 +1,5 @@
 import json
+import sys
 import textwrap
 
 import pytest
@@ -73,6 +74,42 @@ def test_a_fresh_cache_bypasses_the_store_though_it_precedes_the_first_compile(t
         """)
     )
     assert in_new_process(*COMMAND, "run", script).stdout.split() == ["False", "True"]
+
+
+def test_a_command_on_path_runs_and_each_process_that_compiled_gives_a_summary(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "serve").mkdir()  # as in a checkout of the command's own project
+    (tmp_path / "bin").mkdir()
+    source = """
+        import multiprocessing, sys, torch
+
+        def work(size):
+            torch.compile(lambda a: a @ a)(torch.ones(size, size))
+
+        child = multiprocessing.get_context("fork").Process(target=work, args=[24])
+        child.start()
+        child.join()
+        work(int(sys.argv[1]))
+        sys.exit(3)
+    """
+    (program := tmp_path / "bin" / "serve").write_text(
+        f"#!{sys.executable}{textwrap.dedent(source)}"
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=":")
+    result = in_new_process(*COMMAND, "run", "--summary", "serve", "40", cwd=tmp_path, status=3)
+    _, of_child, of_parent = result.stderr.split("Matrix products of process")
+    assert "mm 24x24, 24x24 float32" in of_child
+    assert "mm 40x40, 40x40 float32" in of_parent
+    assert "24x24" not in of_parent
+
+
+def test_a_command_that_cannot_be_started_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "broken").write_text("#!/no/such/python\n")
+    (tmp_path / "broken").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert "broken cannot be started" in refusal("run", "broken")
 
 
 @pytest.mark.parametrize(

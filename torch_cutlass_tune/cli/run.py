@@ -1,6 +1,7 @@
 """``cutlass-tune run``."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ import typer
 from .. import offline
 from ..config import job, presets, spelling
 from ..config.schema import ALWAYS, ENABLED, RECORD_FILE, SETTINGS
+from ..offline.startup.sitecustomize import SUMMARY
 from ..store import record
 from ..system.files import absolute
 from . import arguments
@@ -21,7 +23,8 @@ CONTEXT = {"allow_interspersed_args": False}
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python script.")
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python script, or a command on PATH."),
     ],
     record_file: Annotated[
         Path | None,
@@ -31,13 +34,15 @@ def run(
     always: Annotated[
         bool, typer.Option("--always", help="Also where it compiles without max-autotune.")
     ] = False,
+    summary: Annotated[
+        bool, typer.Option("--summary", help="At its end, list its products and who ran them.")
+    ] = False,
     module: Annotated[
         bool, typer.Option("-m", help="SCRIPT is a module, such as torch.distributed.run.")
     ] = False,
 ) -> None:
     """Run an unchanged script with the backend on, in the processes that it starts too."""
-    if not module and not os.path.exists(command[0]):
-        fail(f"there is no script {command[0]!r}: name a Python file, or a module with -m")
+    words = [sys.executable, "-m", *command] if module else _command_line(*command)
     variables = {SETTINGS[ENABLED].variable: "1"}
     with arguments.using(preset):
         arguments.settings()
@@ -47,6 +52,8 @@ def run(
         variables[spelling.ALREADY_NAMED] = " ".join(misspelt)
     if always:
         variables[SETTINGS[ALWAYS].variable] = "1"
+    if summary:
+        variables[SUMMARY] = "1"
     if record_file is not None:
         variables[SETTINGS[RECORD_FILE].variable] = str(absolute(record_file))
         with arguments.plain_errors():
@@ -54,4 +61,16 @@ def run(
 
     environment = job.environment_with(variables, Path(offline.__file__).with_name("startup"))
     sys.stdout.flush()
-    os.execve(sys.executable, [sys.executable, *["-m"] * module, *command], environment)
+    try:
+        os.execve(words[0], words, environment)
+    except OSError as error:
+        fail(f"{words[0]} cannot be started: {error.strerror}")
+
+
+def _command_line(name: str, *rest: str) -> list[str]:
+    """A script here comes first. A directory is one only if Python can run it."""
+    if os.path.exists(os.path.join(name, "__main__.py") if os.path.isdir(name) else name):
+        return [sys.executable, name, *rest]
+    if (program := shutil.which(name)) is None:
+        fail(f"there is no script {name!r}: name a Python file, a command, or a module with -m")
+    return [program, *rest]

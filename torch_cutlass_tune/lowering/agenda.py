@@ -31,7 +31,7 @@ from .fusion.gemms import GemmNode, is_gemm
 from .fusion.routing import GROUPED, skipped
 from .gemm import describe
 from .graph_state import GraphState
-from .pins import MARK
+from .pins import MARK, Pin
 from .ranges import Range
 
 _Entry = Fusion | GemmNode
@@ -96,7 +96,11 @@ def _tune(
         return []
     state, settings = GraphState.current(), compile_settings()
     gemms = list(filter(None, map(GemmNode.of, nodes)))
-    for decision in filter(None, (*map(skipped, nodes), *(gemm.declined for gemm in gemms))):
+    for node in nodes:
+        if decision := skipped(node):
+            node.meta[MARK] = Pin(contest=decision)
+            state.add_settled(decision)
+    for decision in filter(None, (gemm.declined for gemm in gemms)):
         state.add_settled(decision)
     may_fuse = settings.fuse_epilogues or any(gemm.needs_region for gemm in gemms)
     fusions = fusion.find(lowering.graph, gemms, gpus, settings) if may_fuse else []

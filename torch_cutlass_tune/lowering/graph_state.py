@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch._inductor.virtualized import V
+from torch.fx import Node
 
 from ..build.source import BuildError
+from ..core.coverage import MatrixProduct
 from ..core.decision import Decision
 from ..core.problem import Gpu, Problem
 from ..core.settings import Settings
@@ -21,7 +23,7 @@ from ..system.deadline import spending
 from ..tuning import processes
 from ..tuning.planning import plan_for
 from ..tuning.tuner import Tuning
-from . import recording
+from . import inventory, recording
 from .caches import compile_settings
 from .gemm.templates import TemplateQueue
 from .nodes import RUNTIME, write_at_top
@@ -54,6 +56,7 @@ class GraphState:
         self._tunings: dict[object, Tuning] = {}
         self.templates = TemplateQueue()
         self._gemms: list[Site | Decision] = []
+        self._outcomes: dict[Node, Site | Decision] = {}
         self.shares = Shares()
         self._planned_kernels: set[str] = set()
         self.is_lent = False
@@ -119,21 +122,24 @@ class GraphState:
 
     def add(self, site: Site) -> None:
         self._gemms.append(site)
+        self._outcomes[V.graph.current_node] = site
 
-    def add_settled(self, decision: Decision) -> None:
-        self._gemms.append(decision)
+    def add_settled(self, decision: Decision, listed: Iterable[Decision] | None = None) -> None:
+        """For the node that is being lowered, if any. A range is ``listed`` by its buckets."""
+        self._gemms += [decision] if listed is None else listed
+        self._outcomes[V.graph.current_node] = decision
 
     def lend_to(self, graph: Any, *, is_preview: bool) -> GraphState:
         """For a graph that is not the user's. It shares our tunings, and records nothing."""
         state = copy.copy(self)
         state._gemms, state.previews, state.is_lent, state.is_preview = [], [], True, is_preview
+        state._outcomes = {}
         setattr(graph, _ATTRIBUTE, state)
         return state
 
     def decisions(self) -> list[Decision]:
         """Those that are known, each once."""
-        outcomes = (gemm if isinstance(gemm, Decision) else gemm.outcome for gemm in self._gemms)
-        texts = {json.dumps(d.to_dict()): d for d in outcomes if d is not None}
+        texts = {json.dumps(d.to_dict()): d for d in map(_decision_of, self._gemms) if d}
         return list(texts.values())
 
     def _close(self, graph: Any) -> None:
@@ -143,6 +149,10 @@ class GraphState:
             if is_python:
                 text = json.dumps(decision.to_dict())
                 write_at_top(graph.wrapper_code, f"{RUNTIME}.restore({text!r})")
+        if _is_the_users(graph) and (products := self._products(graph)):
+            journal.note_graph(products)
+            if is_python:
+                write_at_top(graph.wrapper_code, inventory.as_comment(products))
         caches = [tuning.cache for tuning in self._tunings.values()]
         for dependency in filter(None, (cache.dependency for cache in caches)):
             write_at_top(graph.wrapper_code, dependency.comment)
@@ -152,3 +162,22 @@ class GraphState:
             recording.write(self._record_file, self._recorded)
         if self._recorded or any(cache.provisional for cache in caches):
             write_at_top(graph.wrapper_code, PROVISIONAL)
+
+    def _products(self, graph: Any) -> list[MatrixProduct]:
+        outcomes = {node: d for node, x in self._outcomes.items() if (d := _decision_of(x))}
+        try:
+            return inventory.products_of(graph.graph, outcomes)
+        except Exception as error:  # any pass may have written the graph, and it must still compile
+            journal.warn_once(f"a graph could not be read, so summary() leaves it out: {error!r}")
+            return []
+
+
+def _decision_of(gemm: Site | Decision) -> Decision | None:
+    return gemm if isinstance(gemm, Decision) else gemm.outcome
+
+
+def _is_the_users(graph: Any) -> bool:
+    """Inductor also lowers graphs of its own, for a GEMM's choices that take several kernels."""
+    if (parent := getattr(graph, "parent", None)) is None:
+        return graph.graph_id is not None
+    return graph.module in parent.module.children() and _is_the_users(parent)

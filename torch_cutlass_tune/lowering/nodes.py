@@ -18,10 +18,11 @@ RUNTIME = "cutlass_tune_runtime"
 
 
 def write_at_top(wrapper: Any, line: str) -> None:
-    """Put a statement at the top of the generated module, once, with the runtime imported."""
+    """Put a line at the top of the generated module, once. A statement may use the runtime."""
     while getattr(wrapper, "parent_wrapper", None) is not None:  # a partition or a subgraph
         wrapper = wrapper.parent_wrapper
-    wrapper.add_import_once(f"import {gemm.__name__} as {RUNTIME}")
+    if not line.startswith("#"):
+        wrapper.add_import_once(f"import {gemm.__name__} as {RUNTIME}")
     wrapper.add_import_once(line)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ..core.problem import ELEMENT_BYTES, Problem
 
 _OPERATIONS_PER_US, _BYTES_PER_US = 6e8, 3e6  # of a good 16-bit kernel on Hopper
+_WIDEST = 8  # bytes, taken for a dtype that is not tuned
 
 
 def busy_us(operations: float, bytes_moved: float) -> float:
@@ -17,7 +18,7 @@ def busy_us(operations: float, bytes_moved: float) -> float:
 
 def weight_us(problem: Problem) -> float:
     """Of its products alone. A launch is left out, since no choice of kernel saves it."""
-    wide, size = problem.widened, ELEMENT_BYTES[problem.dtype]
+    wide, size = problem.widened, ELEMENT_BYTES.get(problem.dtype, _WIDEST)
     of_a = (1 if problem.routing == "depth" else wide.batch) * wide.m * wide.k
     elements = of_a + wide.weights_read * wide.k * wide.n + wide.batch * wide.m * wide.n
     return busy_us(size * problem.multiplications, size * elements)

@@ -51,6 +51,14 @@ def judged_again(decision: Decision, finalists: Sequence[Finalist]) -> Decision:
     return replace(decision, winner=winner.backend, choice=winner.name, reason=reason)
 
 
+def gain(decision: Decision) -> float | None:
+    """How many times as fast the winner was as the library, or without that as the best rival."""
+    winner = next((f for f in decision.finalists if f.name == decision.choice), None)
+    library, others = _sides(decision.finalists)
+    stock = library or [finalist for finalist in others if finalist.backend != "cutlass"]
+    return fastest(stock).time_us / winner.time_us if winner and stock else None
+
+
 def is_close(finalists: Sequence[Finalist]) -> bool:
     """Whether errors within the noise could decide if the library stays."""
     library, others = _sides(finalists)

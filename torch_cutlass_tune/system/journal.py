@@ -1,12 +1,14 @@
-"""This process's record of decisions and counts, behind ``decisions()`` and ``stats()``."""
+"""This process's record, behind ``decisions()``, ``stats()`` and ``summary()``."""
 
 from __future__ import annotations
 
 import functools
 import logging
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from ..core.coverage import MatrixProduct
 from ..core.decision import Decision
 
 log = logging.getLogger("torch_cutlass_tune")
@@ -29,6 +31,7 @@ class Stats:
 _lock = threading.RLock()
 _stats = Stats()
 _decisions: list[Decision] = []
+_graphs: dict[tuple[MatrixProduct, ...], None] = {}
 
 
 def decisions(*, reset: bool = False) -> list[Decision]:
@@ -54,6 +57,21 @@ def stats(*, reset: bool = False) -> Stats:
         if reset:
             _stats = Stats()
     return current
+
+
+def products(*, reset: bool = False) -> list[MatrixProduct]:
+    """Of all graphs."""
+    with _lock:
+        current = [product for graph in _graphs for product in graph]
+        if reset:
+            _graphs.clear()
+    return current
+
+
+def note_graph(its_products: Iterable[MatrixProduct]) -> None:
+    """A graph that is noted again, as when it is loaded from a cache, counts once."""
+    with _lock:
+        _graphs[tuple(its_products)] = None
 
 
 def count(**more: float) -> None:

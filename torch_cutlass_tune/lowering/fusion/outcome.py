@@ -64,7 +64,7 @@ def _settle_dynamic(
 
     outcomes = {limit: outcome_of(decision) for limit, decision in decisions.items()}
     table = sizes.table(outcomes, allows_aten=not fusion.may_be_dropped)
-    listed = list(sizes.listed(outcomes))
+    example, listed = next(iter(outcomes.values())), list(sizes.listed(outcomes))
     try:
         with spending():
             for source in {source for _, source in fusion.unfused.values()}:
@@ -72,7 +72,10 @@ def _settle_dynamic(
     except Exception as error:  # Inductor and Triton raise many kinds
         warn_once(f"{fusion.example} is not fused: Inductor could not compile it: {error!r}")
         return {}
-    return {x: lowering_of_dynamic(x, table, listed, *code) for x, code in fusion.unfused.items()}
+    return {
+        x: lowering_of_dynamic(x, table, example, listed, *code)
+        for x, code in fusion.unfused.items()
+    }
 
 
 def _kept_if_close(decision: Decision, request: Request) -> Decision:

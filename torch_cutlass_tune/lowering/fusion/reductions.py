@@ -11,6 +11,7 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
+from ..pins import MARK
 from .excerpt import Excerpt
 from .flow import arguments_of, aten, shape_of, substitute, value_of
 from .gemms import GemmNode
@@ -46,6 +47,7 @@ def _reduced(node: Node) -> Node:
     column = view(node, aten.permute.default, a, [1, 0])
     products = call(node, (k, n), whole, aten.mul.Tensor, column, b)
     total = call(node, (1, n), whole, aten.sum.dim_IntList, products, [0], True)
+    total.meta |= {key: node.meta[key] for key in ("original_aten", MARK) if key in node.meta}
     for addend in bias:
         total = call(node, (1, n), whole, aten.add.Tensor, total, addend)
     return cast(node, total, value_of(node).dtype)

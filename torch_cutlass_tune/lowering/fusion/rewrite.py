@@ -82,7 +82,12 @@ def lowering_of_static(region: Region, decision: Decision, gpu: Gpu, search: Sea
 
 
 def lowering_of_dynamic(
-    region: Region, table: Table, decisions: Sequence[Decision], unfused: Excerpt, source: str
+    region: Region,
+    table: Table,
+    example: Decision,
+    listed: Sequence[Decision],
+    unfused: Excerpt,
+    source: str,
 ) -> Lowering:
     """``source`` is ``unfused``, compiled. Both forms take their inputs as those were traced."""
     arguments = {"sizes": region.traced_problem().sizes, "symbols": tuple(unfused.symbols)}
@@ -92,8 +97,7 @@ def lowering_of_dynamic(
     in_place = is_always_fused or len(region.written) > 1
 
     def cutlass_tune_fused(*boxes: Any) -> list[Any]:
-        for decision in decisions:
-            GraphState.current().add_settled(decision)
+        GraphState.current().add_settled(example, listed)
         inputs = [_as_traced(box, node) for box, node in zip(boxes, region.inputs, strict=True)]
         return _call(region, inputs, table, arguments, source, in_place=in_place)
 

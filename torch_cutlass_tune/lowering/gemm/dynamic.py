@@ -50,8 +50,7 @@ def choices(
         return None
     example = next(iter(decisions))
     decisions[example] = pin.applied_to(decisions[example], dict)
-    for decision in sizes.listed(decisions):
-        state.add_settled(decision)
+    state.add_settled(decisions[example], sizes.listed(decisions))
 
     winners = {decision.winner for decision in decisions.values()} - {None}
     if not winners:

@@ -10,6 +10,7 @@ from ...tuning import processes
 from .. import agenda, backends, idle, ownership
 from ..caches import compile_settings
 from ..gemm import describe, seam
+from ..graph_state import GraphState
 from . import guards
 
 
@@ -34,6 +35,7 @@ def tune_before_lowering(stock: Any, self: Any, *args: Any, **kwargs: Any) -> An
         idle.note_graph()
         guards.note_compile()
         ownership.disown_inputs(self)
+        GraphState.current()  # which lists its products, even if none reaches us
         agenda.tune_ahead(self)
     return stock(self, *args, **kwargs)
 

@@ -18,10 +18,10 @@ from torch._inductor.codecache import FxGraphCache, sha256_hash
 from ... import store
 from ...config.snapshot import is_enabled
 from ...store import fingerprint
-from ...system import devices, switches
+from ...system import devices, journal, switches
 from ...tuning import ranks
 from ...tuning.dependency import dependencies_in
-from .. import graph_state, idle
+from .. import graph_state, idle, inventory
 from ..caches import compile_settings
 from . import guards
 
@@ -57,6 +57,13 @@ def as_compile(stock: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(*args, **kwargs)
     finally:
         _is_compiling.reset(token)
+
+
+def note_products(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """For ``summary()``. A cached graph is not lowered again."""
+    for products in inventory.in_comments(self.source_code):
+        journal.note_graph(products)
+    return stock(self, *args, **kwargs)
 
 
 def pass_over_stale(

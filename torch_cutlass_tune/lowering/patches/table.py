@@ -35,6 +35,7 @@ PATCHES = (
     Patch("torch._inductor.fx_passes.pad_mm", "should_pad", padding.pad_if_it_pays),
     Patch(f"{_CODECACHE}:FxGraphHashDetails", "__init__", graph_cache.extend_key),
     Patch(f"{_CODECACHE}:GuardedCache", "iterate_over_candidates", graph_cache.pass_over_stale),
+    Patch("torch._inductor.output_code:CompiledFxGraph", "post_compile", graph_cache.note_products),
     Patch(_AUTOGRAD_CACHE, "try_load", graph_cache.as_compile),
     Patch("torch._inductor.compile_fx", "_compile_fx_inner", graph_cache.as_compile),
     Patch("torch.compiler._cache:CacheArtifactManager", "serialize", artifacts.add_ours),

@@ -15,6 +15,9 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+SUMMARY = "_TORCH_CUTLASS_TUNE_SUMMARY"
+"""The variable that ``--summary`` sets."""
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 _left_dirs: list[str] = []
@@ -29,6 +32,18 @@ def _import_backend() -> None:
         importlib.import_module("torch_cutlass_tune.lowering.caches").set_usual_dir(_left_dirs[0])
 
 
+@functools.cache
+def _summarise_at_exit(process: int) -> None:
+    """Through multiprocessing, whose forked children do not run ``atexit``."""
+    from multiprocessing.util import Finalize
+
+    def summarise() -> None:
+        table = sys.modules["torch_cutlass_tune"].summary()
+        sys.stderr.write(f"Matrix products of process {process}:\n{table}\n")
+
+    Finalize(None, summarise, exitpriority=0)
+
+
 def _import_backend_before(owner: Any, name: str) -> None:
     stock = getattr(owner, name)
 
@@ -36,6 +51,8 @@ def _import_backend_before(owner: Any, name: str) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         if "torch_cutlass_tune" not in sys.modules:
             _import_backend()
+        if os.environ.get(SUMMARY):
+            _summarise_at_exit(os.getpid())
         return stock(*args, **kwargs)
 
     setattr(owner, name, call)
