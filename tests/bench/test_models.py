@@ -104,11 +104,10 @@ def test_only_our_arm_tunes_and_each_arm_is_checked(stand_in, monkeypatch):  # n
     assert saved["arms"]["default"]["kernels"]["aten::addmm"]["calls"] == 4
 
 
-@pytest.mark.parametrize("name", ["llama_int8", "llama_int8_unwrapped"])
-def test_a_quantised_model_is_set_against_its_values_in_bf16(name, stand_in, monkeypatch):  # noqa: F811
+def test_a_quantised_model_is_set_against_its_values_in_bf16(stand_in, monkeypatch):  # noqa: F811
     pytest.importorskip("torchao")
     monkeypatch.setattr(model_runner, "_SAMPLE_S", 0)
-    result = model_runner.run_model(tiny(name), ["bf16", "ours"], CPU, "ATEN")
+    result = model_runner.run_model(tiny("llama_int8"), ["bf16", "ours"], CPU, "ATEN")
     assert {d.problem.b_dtype for d in result.arms["ours"].decisions if d.winner} == {"int8"}
     assert all(0 < arm.error < 0.02 for arm in result.arms.values())
     assert result.speedup("ours") == result.arms["bf16"].time_ms / result.arms["ours"].time_ms

@@ -54,8 +54,6 @@ class Model:
     """If given, its length is dynamic, and it is compiled for so many tokens before it is timed."""
     quantised: Literal["int8", "int4"] | None = None
     """If given, torchao quantises the weights of its linear layers."""
-    is_unwrapped: bool = False
-    """Whether those are then made plain tensors, which cost the host less at each call."""
 
     def build(self, device: torch.device) -> tuple[Any, Tensor]:
         """The module in bfloat16, and its input. The same each time."""
@@ -78,7 +76,6 @@ class Model:
     def quantise(self, module: Any) -> Any:
         """A copy. ``module`` is given the values that its weights stand for."""
         from torchao import quantization as ao
-        from torchao.utils import unwrap_tensor_subclass
 
         config = ao.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
         if self.quantised == "int4":
@@ -90,7 +87,7 @@ class Model:
             if isinstance(own, torch.nn.Linear):
                 identity = torch.eye(own.in_features).to(own.weight)
                 own.weight.data = F.linear(identity, other.weight).detach().T.contiguous()
-        return unwrap_tensor_subclass(narrow) if self.is_unwrapped else narrow
+        return narrow
 
     def step(self, module: Any, x: Tensor, options: dict[str, Any] | None) -> Callable[[], Tensor]:
         """One step, compiled with ``options`` or else eager. It returns what is checked."""
@@ -180,10 +177,6 @@ def _generate(module: Any, x: Tensor, cache: Any, options: dict[str, Any] | None
     return result.logits[1]
 
 
-_QUANTISED = (
-    Model("llama_int8", "LlamaModel", (8, 1), config=_LLAMA_3_8B, quantised="int8"),
-    Model("llama_int4", "LlamaModel", (8, 1), config=_LLAMA_3_8B, quantised="int4"),
-)
 MODELS = {
     model.name: model
     for model in (
@@ -206,8 +199,8 @@ MODELS = {
         Model("llama_1b_dynamic", "LlamaModel", (1, 2000), config=_LLAMA_3_2_1B, first_length=1200),
         Model("llama_1b_decode", "LlamaModel", (8, 1), config=_LLAMA_3_2_1B),
         Model("llama_1b_train", "LlamaForCausalLM", (2, 1024), "training", _LLAMA_3_2_1B),
-        *_QUANTISED,
-        *(replace(x, name=f"{x.name}_unwrapped", is_unwrapped=True) for x in _QUANTISED),
+        Model("llama_int8", "LlamaModel", (8, 1), config=_LLAMA_3_8B, quantised="int8"),
+        Model("llama_int4", "LlamaModel", (8, 1), config=_LLAMA_3_8B, quantised="int4"),
         Model("qwen3_moe_prefill", "Qwen3MoeModel", (1, 4096), config=_QWEN3_30B_A3B),
         Model("qwen3_moe_decode", "Qwen3MoeModel", (16, 1), config=_QWEN3_30B_A3B),
         Model(
