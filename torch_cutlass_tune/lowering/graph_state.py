@@ -69,6 +69,8 @@ class GraphState:
         settings = compile_settings()
         self.uses_graphs = settings.uses_graphs
         """Of the user's graph, also while it is lent to one that is compiled without."""
+        self.is_training = not graph.is_inference
+        """Likewise."""
         self._record_file = settings.record_file
         self._recorded: list[Item] = []
         schedule = graph._update_scheduler

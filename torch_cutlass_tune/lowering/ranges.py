@@ -21,6 +21,9 @@ from .contest import Contest, Request
 from .graph_state import GraphState
 from .symbols import Values, at, size_at
 
+# Training seldom has fewer rows, and a kernel for so many takes about as long as one for fewer.
+_LEAST_IN_TRAINING = 64
+
 Decisions = Mapping[int, Decision]
 """By limit, in the order of a range's requests."""
 
@@ -120,7 +123,10 @@ def _requests(
     shapes: Shapes, settings: Settings, request_at: Callable[[Values], Request]
 ) -> dict[int, Request]:
     """Those that the example's size adds are left out where other runs could not match them."""
-    every, usual = GraphState.current().buckets(shapes, settings.buckets)
+    limits = settings.buckets
+    if limits == Settings.buckets and GraphState.current().is_training:
+        limits = tuple(limit for limit in limits if limit >= _LEAST_IN_TRAINING)
+    every, usual = GraphState.current().buckets(shapes, limits)
     added = every.keys() - usual.keys()
     is_needed = not added or max(usual, default=0) < min(size_at(shapes.size), FILLS_THE_GPU)
     if not is_needed and not ranks.is_in_job():

@@ -343,6 +343,14 @@ def test_default_buckets_check_a_few_kernels_once_and_neighbours_merge(sized, st
     assert len(set(kernels[24:]) - set(kernels[:24])) == len(kernels) - 24 > 0
 
 
+def test_training_has_no_default_bucket_for_very_few_rows(sized):
+    x, w = sized.new(100, K).requires_grad_(), sized.new(N, K)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=128)
+    with inductor.patch(DEFAULTS), torch.enable_grad():
+        torch.compile(lambda x: F.linear(x, w), mode=MODE)(x).backward(sized.new(100, N))
+    assert sorted(decision.problem.m for decision in stored()) == [64, 64, 100, 100, 128, 128]
+
+
 def test_a_kernel_that_only_an_unseen_size_needs_is_checked_too(sized, stand_in):
     sound = set()
 
