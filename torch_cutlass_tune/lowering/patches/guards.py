@@ -42,18 +42,18 @@ def _lightened(guard: Guard) -> Guard:
 
 
 def _guard_parts(original: Any, builder: Any, _: Guard) -> None:
-    """Each part that is there has a guard of its own, and ``_guard_attributes`` sees the others."""
+    """For torchao, ``_guard_attributes`` sees which parts are there."""
     if not _is_of_torchao(builder.get(original.originating_source.base)):
         original.create_fn(builder, original)
 
 
-def _guard_attributes(original: Any, builder: Any, _: Guard) -> None:
+def _guard_attributes(original: Any, builder: Any, __: Guard) -> None:
     if not _is_of_torchao(weight := builder.get(original)):
         original.create_fn(builder, original)
         return
-    parts, attributes = weight.__tensor_flatten__()
-    absent = [x for x in getattr(weight, "optional_tensor_data_names", ()) if x not in parts]
-    read = operator.attrgetter("__class__", *attributes, *absent)
+    _, attributes = weight.__tensor_flatten__()
+    optional = (f"{x}.__class__" for x in getattr(weight, "optional_tensor_data_names", ()))
+    read = operator.attrgetter("__class__", *attributes, *optional)
     traced = copy.deepcopy(read(weight))
     code = get_verbose_code_parts(f"{original.name} has the attributes {traced}", original)
     manager = builder.get_guard_manager(original)
