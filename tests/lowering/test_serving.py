@@ -38,10 +38,12 @@ def test_one_row_stays_a_gemm_only_where_we_can_take_it(stand_in):
 
 
 def test_one_row_by_a_quantised_weight_stays_a_gemm(stand_in):
-    def stays(widen, dtype=torch.int8):
-        return stays_a_gemm(lambda x, w: linear(x, widen(w)), w_dtype=dtype)
+    def stays(widen, dtype=torch.int8, *, trains=False):
+        with torch.set_grad_enabled(trains):
+            return stays_a_gemm(lambda x, w: linear(x, widen(w)), w_dtype=dtype)
 
     assert stays(lambda w: w.bfloat16())
+    assert not stays(lambda w: w.bfloat16(), trains=True)
     assert not stays(lambda w: w.bfloat16().tanh())
     assert not stays(lambda w: w.bfloat16(), torch.float32)
 

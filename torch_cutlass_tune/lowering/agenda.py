@@ -63,6 +63,8 @@ def tune_ahead(lowering: Any) -> None:
         indices.prepare(graph, fuses=bool(compile_settings().fuse_epilogues))
     except Exception as error:  # any pass may have written the graph, and it computes the same
         warn_once(f"a graph's indexing could not be read, so it is not fused: {error!r}")
+    # Those whose codes none of our kernels can read need no contest.
+    reductions.write([x.node for x in reductions.among(_gemms_on(graph, gpus)) if not x.weight])
     nodes = _gemms_on(graph, gpus)
     grouped = [node for node in nodes if node.target in GROUPED]
     sums = unrolling.sums_after(grouped) if compile_settings().fuse_epilogues else []
@@ -70,8 +72,7 @@ def tune_ahead(lowering: Any) -> None:
     # Those that are still in the graph have lost, and get another try in a simpler form.
     again = {gemm.node for found in fusions if found.has_second_try for gemm in found.gemms}
     _tune(lowering, [node for node in graph.nodes if node in again], gpus, weighs=False)
-    left = filter(None, map(GemmNode.of, _gemms_on(graph, gpus)))
-    reductions.write([gemm.node for gemm in left if reductions.suits(gemm)])
+    reductions.write([x.node for x in reductions.among(_gemms_on(graph, gpus))])
     unrolling.unroll(sums)
 
 
@@ -150,8 +151,7 @@ def _started(ranges: Mapping[Any, Range]) -> list[_Turn]:
 
 
 def _distinct(gemms: Iterable[GemmNode]) -> Iterable[GemmNode]:
-    lowered = (x for x in gemms if x.is_lowered_as_gemm and not reductions.suits(x))
-    return {gemm.problem: gemm for gemm in lowered}.values()
+    return {gemm.problem: gemm for gemm in gemms if reductions.stays_a_gemm(gemm)}.values()
 
 
 def _unfused(fusions: Iterable[Fusion]) -> dict[GemmNode, Range]:

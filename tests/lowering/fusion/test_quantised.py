@@ -217,14 +217,58 @@ def one_row_layer(machine, has_bias):
     return layer, machine.new(1, 1, K)
 
 
-def test_one_row_meets_inductors_reduction(machine):
-    layer, x = one_row_layer(machine, has_bias=False)
+def assert_reduced(code):
+    assert "extern_kernels." not in code
+    assert f"({N}, {K}), ({K}, 1), torch.bfloat16" not in code
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_one_row_runs_on_our_kernel(machine, has_bias):
+    layer, x = one_row_layer(machine, has_bias)
     compiled = torch.compile(layer, mode=MODE)
     assert_as_exact(compiled(x), layer(x), layer(x.double()))
+    assert_ours_run(machine, compiled, x, kinds=["bf16s8"])
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_one_row_meets_inductors_reduction(machine, is_dynamic):
+    (layer, _), x = one_row_layer(machine, has_bias=False), machine.new(1, 9, K)
+    if is_dynamic:
+        torch._dynamo.mark_dynamic(x, 1)
+    compiled = torch.compile(lambda x: layer(x[:, -1]), mode=MODE)
+    with inductor.patch(max_autotune_gemm_backends="ATEN,CUTLASS"):
+        assert_as_exact(compiled(x), layer(x[:, -1]), layer(x[:, -1].double()))
     (decision,) = tune.decisions()
     assert [finalist.name for finalist in decision.finalists][1:] == ["reduction"]
     assert bool(machine.launched(compiled, x)) == (decision.winner == "cutlass")
     assert not decision.failures
+
+
+def test_one_row_by_a_weight_that_something_else_reads_too_is_a_reduction(stand_in):
+    machine = Machine(stand_in)
+    codes, x = (machine.new(N, K) * 40).to(torch.int8), machine.new(1, K)
+
+    def tied(x):
+        weight = codes.to(x.dtype) * x.new_full((), 0.5)
+        return (y := F.linear(x, weight).relu()), F.embedding(y.argmax(-1), weight)
+
+    actual, (code,) = run_and_get_code(torch.compile(tied, mode=MODE), x)
+    assert_as_exact(actual[0], tied(x)[0], tied(x.double())[0])
+    assert_reduced(code)
+
+
+def test_a_sum_of_products_reads_the_codes_with_fusion_off(machine):
+    first, second = (Layer(machine, FORMS["cast"]) for _ in range(2))
+
+    def function(x, y):
+        return first(x) + second(y)
+
+    inputs = machine.new(M, K), machine.new(M, K)
+    compiled = torch.compile(
+        function, options={"max_autotune": True, "cutlass_tune_fuse_epilogues": False}
+    )
+    assert_as_exact(compiled(*inputs), function(*inputs), function(*(x.double() for x in inputs)))
+    assert_ours_run(machine, compiled, *inputs, kinds=["bf16s8"])
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -234,9 +278,8 @@ def test_one_row_that_we_do_not_run_is_a_reduction(stand_in, level, winner, has_
     with inductor.patch(cutlass_tune_level=level):
         actual, (code,) = run_and_get_code(torch.compile(layer, mode=MODE), x)
     assert_as_exact(actual, layer(x), layer(x.double()))
-    assert "extern_kernels." not in code
-    assert f"({N}, {K}), ({K}, 1), torch.bfloat16" not in code
-    assert [decision.winner for decision in tune.decisions()] == [winner]
+    assert_reduced(code)
+    assert [x.winner for x in (*tune.decisions(), *tune.summary().products)] == [winner] * 2
 
 
 def test_one_row_by_several_weights_is_tried_joined_and_then_apart(stand_in):

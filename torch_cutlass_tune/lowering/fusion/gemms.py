@@ -216,15 +216,10 @@ class GemmNode:
         return self.problem.routing == "rows" and MARK not in self.node.meta
 
     @property
-    def is_lowered_as_gemm(self) -> bool:
-        """Whether Inductor offers it to us again, if no fused kernel takes it."""
-        return self.node.target in GEMMS
-
-    @property
     def needs_region(self) -> bool:
         """Whether our kernels can take it as it is only as a region, even with no work after it."""
         has_own_form = self.addition or isinstance(self.weight, ByteWeight | ExpertWeight)
-        return bool(has_own_form) or not self.is_lowered_as_gemm
+        return bool(has_own_form) or self.node.target not in GEMMS
 
     @property
     def has_rival(self) -> bool:

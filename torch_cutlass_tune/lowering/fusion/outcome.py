@@ -100,7 +100,6 @@ def _kept_if_close(decision: Decision, request: Request) -> Decision:
 def _pinned(fusion: Fusion, pin: Pin) -> dict[Region, Lowering]:
     for gemm in fusion.gemms:
         gemm.node.meta[MARK] = Pin() if fusion.has_second_try else pin
-        is_lowered_as_gemm = gemm.is_lowered_as_gemm and not reductions.suits(gemm)
-        if pin.contest and (fusion.has_second_try or not is_lowered_as_gemm):
+        if pin.contest and (fusion.has_second_try or not reductions.stays_a_gemm(gemm)):
             GraphState.current().add_settled(pin.contest)
     return {}

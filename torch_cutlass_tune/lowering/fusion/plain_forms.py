@@ -28,7 +28,7 @@ from .aten_ops import dtype_of
 from .flow import arguments_of, aten, is_tensor, layout_of, numel_of, shape_of, substitute, value_of
 from .insertion import CAST
 from .readings import is_static
-from .weights import transposed
+from .weights import is_widened, transposed
 
 # The names of the lowerings that Inductor's patterns leave in the graph.
 _INT8_PATTERN, _SUM_PATTERN = "woq_int8", "mm_plus_mm"
@@ -65,11 +65,12 @@ def _call(like: Node, target: Any, *args: Any) -> Node:
 
 
 def _sum_of_products(node: Node) -> Node | None:
-    """Unless no kernel could take in the addition, which Inductor's op does for free."""
+    """Unless nothing makes up for the addition, which Inductor's op does for free."""
     settings, gpu = compile_settings(), devices.gpu_of(value_of(node).device)
-    if not settings.fuse_epilogues or isinstance(gpu, str) or dtype_of(node) not in ROUNDINGS:
-        return None
     pairs: list[Any] = [[node.kwargs[f"mat{place}"] for place in x] for x in ((1, 2), (3, 4))]
+    may_gain = settings.fuse_epilogues or any(is_widened(b) for _, b in pairs)
+    if not may_gain or isinstance(gpu, str) or dtype_of(node) not in ROUNDINGS:
+        return None
     for a, b in pairs:
         problem = Call("mm", dtype_of(node)).product(layout_of(a), layout_of(b)).resized(at())
         if generator.refusal(

@@ -11,22 +11,30 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
+from ...core.epilogue import ROUNDINGS
 from ..pins import MARK
 from .excerpt import Excerpt
 from .flow import arguments_of, aten, shape_of, substitute, value_of
-from .gemms import GemmNode
+from .gemms import GEMMS, GemmNode
 from .insertion import call, cast, view
-from .weights import ByteWeight
+from .weights import is_widened
 
 _TARGETS = (aten.mm.default, aten.mm.dtype, aten.addmm.default)
 
 
 def suits(gemm: GemmNode) -> bool:
-    """Inductor's reductions are fast only with coordinate descent."""
-    if not (config.coordinate_descent_tuning and isinstance(gemm.weight, ByteWeight)):
-        return False
-    is_plain = gemm.node.target in _TARGETS and gemm.call.alpha == gemm.call.beta == 1
-    return is_plain and shape_of(gemm.node)[0] == 1
+    is_plain = gemm.problem.dtype in ROUNDINGS and gemm.call.alpha == gemm.call.beta == 1
+    return is_plain and _has_one_row(gemm.node) and is_widened(gemm.b)
+
+
+def among(nodes: Iterable[Node]) -> list[GemmNode]:
+    """The GEMMs that suit."""
+    return [gemm for gemm in map(GemmNode.of, filter(_has_one_row, nodes)) if gemm and suits(gemm)]
+
+
+def stays_a_gemm(gemm: GemmNode) -> bool:
+    """Whether Inductor offers it to us again, if no fused kernel takes it."""
+    return gemm.node.target in GEMMS and not suits(gemm)
 
 
 def within(excerpt: Excerpt) -> Excerpt:
@@ -41,15 +49,20 @@ def write(gemms: Iterable[Node]) -> None:
         node.graph.erase_node(node)
 
 
+def _has_one_row(node: Node) -> bool:
+    """And it is an op that can be rewritten. A reduction is fast only with coordinate descent."""
+    return config.coordinate_descent_tuning and node.target in _TARGETS and shape_of(node)[0] == 1
+
+
 def _reduced(node: Node) -> Node:
     *bias, a, b = (cast(node, x, torch.float32) for x in _tensors_of(node))
-    (k, n), whole = value_of(b).shape, torch.float32
+    k, n = value_of(b).shape
     column = view(node, aten.permute.default, a, [1, 0])
-    products = call(node, (k, n), whole, aten.mul.Tensor, column, b)
-    total = call(node, (1, n), whole, aten.sum.dim_IntList, products, [0], True)
+    products = call(node, (k, n), torch.float32, aten.mul.Tensor, column, b)
+    total = call(node, (1, n), torch.float32, aten.sum.dim_IntList, products, [0], True)
     total.meta |= {key: node.meta[key] for key in ("original_aten", MARK) if key in node.meta}
     for addend in bias:
-        total = call(node, (1, n), whole, aten.add.Tensor, total, addend)
+        total = call(node, (1, n), torch.float32, aten.add.Tensor, total, addend)
     return cast(node, total, value_of(node).dtype)
 
 

@@ -91,7 +91,7 @@ class FusionRequest:
         rivals: dict[Rival, Alternative] = {}
         for backend in self._backends(settings, problem, has_choices=has_choices):
             is_untuned = backend == "aten" and not (bucket is None and has_choices)
-            if is_untuned or bucket is None:
+            if is_untuned or bucket is None or self._is_reduction:
                 whole = self._untuned if is_untuned else self._whole_on(backend)
                 name = "reduction" if self._is_reduction else f"{backend} + pointwise"
                 rivals[Rival(backend, name)] = whole
@@ -133,7 +133,7 @@ class FusionRequest:
         if has_choices:
             return ["cutlass", *stock]
         if self._is_reduction:
-            return ["triton"] if settings.stock_fallback else []
+            return ["triton"] if stock else []
         allowed: dict[Backend, object] = {
             "cutlass": {"gather", "scatter"} & {*problem.indices},
             "aten": "aten" in stock and (problem.experts or INT4_GEMM in self._targets),
@@ -145,6 +145,7 @@ class FusionRequest:
 
     @property
     def _is_reduction(self) -> bool:
+        """Read from the excerpt, since a record holds no more."""
         return self.problem.is_quantised and self._targets.isdisjoint({*GEMMS, INT4_GEMM})
 
     @functools.cached_property

@@ -190,6 +190,11 @@ class BlockWeight:
 Weight = ByteWeight | Int4Weight | BlockWeight | ExpertWeight
 
 
+def is_widened(matrix: Node) -> bool:
+    """Whether it is computed from 8-bit codes, even if our kernels cannot read those instead."""
+    return is_static(matrix) and _traced(Reading.of(matrix), _MAX_DEPTH) is not None
+
+
 def transposed(layout: Layout) -> Layout:
     return replace(layout, shape=layout.shape[::-1], strides=layout.strides[::-1])
 

@@ -33,5 +33,6 @@ def _is_ours(a: torch.Tensor, b: torch.Tensor) -> bool:
     if not slot or base_of(slot.proxy.node).op != "call_function":
         return True
     # A reduction takes in any work on a weight, and our kernels only the widening of codes.
-    narrow = ByteWeight.of(slot.proxy.node)
+    # Autograd would save a GEMM's widened weight.
+    narrow = None if torch.is_grad_enabled() else ByteWeight.of(slot.proxy.node)
     return narrow is not None and not declined_weight(problem, narrow)
