@@ -230,10 +230,11 @@ def test_free_text_stays_data_in_generated_code(model, exported, elsewhere):
         invoke("import", exported)
         assert model(**LEVEL_0) == model.launched
         assert "\x1b" not in invoke("report", exported).stdout
-    (line,) = (line for line in model.code[0].split("\n") if "SystemExit" in line)
-    assert line.isascii()
-    assert line.isprintable()
-    assert line.count("SystemExit") == 1
+    of_decision, of_summary = (x for x in model.code[0].split("\n") if "SystemExit" in x)
+    for line in (of_decision, of_summary):
+        assert line.isascii()
+        assert line.isprintable()
+        assert line.count("SystemExit") == 1
     assert tune.decisions()[-1].reason == text
 
 
