@@ -1,5 +1,8 @@
 import json
+import sys
 from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,14 +113,34 @@ def test_the_command_compiles_a_case_with_gemm_only(tmp_path, monkeypatch):
     assert options == runner.options_of("ours", "ATEN", gemm_only=True)
 
 
-@pytest.mark.parametrize("op", ["w_int8", "w_fp8", "linear"])
-def test_only_a_quantised_weight_has_a_bf16_arm(op, stand_in, monkeypatch):  # noqa: F811
+@pytest.fixture
+def run_case(stand_in, monkeypatch):  # noqa: F811
     class CpuTimer(Timer):
         launches = 1
 
     monkeypatch.setattr(runner, "GraphTimer", lambda sets, *_: CpuTimer(stand_in, sets))
-    case, gpu = Case("weight8", op, 1, 16, 64, 128), replace(H100, l2_bytes=1)
-    found = runner.run_case(case, ["bf16", "ours"], gpu, torch.device("cpu"), "ATEN,CUTLASS")
+    gpu, cpu = replace(H100, l2_bytes=1), torch.device("cpu")
+    return lambda case, *arms: runner.run_case(case, arms, gpu, cpu, "ATEN,CUTLASS")
+
+
+@pytest.mark.parametrize(("op", "experts"), [("linear", 1), ("grouped", 4)])
+def test_quack_gets_the_operands_as_it_documents_them(op, experts, run_case, monkeypatch):
+    def gemm(a, b, out, cu_seqlens_m, config):
+        tried.add(config)
+        bounds = [0, len(a)] if cu_seqlens_m is None else cu_seqlens_m.tolist()
+        for weight, rows in zip(b.view(-1, *b.shape[-2:]), pairwise(bounds), strict=True):
+            out[slice(*rows)] = a[slice(*rows)] @ weight
+
+    tried, interface = set(), SimpleNamespace(gemm_tuned=SimpleNamespace(fn=gemm))
+    interface.GemmConfig = lambda *fields: fields
+    monkeypatch.setitem(sys.modules, "quack.gemm_interface", interface)
+    assert run_case(Case(op, op, experts, 16, 64, 128), "quack").arms["quack"].error < 5e-3
+    assert len(tried) == 6
+
+
+@pytest.mark.parametrize("op", ["w_int8", "w_fp8", "linear"])
+def test_only_a_quantised_weight_has_a_bf16_arm(op, run_case):
+    found = run_case(Case("weight8", op, 1, 16, 64, 128), "bf16", "ours")
     assert [d.problem.is_quantised for d in found.arms["ours"].decisions] == [op != "linear"]
     assert all(arm.error < 5e-3 for arm in found.arms.values())
     summary = "".join(report.summary_rows([found]))
