@@ -1,3 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.helpers", "tests.kernels.harness")
+pytest.register_assert_rewrite(
+    "tests.helpers", "tests.kernels.harness", "tests.lowering.fusion.checks"
+)

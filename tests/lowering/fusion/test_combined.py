@@ -11,9 +11,9 @@ from torch._inductor.utils import run_and_get_code
 import torch_cutlass_tune as tune
 
 from .chains import assert_agrees
+from .checks import assert_as_exact, assert_ours_run
 from .graphs import accumulated
 from .hard_data import assert_as_exact_as_plain
-from .test_quantised import assert_as_exact, assert_ours_run
 from .traced import Traced
 
 M, N, K, RANK = 24, 96, 128, 16

@@ -14,7 +14,7 @@ import torch_cutlass_tune as tune
 from tests.ops import E4M3
 from torch_cutlass_tune.lowering.fusion import alternatives
 
-from .test_quantised import assert_as_exact, assert_ours_run, error
+from .checks import assert_as_exact, assert_ours_run, error
 
 EXPERTS, TOKENS, CHOSEN, WIDTH, INNER = 6, 37, 2, 128, 64
 OPTIONS = {"max_autotune_gemm": True}

@@ -9,9 +9,9 @@ from torch._inductor.utils import run_and_get_code
 import torch_cutlass_tune as tune
 
 from .chains import assert_agrees
+from .checks import assert_as_exact, assert_ours_run, error
 from .hard_data import assert_as_exact_as_plain
 from .test_combined import FORCED, OPTIONS, decoder_of, hidden
-from .test_quantised import assert_as_exact, assert_ours_run, error
 from .traced import Traced
 
 B, S, H, D, K = 2, 12, 4, 32, 128

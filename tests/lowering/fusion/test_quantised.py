@@ -1,4 +1,4 @@
-"""Quantised weights and block-scaled fp8, through torch.compile."""
+"""Quantised weights, through torch.compile."""
 
 import copy
 
@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 import torch_cutlass_tune as tune
 from tests.kernels.quantised import USUAL, WEIGHTS
 from tests.lowering.conftest import Machine
-from tests.ops import BLOCK_OPS, E4M3, OPS, block_scaled
+from tests.ops import E4M3
 from torch_cutlass_tune.runtime.widen import unpacked
 
 from . import models
 from .cases import MODE
+from .checks import assert_as_exact, assert_ours_run, error
 
 M, N, K = 24, 256, 512
 BF16 = torch.bfloat16
@@ -32,22 +33,6 @@ def _ops_that_the_cpu_lacks():
     with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad():
         library.impl("_weight_int4pack_mm", int4_product, "CPU")
         yield
-
-
-def error(actual, exact):
-    return float((actual.double() - exact).norm() / exact.norm())
-
-
-def assert_as_exact(actual, eager, exact):
-    assert actual.dtype == eager.dtype
-    assert error(actual, exact) <= 1.5 * error(eager, exact)
-
-
-def assert_ours_run(machine, compiled, *inputs, kinds):
-    """Each kind is a part of a kernel's name."""
-    kernels = machine.launched(compiled, *inputs)
-    assert all(any(kind in x for x in kernels) for kind in kinds), tune.decisions()
-    assert not any(decision.failures for decision in tune.decisions())
 
 
 def grouped(x, size):
@@ -207,56 +192,6 @@ def test_where_stock_is_faster_it_runs_and_the_contest_is_listed(stand_in, name)
     assert 20.0 in {finalist.time_us for finalist in decision.alternatives}
 
 
-def one_row_layer(machine, has_bias):
-    codes, scales, bias = (machine.new(N, K) * 40).to(torch.int8), machine.new(N, 1), machine.new(N)
-
-    def layer(x):
-        weight = codes.to(x.dtype) * scales.to(x.dtype)
-        return F.linear(x, weight, bias.to(x.dtype) if has_bias else None).relu()
-
-    return layer, machine.new(1, 1, K)
-
-
-def assert_reduced(code):
-    assert "extern_kernels." not in code
-    assert f"({N}, {K}), ({K}, 1), torch.bfloat16" not in code
-
-
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_one_row_runs_on_our_kernel(machine, has_bias):
-    layer, x = one_row_layer(machine, has_bias)
-    compiled = torch.compile(layer, mode=MODE)
-    assert_as_exact(compiled(x), layer(x), layer(x.double()))
-    assert_ours_run(machine, compiled, x, kinds=["bf16s8"])
-
-
-@pytest.mark.parametrize("is_dynamic", [False, True])
-def test_one_row_meets_inductors_reduction(machine, is_dynamic):
-    (layer, _), x = one_row_layer(machine, has_bias=False), machine.new(1, 9, K)
-    if is_dynamic:
-        torch._dynamo.mark_dynamic(x, 1)
-    compiled = torch.compile(lambda x: layer(x[:, -1]), mode=MODE)
-    with inductor.patch(max_autotune_gemm_backends="ATEN,CUTLASS"):
-        assert_as_exact(compiled(x), layer(x[:, -1]), layer(x[:, -1].double()))
-    (decision,) = tune.decisions()
-    assert [finalist.name for finalist in decision.finalists][1:] == ["reduction"]
-    assert bool(machine.launched(compiled, x)) == (decision.winner == "cutlass")
-    assert not decision.failures
-
-
-def test_one_row_by_a_weight_that_something_else_reads_too_is_a_reduction(stand_in):
-    machine = Machine(stand_in)
-    codes, x = (machine.new(N, K) * 40).to(torch.int8), machine.new(1, K)
-
-    def tied(x):
-        weight = codes.to(x.dtype) * x.new_full((), 0.5)
-        return (y := F.linear(x, weight).relu()), F.embedding(y.argmax(-1), weight)
-
-    actual, (code,) = run_and_get_code(torch.compile(tied, mode=MODE), x)
-    assert_as_exact(actual[0], tied(x)[0], tied(x.double())[0])
-    assert_reduced(code)
-
-
 def test_a_sum_of_products_reads_the_codes_with_fusion_off(machine):
     first, second = (Layer(machine, FORMS["cast"]) for _ in range(2))
 
@@ -269,27 +204,6 @@ def test_a_sum_of_products_reads_the_codes_with_fusion_off(machine):
     )
     assert_as_exact(compiled(*inputs), function(*inputs), function(*(x.double() for x in inputs)))
     assert_ours_run(machine, compiled, *inputs, kinds=["bf16s8"])
-
-
-@pytest.mark.parametrize("has_bias", [False, True])
-@pytest.mark.parametrize(("level", "winner"), [(2, "triton"), (0, None)], ids=["lost", "untuned"])
-def test_one_row_that_we_do_not_run_is_a_reduction(stand_in, level, winner, has_bias):
-    stand_in.ours_us, (layer, x) = 20.0, one_row_layer(Machine(stand_in), has_bias)
-    with inductor.patch(cutlass_tune_level=level):
-        actual, (code,) = run_and_get_code(torch.compile(layer, mode=MODE), x)
-    assert_as_exact(actual, layer(x), layer(x.double()))
-    assert_reduced(code)
-    assert [x.winner for x in (*tune.decisions(), *tune.summary().products)] == [winner] * 2
-
-
-def test_one_row_by_several_weights_is_tried_joined_and_then_apart(stand_in):
-    machine, stand_in.ours_us = Machine(stand_in), 20.0
-    (first, x), (second, _) = (one_row_layer(machine, has_bias=False) for _ in range(2))
-    compiled = torch.compile(lambda x: (first(x), second(x)), mode=MODE)
-    for actual, layer in zip(compiled(x), (first, second), strict=True):
-        assert_as_exact(actual, layer(x), layer(x.double()))
-    found = [(len(decision.problem.parts), decision.choice) for decision in tune.decisions()]
-    assert found == [(2, "reduction"), (1, "reduction")]
 
 
 def quantised_by_torchao(machine, name):
@@ -356,98 +270,3 @@ def test_the_gradient_of_the_input_passes_through_a_frozen_weight(machine, recom
         assert_as_exact(*triple)
     kernels = machine.launched(step, compiled, x)
     assert ["bf16s8" in kernel for kernel in kernels] == [recomputes] * 2
-
-
-@pytest.mark.parametrize("name", BLOCK_OPS)
-def test_block_scales_reach_our_kernels(machine, name):
-    op = BLOCK_OPS[name]
-    tensors, compiled = op.tensors(2 * N, N, K, machine.device), torch.compile(op, mode=MODE)
-    op.assert_right(compiled(*tensors.values()), tensors)
-    assert_ours_run(machine, compiled, *tensors.values(), kinds=["blocks{}by{}".format(*op.blocks)])
-
-
-@pytest.mark.parametrize("is_stacked", [False, True])
-def test_a_block_scaled_pair(machine, is_stacked):
-    op = BLOCK_OPS["square weights"]
-    first = op.tensors(M, N, K, machine.device)
-    first["scale_b"] /= 32
-    second = op.tensors(M, N, K, machine.device) | {x: first[x] for x in ("a", "scale_a")}
-
-    def gated(product):
-        gate, up = product(first).chunk(2, -1) if is_stacked else map(product, (first, second))
-        return F.silu(gate) * up
-
-    compiled = torch.compile(lambda: gated(lambda x: op(*x.values())), mode=MODE)
-    assert error(compiled(), gated(op.exact)) < 2 * torch.finfo(BF16).eps
-    assert_ours_run(machine, compiled, kinds=["_gated_"])
-
-
-def test_block_scales_with_a_changing_number_of_rows(machine):
-    op = BLOCK_OPS["square weights"]
-
-    def function(a, b, of_a, of_b):
-        torch._check(len(of_a) == len(a))
-        return op(a, b, of_a, of_b)
-
-    compiled = torch.compile(function, mode=MODE)
-    with inductor.patch(cutlass_tune_dynamic_buckets=[16, 256]):
-        for turn, m in enumerate((40, 8, 300)):
-            tensors = op.tensors(m, N, K, machine.device)
-            for role in ("a", "scale_a"):
-                torch._dynamo.mark_dynamic(tensors[role], 0)
-            with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
-                op.assert_right(compiled(*tensors.values()), tensors)
-                assert_ours_run(machine, compiled, *tensors.values(), kinds=["blocks1by128"])
-
-
-def test_torchaos_op_as_its_signature_has_it(machine):
-    if machine.device == "cpu" and not hasattr(torch.ops.ao, "blockwise_fp8_gemm"):
-        schema = "(Tensor a, Tensor a_s, Tensor b, Tensor b_s, SymInt block_size=128) -> Tensor"
-        torch.library.define("ao::blockwise_fp8_gemm", schema)
-        torch.library.register_fake("ao::blockwise_fp8_gemm")(
-            lambda a, a_s, b, b_s, block_size=128: a.new_empty(len(a), len(b), dtype=BF16)
-        )
-    elif machine.device == "cuda":
-        pytest.importorskip("torchao.kernel.blockwise_quantization")._lazy_init_triton()
-    a, b, of_a, of_b = BLOCK_OPS["square weights"].tensors(M, N, K, machine.device).values()
-    inputs = a, of_a.reshape(-1, 1), b.T, of_b.T  # as its linear layers call it
-    compiled = torch.compile(lambda *x: torch.ops.ao.blockwise_fp8_gemm(*x, 128), mode=MODE)
-    with inductor.patch(max_autotune_gemm_backends="ATEN"):
-        actual = compiled(*inputs)
-    exact = block_scaled(a, of_a, 1) @ block_scaled(b.T, of_b.T, 128).T
-    assert error(actual, exact) < torch.finfo(BF16).eps
-    assert_ours_run(machine, compiled, *inputs, kinds=["blocks1by128"])
-
-
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="there, Dynamo does not trace it")
-@pytest.mark.parametrize("name", ["fp8", "square weights", "runs"])
-def test_f_scaled_mm_is_tuned_and_fused(machine, name):
-    op, kinds = (OPS | BLOCK_OPS)[name], F.ScalingType
-    tensors = op.tensors(128, N, K, machine.device)
-    a, b, of_a, of_b = tensors.values()
-    recipe_a = kinds.BlockWise1x128 if op.blocks else kinds.RowWise
-    recipe_b = kinds.BlockWise128x128 if op.blocks == (1, 128) else recipe_a
-    of_b = of_b.T if op.blocks == (1, 1) else of_b
-
-    def function(a, b, of_a, of_b):
-        return F.scaled_mm(a, b, of_a, recipe_a, of_b, recipe_b, output_dtype=op.out).relu()
-
-    compiled = torch.compile(function, mode=MODE)
-    assert error(compiled(a, b, of_a, of_b), op.exact(tensors).relu()) < torch.finfo(BF16).eps
-    assert_ours_run(machine, compiled, a, b, of_a, of_b, kinds=["e4m3"])
-    assert "relu" in tune.decisions()[0].fused
-
-
-def test_an_fp8_output_with_a_given_scale(machine):
-    def function(x, w, scale):
-        codes = (F.gelu(F.linear(x, w)).float() / scale).clamp(-448, 448).to(E4M3)
-        return codes, codes.float().sum(-1)
-
-    inputs = machine.new(M, K), machine.new(N, K), torch.tensor(0.1, device=machine.device)
-    compiled = torch.compile(function, mode=MODE)
-    codes, sums = compiled(*inputs)
-    exact = (F.gelu(F.linear(inputs[0].double(), inputs[1].double())) * 10).clamp(-448, 448)
-    assert_as_exact(codes, function(*inputs)[0], exact)
-    torch.testing.assert_close(sums, codes.float().sum(-1))
-    assert_ours_run(machine, compiled, *inputs, kinds=["_fused_"])
-    assert "float8_e4m3fn" in tune.decisions()[0].fused
