@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -40,6 +42,14 @@ HEAD_OPS = {"partner": 1, "halves": 2, "head_sum": 1}
 - ``head_sum``: the sum over the head.
 """
 
+ROW_OPS = {"row_sum": 1, "row_max": 1, "row_sum_exp": 1}
+"""The statistics of a whole row. Steps that read one read no value that differs along the row.
+
+``row_sum_exp`` adds up exp(value - the row's maximum), with 0 in place of an infinite maximum.
+"""
+
+_ARITIES = ARITY | HEAD_OPS | ROW_OPS
+
 
 class Step(NamedTuple):
     """One value. As text: ``product 0``, ``side 1``, ``constant 0.5``, or ``mul 3 4``."""
@@ -55,7 +65,7 @@ class Step(NamedTuple):
         op, *words = text.split()
         if op in SOURCES and len(words) == 1:
             return cls(op, (), float(words[0]) if op == "constant" else int(words[0]))
-        if ARITY.get(op, HEAD_OPS.get(op)) != len(words):
+        if _ARITIES.get(op) != len(words):
             raise ValueError(f"{text!r} is not a step of an epilogue")
         return cls(op, tuple(map(int, words)))
 
@@ -85,7 +95,10 @@ class Input:
 
 @dataclass(frozen=True)
 class Output:
-    """A contiguous tensor. Two steps lie side by side, as in the product with a stacked weight."""
+    """A contiguous tensor. Two steps lie side by side, as in the product with a stacked weight.
+
+    One that follows from a row's statistics has one value for each row. Such outputs come first.
+    """
 
     dtype: str
     steps: tuple[int, ...]
@@ -128,6 +141,11 @@ class Epilogue:
             for dtype, step in self.stores
         ):
             raise ValueError(f"an epilogue cannot write {self.outputs}")
+        per_row = steps_per_row(self.steps)
+        if any(step in per_row for _, step in self.stores) or any(
+            dtype not in (*ROUNDINGS, "float32") for dtype, _ in self.row_stores
+        ):
+            raise ValueError(f"an epilogue cannot write {self.outputs} in that order or dtype")
         if any(side.dtype not in DTYPE_BYTES for side in self.sides):
             raise ValueError(f"an epilogue cannot read {self.sides}")
         if heads := self.heads:
@@ -192,7 +210,15 @@ class Epilogue:
     @property
     def stores(self) -> list[tuple[str, int]]:
         """The dtype and the step of each M x N matrix that is written."""
-        return [(output.dtype, step) for output in self.outputs for step in output.steps]
+        matrices = self.outputs[len(self.row_stores) :]
+        return [(output.dtype, step) for output in matrices for step in output.steps]
+
+    @property
+    def row_stores(self) -> list[tuple[str, int]]:
+        """Likewise, of the outputs that have one value for each row."""
+        per_row = {(step,) for step in steps_per_row(self.steps)}
+        leading = itertools.takewhile(lambda output: output.steps in per_row, self.outputs)
+        return [(output.dtype, output.steps[0]) for output in leading]
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -201,3 +227,19 @@ class Epilogue:
         names += ["repeat"] * (self.copies[-1] > 1)
         names += [dtype for dtype, _ in self.stores if dtype not in ROUNDINGS or not names]
         return tuple(dict.fromkeys(names))
+
+
+@functools.lru_cache(maxsize=1024)
+def steps_per_row(texts: tuple[str, ...]) -> frozenset[int]:
+    """The places of a row's statistics, and of the steps that follow from them."""
+    per_row, per_element = set[int](), set[int]()
+    for place, step in enumerate(map(Step.parse, texts)):
+        reads_rows = not per_row.isdisjoint(step.args)
+        reads_elements = step.op in ("product", "side") or not per_element.isdisjoint(step.args)
+        if reads_rows and (reads_elements or step.op in ROW_OPS):
+            raise ValueError(f"step {place}, {str(step)!r}, needs a statistic before it is known")
+        if reads_rows or step.op in ROW_OPS:
+            per_row.add(place)
+        elif reads_elements:
+            per_element.add(place)
+    return frozenset(per_row)

@@ -183,6 +183,10 @@ class Problem:
         return self.epilogue.heads if self.epilogue else None
 
     @property
+    def has_statistics(self) -> bool:
+        return bool(self.epilogue and self.epilogue.row_stores)
+
+    @property
     def rows_of_a(self) -> int:
         return (self.experts.gathers_from if self.experts else 0) or self.m
 
@@ -314,7 +318,9 @@ class Problem:
         rows = (self.batch, self.m) if self.batched else (self.m,)
         epilogue = self.full_epilogue
         pairs = zip(epilogue.outputs, epilogue.copies, strict=True)
-        own = [((*rows, self.n * len(x.steps) * copies), x.dtype) for x, copies in pairs]
+        widths = [self.n * len(x.steps) * copies for x, copies in pairs]
+        widths[: len(epilogue.row_stores)] = [1] * len(epilogue.row_stores)
+        own = [((*rows, n), x.dtype) for n, x in zip(widths, epilogue.outputs, strict=True)]
         return own + [x for part in self.joined for x in part.outputs()]
 
     @property

@@ -64,9 +64,15 @@ class Family(Protocol):
         """The shape of the kernel of that name, by which the search tells which are alike."""
 
     def load(
-        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+        self,
+        candidate: Candidate,
+        problem: Problem,
+        binary: Binary,
+        device: int,
+        sms: int | None,
+        is_steady: bool = False,
     ) -> Launcher:
-        """For at most ``sms`` SMs.
+        """For at most ``sms`` SMs. If it ``is_steady``, no kernel that may still run writes B.
 
         Raises ``LaunchError`` if the driver refuses, and ``BuildError`` if the system does.
         """

@@ -83,6 +83,8 @@ def _blocks(problem: Problem) -> Iterator[Block]:
     side = max(1, min(_BLOCK_SIDE, _BLOCK_ELEMENTS // k))
     side += -side % (problem.heads.size if problem.heads else 1)
     rows, cols = min(side, problem.m), min(side, problem.n)
+    if problem.has_statistics:
+        rows, cols = max(1, min(rows, _BLOCK_ELEMENTS // 2 // problem.n)), problem.n
     batches = min(2 * _BLOCK_SIDE**2 // (rows * cols), _BLOCK_ELEMENTS // (k * max(rows, cols)))
 
     def parts(size: int, step: int) -> list[slice]:
@@ -119,6 +121,8 @@ def _count_wrong(
 def _disturb(
     errors: list[float], sign: int, is_scaled: bool, place: int, step: Step, value: torch.Tensor
 ) -> torch.Tensor:
+    if step.op == "summand":  # a sum may cancel, and its order is the kernel's own
+        return value + (sign * _STEP_ERROR * value.abs()).nan_to_num(0, 0)
     if is_scaled and step.op == "product":
         return value + math.copysign(_SUM_ERROR, sign * errors[place]) * (1 + value.abs())
     return value if step.op in _EXACT else value * (1 + sign * errors[place])

@@ -23,8 +23,10 @@ _MAX_LAUNCHERS = 256  # sizes per kernel
 
 
 class Binaries:
-    def __init__(self, candidate: Candidate, problem: Problem, built_by: str = "") -> None:
-        self.candidate = candidate
+    def __init__(
+        self, candidate: Candidate, problem: Problem, built_by: str = "", *, is_steady: bool = False
+    ) -> None:
+        self.candidate, self._is_steady = candidate, is_steady
         source, settings = source_of(candidate, problem), current_settings()
         artifacts.note_kernel(source, built_by)
         self._binary: Future[Binary] = Future()
@@ -52,7 +54,8 @@ class Binaries:
     def _load_for(self, problem: Problem, device: int, sms: int) -> Launcher | None:
         family = FAMILIES[self.candidate.family]
         try:
-            return family.load(self.candidate, problem, wait_for(self._binary), device, sms)
+            binary = wait_for(self._binary)
+            return family.load(self.candidate, problem, binary, device, sms, self._is_steady)
         except (BuildError, LaunchError) as error:
             self._give_up(error)
             return None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from ..core.epilogue import FLOAT8, HEAD_OPS, ROUNDINGS, SOURCES, Epilogue, Step
+from ..core.epilogue import FLOAT8, HEAD_OPS, ROUNDINGS, ROW_OPS, SOURCES, Epilogue, Step
 from ..core.problem import Problem
 from . import routed
 from .routed import Block
@@ -49,7 +49,7 @@ def inputs_of_block(
 def destinations(
     problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], block: Block
 ) -> Iterator[tuple[torch.Tensor, tuple[slice, slice | torch.Tensor, slice]]]:
-    """For each of ``Epilogue.stores``: its batch of matrices, and where a block's results lie."""
+    """For each of ``results``: its batch of matrices, and where a block's results lie."""
     rows: slice | torch.Tensor = block[1]
     if (place := problem.indices.get("scatter")) is not None:
         rows = _views(problem, tensors)[place].flatten()[rows]
@@ -92,9 +92,12 @@ def results(
     sides: Sequence[torch.Tensor],
     disturb: Callable[[int, Step, torch.Tensor], torch.Tensor] | None = None,
 ) -> list[torch.Tensor]:
-    """Each store's values in float32 or int32. ``disturb`` may change what each step gives."""
+    """The values of its ``row_stores`` and ``stores``, in float32 or int32.
+
+    ``disturb`` may change what each step gives, and what a statistic takes.
+    """
     steps = epilogue.parsed
-    stored = [step for _, step in epilogue.stores]
+    stored = [step for _, step in (*epilogue.row_stores, *epilogue.stores)]
     last_use = {arg: place for place, step in enumerate(steps) for arg in step.args}
     values: dict[int, torch.Tensor] = {}
     for place, step in enumerate(steps):
@@ -105,6 +108,9 @@ def results(
         elif epilogue.heads and step.op in HEAD_OPS:
             arguments = (values[arg].expand_as(products[0]) for arg in step.args)
             value = _across_heads(step.op, epilogue.heads.size, *arguments)
+        elif step.op in ROW_OPS:
+            value = values[step.args[0]].expand_as(products[0])
+            value = _of_rows(step.op, disturb(place, Step("summand"), value) if disturb else value)
         else:
             value = _apply(step.op, *(values[arg] for arg in step.args))
         values[place] = disturb(place, step, value.float()) if disturb else value.float()
@@ -121,7 +127,7 @@ def results(
         found[-1] = (
             found[-1].unflatten(2, (-1, heads.size)).repeat(1, 1, 1, heads.copies).flatten(2)
         )
-    return found
+    return [values[step] for _, step in epilogue.row_stores] + found
 
 
 def run(problem: Problem, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
@@ -161,6 +167,15 @@ def _across_heads(op: str, size: int, *args: torch.Tensor) -> torch.Tensor:
     if op == "halves":
         return torch.stack([x[:, :, :, 0], others[0][:, :, :, 1]], 3).flatten(2)
     return x.sum((3, 4), keepdim=True).expand_as(x).flatten(2)
+
+
+def _of_rows(op: str, x: torch.Tensor) -> torch.Tensor:
+    if op == "row_sum":
+        return x.sum(2, keepdim=True)
+    greatest = x.amax(2, keepdim=True)
+    if op == "row_max":
+        return greatest
+    return (x - greatest.masked_fill(greatest.isinf(), 0)).exp().sum(2, keepdim=True)
 
 
 def _apply(op: str, *args: torch.Tensor) -> torch.Tensor:

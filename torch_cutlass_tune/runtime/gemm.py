@@ -45,7 +45,9 @@ class Gemm:
         self._library = library.op_for(call, first.dtype) if call else library.fallback_for(first)
         self._unfused = Unfused(unfused, len(first.inputs())) if unfused else None
         self._binaries = {
-            bucket: Binaries(bucket.candidate, bucket.problem, bucket.built_by)
+            bucket: Binaries(
+                bucket.candidate, bucket.problem, bucket.built_by, is_steady=self._table.is_steady
+            )
             for bucket in self._table.buckets
             if bucket.candidate is not None
         }

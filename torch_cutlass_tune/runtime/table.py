@@ -32,7 +32,7 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Table:
-    """A static GEMM has one bucket, and none of the other fields."""
+    """A static GEMM has one bucket, and no axis."""
 
     buckets: tuple[Bucket, ...]
     axis: str | None = None
@@ -41,6 +41,8 @@ class Table:
     """What ATen runs in our place, unless work is fused."""
     has_library: bool = False
     """Whether ATen takes sizes far from the tuned ones, or only those that no kernel can run."""
+    is_steady: bool = False
+    """Whether no kernel that may still be running can write the weights or their scales."""
 
     @classmethod
     def static(cls, problem: Problem, candidate: Candidate, built_by: str = "") -> Table:

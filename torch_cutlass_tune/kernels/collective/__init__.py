@@ -70,7 +70,13 @@ class CollectiveFamily:
         return parse(kernel)
 
     def load(
-        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+        self,
+        candidate: Candidate,
+        problem: Problem,
+        binary: Binary,
+        device: int,
+        sms: int | None,
+        is_steady: bool = False,
     ) -> Launcher:
         from .launch import CollectiveLauncher  # needs cuda-bindings, which ranking does not
 

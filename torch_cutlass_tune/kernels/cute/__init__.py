@@ -14,7 +14,7 @@ from ..family import Launcher
 from ..plan import LaunchPlan
 from ..tiling import Tiling
 from . import combined, experts
-from .epilogue import heads
+from .epilogue import heads, statistics
 from .epilogue.program import Program
 from .persistent import fused_space, launch, ranking, space, stream_k
 from .persistent.fused_kernel import FusedKernel
@@ -55,6 +55,8 @@ class CuteFamily:
             return reason
         if problem.heads and (reason := heads.refusal(problem)):
             return reason
+        if problem.has_statistics and (reason := statistics.refusal(problem)):
+            return reason
         return fused_space.refusal(problem) if problem.epilogue else None
 
     def kernels(self, problem: Problem, gpu: Gpu) -> Iterator[str]:
@@ -89,6 +91,8 @@ class CuteFamily:
         tiling, layout = self.tiling(candidate.kernel), operands.layout(*operands.views(problem))
         if (tiling.element, tiling.layout) != (elements.label(problem), layout):
             return False
+        if not statistics.suits(tiling.tile_n // problem.products, problem):
+            return False
         if isinstance(tiling, PersistentKernel) and tiling.is_stream_k:
             return stream_k.Cut.of(tiling, problem, candidate.split).fits
         return True
@@ -103,19 +107,32 @@ class CuteFamily:
         return SwappedKernel.parse(kernel) or FusedKernel.main_loop(kernel)
 
     def load(
-        self, candidate: Candidate, problem: Problem, binary: Binary, device: int, sms: int | None
+        self,
+        candidate: Candidate,
+        problem: Problem,
+        binary: Binary,
+        device: int,
+        sms: int | None,
+        is_steady: bool = False,
     ) -> Launcher:
         from ..binder import Binder  # these need cuda-bindings, which ranking does not
         from ..driver import sm_count
 
-        plan = self.plan(candidate, problem, sm_count(device, sms), sm_count(device))
+        plan = self.plan(candidate, problem, sm_count(device, sms), sm_count(device), is_steady)
         return Binder(plan, binary, device)
 
-    def plan(self, candidate: Candidate, problem: Problem, sms: int, all_sms: int) -> LaunchPlan:
+    def plan(
+        self,
+        candidate: Candidate,
+        problem: Problem,
+        sms: int,
+        all_sms: int,
+        is_steady: bool = False,
+    ) -> LaunchPlan:
         """For ``sms`` of a card's ``all_sms``."""
         kernel = kernel_named(candidate.kernel, problem)
         if isinstance(kernel, SwappedKernel):
-            return swapped_launch.plan(kernel, candidate, problem, sms, all_sms)
+            return swapped_launch.plan(kernel, candidate, problem, sms, all_sms, is_steady)
         return launch.plan(kernel, candidate, problem, sms)
 
 
@@ -123,6 +140,8 @@ def _join_refusal(problem: Problem) -> str | None:
     """Why products that could each run alone cannot share a launch."""
     if reason := combined.refusal(problem):
         return reason
+    if any(part.has_statistics for part in problem.parts):
+        return "statistics of rows are not covered for joined products"
     if len(set(map(_launch_key, problem.parts))) > 1:
         return "the joined products differ in their layouts, their scales or their terms"
     return None

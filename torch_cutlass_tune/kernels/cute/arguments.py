@@ -106,8 +106,9 @@ def block_scales(problem: Problem) -> dict[str, Any]:
 def stores(problem: Problem) -> list[Store]:
     epilogue, first = problem.full_epilogue, len(problem.inputs())
     widths = (problem.n * count for count in epilogue.copies)
+    matrices = list(enumerate(zip(epilogue.outputs, widths, strict=True), first))
     return [
         Store(Pointer(place, part * n * STORE_BYTES[out.dtype]), n, n * len(out.steps), out.dtype)
-        for place, (out, n) in enumerate(zip(epilogue.outputs, widths, strict=True), first)
+        for place, (out, n) in matrices[len(epilogue.row_stores) :]
         for part in range(len(out.steps))
     ]

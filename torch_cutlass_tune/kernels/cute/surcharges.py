@@ -22,7 +22,7 @@ from .swapped.kernel import SwappedKernel
 # Instructions per element, roughly; 1 for any other op. A special-function unit is 4 times slower.
 _INSTRUCTIONS = {
     **dict.fromkeys(("exp", "exp2", "sqrt", "rsqrt", "reciprocal", "div"), 5),
-    **dict.fromkeys(("tanh", "sigmoid", "erf"), 10),
+    **dict.fromkeys(("tanh", "sigmoid", "erf", "row_sum_exp"), 10),
     **dict.fromkeys(("log", "log2", "log1p", "expm1", "erfc"), 25),
     **dict.fromkeys((*SOURCES, *ROUNDINGS, "neg", "mul"), 0.5),
 }

@@ -14,6 +14,7 @@ from ... import operands
 from ...structs import INT
 from ..combined import Combination
 from ..experts import MEMBERS, Form
+from . import statistics
 from .expressions import statements
 from .heads import HeadForm, flattened, is_paired, read_across, summands
 
@@ -48,6 +49,7 @@ class Program:
     heads: HeadForm | None = None
     others: tuple[Program, ...] | None = None
     """Those of a joined problem's further parts, unless all parts have this one."""
+    row_stores: tuple[tuple[str, int], ...] | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> Program:
@@ -69,7 +71,7 @@ class Program:
             shift = x.shifts[0].dtype if x.shifts else None
             scaling = Scaling(x.size, x.scales[0].dtype, shift, x.has_zero_points, x.packing)
         heads = HeadForm(epilogue.heads.size, epilogue.side_widths) if epilogue.heads else None
-        forms = scaling, Form.of(problem), combination, heads
+        forms = scaling, Form.of(problem), combination, heads, None, (*epilogue.row_stores,) or None
         return cls(epilogue.steps, epilogue.products, (*readers,), (*epilogue.stores,), *forms)
 
     @functools.cached_property
@@ -88,11 +90,13 @@ class Program:
 
     @property
     def members(self) -> dict[str, Any]:
-        """Those that its experts, its combination or its heads add to a kernel's argument."""
-        of_heads = {"copies": INT} if any(part.heads for part in self.parts) else {}
-        if self.combination:
-            return self.combination.members | of_heads
-        return MEMBERS if self.experts else of_heads
+        """Those that it adds to a kernel's argument."""
+        return {
+            **(MEMBERS if self.experts else {}),
+            **(self.combination.members if self.combination else {}),
+            **({"copies": INT} if any(part.heads for part in self.parts) else {}),
+            **(statistics.MEMBERS if self.row_stores else {}),
+        }
 
     def wrapped(self, config: str) -> str:
         """The C++ type ``config``, extended for any experts, joined parts, terms or heads."""
@@ -113,7 +117,12 @@ class Program:
 
     @functools.cached_property
     def statements(self) -> list[str]:
-        return self._statements(self.stores)
+        summed = [("float32", step.args[0]) for step in statistics.of_rows(self.steps)]
+        return self._statements([*self.stores, *summed])
+
+    @property
+    def statistics(self) -> str:
+        return statistics.declarations(self.steps, self.row_stores or ())
 
     @functools.cached_property
     def summand(self) -> list[str]:
@@ -123,7 +132,7 @@ class Program:
 
     def _statements(self, stores: Sequence[tuple[str, int]]) -> list[str]:
         if self.heads is None:
-            return statements([*map(Step.parse, self.steps)], stores)
+            return statements(statistics.for_elements(self.steps), stores)
         steps, places = flattened(self.steps, len(self.readers), (x for _, x in stores))
         return statements(steps, [(x[0], place) for x, place in zip(stores, places, strict=True)])
 
@@ -143,8 +152,8 @@ class Program:
     @functools.cached_property
     def slot_bytes_per_element(self) -> int:
         """Even in floats, so that every slot is aligned for TMA's swizzle of a float piece."""
-        widest = max(self.staged_sizes + self.store_sizes)
-        return -(-max(sum(self.staged_sizes), sum(self.store_sizes)) // widest) * widest
+        widest = max(self.staged_sizes + self.store_sizes, default=1)
+        return -(-max(sum(self.staged_sizes), sum(self.store_sizes), 1) // widest) * widest
 
 
 @functools.lru_cache(maxsize=256)

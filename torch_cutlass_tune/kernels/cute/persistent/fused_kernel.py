@@ -34,6 +34,8 @@ struct Program {{
   CUTLASS_DEVICE static void summand(const C::Sum* products, const float* sides, float* results) {{
     {summand}
   }}
+
+  {statistics}
 }};
 using Finish = FusedEpilogue<C, Program>;"""
 
@@ -88,7 +90,7 @@ class FusedKernel:
         is_light = self.program.slot_bytes_per_element <= 2 and self.plain.accumulators <= 160
         if heads := self.program.heads:
             is_light &= heads.size >= 64 and not any(heads.widths)
-        widths = (64, 32, 16) if is_light else (32, 16)
+        widths = (64, 32, 16) if is_light and not self.program.row_stores else (32, 16)
         return next((w for w in widths if self.out_n % w == 0 and self._slots(w) >= 2), 0)
 
     @functools.cached_property
@@ -105,12 +107,11 @@ class FusedKernel:
         program, parts = self.program, self.program.parts
         return Struct(
             "Params",
-            **self.plain.members,
-            maps=(TENSOR_MAP, max(len(x.stores) + len(x.staged) for x in parts)),
+            **(self.plain.members | program.members),
+            maps=(TENSOR_MAP, max(1, *(len(x.stores) + len(x.staged) for x in parts))),
             **({"second_b": TENSOR_MAP} if program.products == 2 else {}),
             sides=(SIDE, max(len(x.readers) for x in parts) + 1),  # an array cannot be empty
             second_b_batched=INT,
-            **program.members,
         )
 
     def source(self) -> Source:
@@ -143,6 +144,7 @@ class FusedKernel:
             readers=", ".join(readers),
             stores=", ".join(stores),
             statements="\n    ".join(program.statements),
+            statistics=program.statistics,
             summand="\n    ".join(program.summand),
         )
 

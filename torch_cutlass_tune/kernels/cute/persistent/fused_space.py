@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ....core.problem import Problem
 from ... import operands
+from ..epilogue import statistics
 from ..epilogue.program import Program
 from . import grouped, space
 from .fused_kernel import FusedKernel
@@ -51,7 +52,7 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
             continue
         if problem.experts and not grouped.suits(kernel.plain, problem):
             continue
-        if kernel.can_store and kernel.name not in seen:
+        if kernel.can_store and statistics.suits(kernel.out_n, problem) and kernel.name not in seen:
             seen.add(kernel.name)
             yield kernel
 

@@ -10,6 +10,7 @@ from ....core.problem import Problem
 from ... import operands
 from ...plan import Geometry, LaunchPlan, Pointer, TensorMap
 from .. import arguments, combined, experts
+from ..epilogue import statistics
 from . import grouped
 from .fused_kernel import FusedKernel
 from .kernel import PIECE_ROWS, THREADS, PersistentKernel
@@ -32,6 +33,8 @@ def plan(
         values[0] |= cut.arguments
     else:
         clusters = combined.clusters_of_parts(loop, problem, most)
+    values[0] |= statistics.arguments(problem, workspace_bytes)
+    workspace_bytes += statistics.workspace_bytes(problem, loop.tile_n // problem.products)
     grid, cluster = (sum(clusters) * loop.cluster_size, 1, 1), (loop.cluster_size, 1, 1)
     geometry = Geometry(grid, cluster, THREADS, loop.launch_bytes(problem.routing))
     packed = combined.packed(kernel.params, problem, values, clusters)

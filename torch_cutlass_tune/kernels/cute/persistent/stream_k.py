@@ -6,24 +6,21 @@ stream_k_scheduler.cuh explains shares and strips. A candidate's ``split`` is it
 from __future__ import annotations
 
 import math
-import secrets
 from dataclasses import dataclass, replace
 
 from ....core.problem import ELEMENT_BYTES, Gpu, Problem
 from ... import cost
 from ...elements import ELEMENTS
 from ...plan import WORKSPACE, Pointer
+from .. import counters
 from .kernel import PersistentKernel
 
-_MAX_SPLIT = 255  # a counter has 8 bits
+_MAX_SPLIT = 255
 _MAX_WORKSPACE_BYTES = 2**26
 _MAX_WAVES = 3
 _MIN_BYTES_OF_K = 1024  # in a share
 _MIN_ROWS = 129  # fewer are the swapped kernels' field
-_WARPS, _COUNTER_BYTES = 8, 8
-
-_TAG = 2**55 + secrets.randbits(55)
-"""Marks a counter that is in use. Stale memory holds it by a chance of about 1 in 10^16."""
+_WARPS = 8
 
 _PARTIAL_BYTE_NS = 0.010  # for one block to write or read its part of a tile
 _ARRIVAL_NS = 1000
@@ -78,12 +75,12 @@ class Cut:
 
     @property
     def arguments(self) -> dict[str, object]:
-        counters, sums = Pointer(WORKSPACE), Pointer(WORKSPACE, self._counter_bytes)
-        return {"split": self.split, "counters": counters, "partial_sums": sums, "tag": _TAG}
+        first, sums = Pointer(WORKSPACE), Pointer(WORKSPACE, self._counter_bytes)
+        return {"split": self.split, "counters": first, "partial_sums": sums, "tag": counters.TAG}
 
     @property
     def _counter_bytes(self) -> int:
-        size = self.strips * self.kernel.cluster_size * _WARPS * _COUNTER_BYTES
+        size = self.strips * self.kernel.cluster_size * _WARPS * counters.BYTES
         return size + -size % 512
 
 

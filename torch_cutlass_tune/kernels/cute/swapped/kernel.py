@@ -14,6 +14,7 @@ from ...structs import INT, INT64, POINTER, TENSOR_MAP, Struct
 from ...tiling import LABEL, Tiling
 from .. import source
 from ..arguments import SIDE, SIZES, block_scale_members
+from ..epilogue import statistics
 from ..epilogue.expressions import TYPES
 from ..epilogue.program import SUFFIX, Program
 from ..source import Body
@@ -30,6 +31,9 @@ _MEMBERS: dict[str, Any] = {
     "a_batched": INT,
     "b_batched": (INT, 2),
     "stage_bytes": INT,  # less than a stage holds where A is short
+    "early_blocks": INT,
+    "prefetched_blocks": INT,
+    "triggers_early": INT,
 }
 
 _SM_SHARED_BYTES = 228 * 1024
@@ -55,6 +59,8 @@ struct Program {{
   CUTLASS_DEVICE static void summand(const C::Sum* products, const float* sides, float* results) {{
     {summand}
   }}
+
+  {statistics}
 }};
 static_assert(sizeof(SwappedStorage<C>) <= {shared_bytes} && C::kConsumers + 32 == {threads});"""
 
@@ -181,6 +187,7 @@ class SwappedKernel(Tiling):
             outputs=", ".join(TYPES[dtype] for dtype in outputs),
             statements="\n    ".join(statements),
             summand="\n    ".join(program.summand if program else []),
+            statistics=program.statistics if program else statistics.declarations((), ()),
             shared_bytes=self.shared_bytes,
             threads=self.threads,
         )

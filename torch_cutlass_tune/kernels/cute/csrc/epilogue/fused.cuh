@@ -7,6 +7,7 @@
 
 #include "epilogue/functions.cuh"
 #include "common/pipeline.cuh"
+#include "epilogue/row_statistics.cuh"
 #include "epilogue/scatter.cuh"
 #include "epilogue/sides.cuh"
 
@@ -67,12 +68,13 @@ struct Stores : Each... {
   }
 };
 
-// `Program` has the types `Inputs` (Sides) and `Outputs` (Stores), and the functions `apply` and
-// `summand`.
+// `Program` has the types `Inputs` (Sides), `Outputs` (Stores) and `Statistics` (Totals), and the
+// functions `apply` and `summand`. After the outputs' values, `apply` gives the statistics'.
 template <class C, class Program>
 class FusedEpilogue {
   using Inputs = typename Program::Inputs;
   using Outputs = typename Program::Outputs;
+  using Statistics = typename Program::Statistics;
   static constexpr bool kStages = Inputs::kStagedBytes > 0;
   static constexpr int kPiecesAcross = C::kOutN / C::kPieceCols;
   static constexpr int kPieces = C::kSlabs * kPiecesAcross;
@@ -92,7 +94,14 @@ class FusedEpilogue {
     }
   };
   using Slab = typename C::Sum[C::kSlabRegisters];
-  using HeadSums = float2[kHeads];  // in this lane's two rows
+  using Results = float[C::kPieceCols / 8][4][Outputs::kCount + Statistics::kCount];
+
+  // What a slab's pieces share, for this lane's two rows.
+  struct AcrossPieces {
+    float2 head_sums[kHeads];
+    Statistics totals[2];
+  };
+  using Rows = RowStatisticsOf<C, Program, 4>;
 
  public:
   CUTLASS_DEVICE static void prefetch_maps(const typename C::Arguments& p) {
@@ -157,12 +166,22 @@ class FusedEpilogue {
   template <size_t... Piece>
   CUTLASS_DEVICE void store_pieces(const typename C::Accumulator& acc, Inputs& inputs,
                                    const Tile& origin, cute::index_sequence<Piece...>) {
-    HeadSums sums = {};
-    (store_piece(acc, inputs, origin, Piece, sums), ...);
+    const Rows rows(p_, origin, origin.row);
+    AcrossPieces shared = {};
+    (store_piece(acc, inputs, origin, Piece, rows, shared), ...);
+    if constexpr (Statistics::kCount > 0) {
+      auto row = [&](int i) { return own_row(origin, i / 2, i % 2); };
+      if (rows.is_last()) rows.template conclude<2 * C::kSlabs, 6 / C::kSlabs>(p_.m, row);
+    }
+  }
+
+  CUTLASS_DEVICE static int own_row(const Tile& origin, int slab, int half) {
+    return origin.row + slab * 64 + half * 8 + lane_id() / 4;
   }
 
   CUTLASS_DEVICE void store_piece(const typename C::Accumulator& acc, Inputs& inputs,
-                                  const Tile& origin, int piece, HeadSums& sums) {
+                                  const Tile& origin, int piece, const Rows& rows,
+                                  AcrossPieces& shared) {
     const int slab = piece / kPiecesAcross, index = kStages ? piece % C::kSlots : next_;
     char* slot = slots_ + index * C::kSlotBytes;
     if constexpr (kStages) {
@@ -171,11 +190,15 @@ class FusedEpilogue {
     }
     inputs.fetch(slot, slab, first_column(piece));
     if constexpr (C::kSumsHeads) {
-      if (piece % kPiecesAcross == 0) sum_heads(acc[slab], inputs, slab, sums);
+      if (piece % kPiecesAcross == 0) sum_heads(acc[slab], inputs, slab, shared.head_sums);
     }
 
     Outputs outputs;
-    compute(acc[slab], inputs, piece, sums[piece % kHeads], outputs);
+    Results results;
+    compute(acc[slab], inputs, piece, shared.head_sums[piece % kHeads], results, outputs);
+    if constexpr (Statistics::kCount > 0)
+      add_to_totals(results, origin, piece, rows, shared.totals);
+    if constexpr (Outputs::kCount == 0 && !kStages) return;
 
     if constexpr (!kStages) {
       if (!C::kScatters && lane_id() == 0) cute::tma_store_wait<C::kSlots - 1>();
@@ -200,8 +223,23 @@ class FusedEpilogue {
     }
   }
 
+  // N is a multiple of 8, so a group of columns lies wholly inside the matrix or outside it.
+  CUTLASS_DEVICE void add_to_totals(const Results& results, const Tile& origin, int piece,
+                                    const Rows& rows, Statistics (&totals)[2]) const {
+    const int used = (p_.n - corner(origin, piece).col) >> 2;
+    CUTLASS_PRAGMA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      totals[half].template add<C::kPieceCols / 4>(used, [&](int i, int statistic) {
+        return results[i / 2][2 * half + i % 2][Outputs::kCount + statistic];
+      });
+      if (piece % kPiecesAcross < kPiecesAcross - 1) continue;
+      rows.leave(totals[half], own_row(origin, piece / kPiecesAcross, half), true);
+      totals[half] = {};
+    }
+  }
+
   CUTLASS_DEVICE static void compute(const Slab& slab, Inputs& inputs, int piece, float2 head_sum,
-                                     Outputs& outputs) {
+                                     Results& all, Outputs& outputs) {
     CUTLASS_PRAGMA_UNROLL
     for (int group = 0; group < C::kPieceCols / 8; ++group) {
       const int col = first_column(piece) + 8 * group, partner = col ^ C::kHead / 2;
@@ -217,7 +255,7 @@ class FusedEpilogue {
       from.quads[2 * kSides] = {head_sum.x, head_sum.x, head_sum.y, head_sum.y};
       from.quads[2 * kSides + 1] = {is_second, is_second, is_second, is_second};
 
-      float results[4][Outputs::kCount];
+      auto& results = all[group];
       CUTLASS_PRAGMA_UNROLL
       for (int i = 0; i < 4; ++i) {
         float sides[2 * kSides + 2];
@@ -231,7 +269,7 @@ class FusedEpilogue {
 
   // Four lanes share a row. Each adds up its own columns in order, and then those of the others.
   CUTLASS_DEVICE static void sum_heads(const Slab& slab, Inputs& inputs, int which,
-                                       HeadSums& sums) {
+                                       float2 (&sums)[kHeads]) {
     CUTLASS_PRAGMA_UNROLL
     for (int head = 0; head < kHeads; ++head) {
       float rows[2] = {};

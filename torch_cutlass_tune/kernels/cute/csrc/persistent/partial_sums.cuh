@@ -6,7 +6,7 @@
 // run.
 #pragma once
 
-#include "common/config.cuh"
+#include "common/counter.cuh"
 
 namespace cutlass_tune {
 
@@ -17,7 +17,6 @@ class PartialSums {
   // Of the sums' own type. If they pass through integers, the compiler copies them in the main
   // loop, which stalls the MMAs and can read a sum that is still being written.
   using Quad = cute::conditional_t<cute::is_same_v<Sum, float>, float4, uint4>;
-  using Count = unsigned long long;
   static constexpr int kQuads = C::kSlabs * C::kSlabRegisters / 4;
   // Each batch of loads costs L2's latency once, so it is as large as the registers allow.
   static constexpr int kInFlight = kQuads <= 24 ? kQuads : kQuads / 2;
@@ -26,8 +25,7 @@ class PartialSums {
  public:
   CUTLASS_DEVICE PartialSums(const typename C::Arguments& p, unsigned counter, unsigned parts)
       : slots_(static_cast<Quad*>(p.partial_sums) + lane_id()),
-        counter_(static_cast<Count*>(p.counters) + counter),
-        zero_(p.tag << 8),
+        counter_(p.counters, counter, p.tag),
         parts_(parts) {}
 
   // Whether this warp came last, and so has the whole sums. It first looks up to `polls` times for
@@ -36,12 +34,13 @@ class PartialSums {
   CUTLASS_DEVICE bool add_up(unsigned own, int polls, Slot slot, Accumulator& acc) const {
     // The first two parts may change places, so either can stay in its registers.
     const bool stays = own < 2;
-    if (!(stays && others_arrive(polls))) {
-      const Count seen = *static_cast<volatile Count*>(counter_);
+    if (!(stays && counter_.reaches(parts_ - 1, polls))) {
+      const Counter::Count seen = counter_.peek();
       write(slot(own), acc);
-      if (!others_arrive(stays ? 0 : polls) && arrive(seen) != parts_ - 1) return false;
+      const bool have_come = counter_.reaches(parts_ - 1, stays ? 0 : polls);
+      if (!have_come && counter_.arrive(seen) != parts_ - 1) return false;
     }
-    if (lane_id() == 0) *counter_ = 0;
+    counter_.retire();
     if (!stays) read(slot(0), acc);
     CUTLASS_PRAGMA_NO_UNROLL
     for (unsigned part = 1; part < parts_; ++part) add(slot(part == 1 && own == 1 ? 0 : part), acc);
@@ -49,32 +48,6 @@ class PartialSums {
   }
 
  private:
-  CUTLASS_DEVICE bool others_arrive(int polls) const {
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int i = 0; i < polls; ++i) {
-      Count seen;
-      asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(counter_) : "memory");
-      if (__all_sync(~0u, seen == zero_ + parts_ - 1)) return true;
-    }
-    return false;
-  }
-
-  // How many came before. The workspace is not cleared, which would take a launch. In its place, a
-  // counter in use has a random tag in its upper 56 bits, which its last user removes.
-  CUTLASS_DEVICE unsigned arrive(Count seen) const {
-    Count before = 0;
-    __syncwarp();
-    if (lane_id() == 0) {
-      if ((seen ^ zero_) >> 8) atomicCAS(counter_, seen, zero_);  // fails if another has done it
-      asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;"
-                   : "=l"(before)
-                   : "l"(counter_)
-                   : "memory");
-    }
-    __syncwarp();
-    return __shfl_sync(~0u, unsigned(before - zero_), 0);
-  }
-
   CUTLASS_DEVICE Quad* quad(unsigned slot, int index) const {
     return slots_ + (size_t(slot) * kQuads + index) * 32;
   }
@@ -115,8 +88,7 @@ class PartialSums {
   }
 
   Quad* slots_;
-  Count* counter_;
-  Count zero_;
+  Counter counter_;
   unsigned parts_;
 };
 

@@ -40,12 +40,10 @@ CUTLASS_DEVICE void wait_for_all_readers(bool is_last) {
 }
 
 // Safe before the dependent-launch wait: if the kernel before writes B, it writes through L2.
-// Half a ring gains a decode layer 4%. More holds up the loads when the kernel before is short, and
-// so does any if several clusters ask for the same columns.
 template <class C>
-CUTLASS_DEVICE void prefetch_weights(const Params& p, const Work& work) {
+CUTLASS_DEVICE void prefetch_weights(const Params& p, const Work& work, int begin, int end) {
   CUTLASS_PRAGMA_NO_UNROLL
-  for (int block = 0; block < min(work.k_blocks, C::kStages / 2); ++block) {
+  for (int block = begin; block < min(work.k_blocks, end); ++block) {
     const int k = (work.first_k_block + block) * C::kTileK;
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < C::kProducts; ++i) {
@@ -54,19 +52,29 @@ CUTLASS_DEVICE void prefetch_weights(const Params& p, const Work& work) {
   }
 }
 
-// Asks TMA for one block of a tile. `weight` is the matrix of B that the tile takes.
+// `weight` is the matrix of B that the tile takes.
 template <class C>
-CUTLASS_DEVICE void load_stage(const typename C::Arguments& p, SwappedStorage<C>& smem, int stage,
-                               const Tile& tile, int k, int weight) {
-  using Right = typename SwappedStorage<C>::Right;
-  smem.full[stage].arrive_and_expect_tx(p.stage_bytes);
+CUTLASS_DEVICE void load_weights(const typename C::Arguments& p, SwappedStorage<C>& smem, int stage,
+                                 const Tile& tile, int k, int weight) {
   auto* full = reinterpret_cast<uint64_t*>(&smem.full[stage]);
-  char *a = smem.b[stage], *b = smem.a[stage];
-  if (load_term<C, Right, PlainWeights::Layout<C>>(p, full, a, b, tile, k, 0)) return;
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < kWeights<C>; ++i) {
     const int col = tile.col << C::kAlternates;
-    SwappedStorage<C>::Left::load(p, full, b, col, k, weight * p.b_batched[i], i);
+    SwappedStorage<C>::Left::load(p, full, smem.a[stage], col, k, weight * p.b_batched[i], i);
+  }
+}
+
+// Asks TMA for one block of a tile, or for the rest of one that `has_weights`.
+template <class C>
+CUTLASS_DEVICE void load_stage(const typename C::Arguments& p, SwappedStorage<C>& smem, int stage,
+                               const Tile& tile, int k, int weight, bool has_weights) {
+  using Right = typename SwappedStorage<C>::Right;
+  auto* full = reinterpret_cast<uint64_t*>(&smem.full[stage]);
+  char *a = smem.b[stage], *b = smem.a[stage];
+  if (!has_weights) {
+    smem.full[stage].arrive_and_expect_tx(p.stage_bytes);
+    if (load_term<C, Right, PlainWeights::Layout<C>>(p, full, a, b, tile, k, 0)) return;
+    load_weights(p, smem, stage, tile, k, weight);
   }
   Right::load(p.a, full, a, tile.row, k, tile.batch * p.a_batched, 0);
 }
@@ -76,12 +84,27 @@ CUTLASS_DEVICE void produce_swapped(const typename C::Arguments& p, SwappedStora
                                     Scheduler scheduler) {
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
   constexpr bool kPicks = C::kRouting == Routing::Picked;
-  if (!kPicks && p.m <= C::kTileM && cute::elect_one_sync()) prefetch_weights<C>(p, scheduler.work);
+  // These get their weights before the wait, as the host knows that no running kernel writes them.
+  int early = min(p.early_blocks, scheduler.work.k_blocks);
+  if (!early && cute::elect_one_sync())
+    prefetch_weights<C>(p, scheduler.work, 0, p.prefetched_blocks);
   __syncwarp();
   sync_block<C>();  // the barriers are ready
+  if (early && cute::elect_one_sync()) {
+    const Work& work = scheduler.work;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < early; ++block) {
+      smem.full[block].arrive_and_expect_tx(p.stage_bytes);
+      load_weights(p, smem, block, work.tile, (work.first_k_block + block) * C::kTileK,
+                   work.tile.batch);
+    }
+    prefetch_weights<C>(p, work, early, early + p.prefetched_blocks);
+  }
+  __syncwarp();
   wait_for_previous_kernel();
+  if (p.triggers_early) let_next_kernel_start();
 
-  for (;; scheduler.next()) {
+  for (;; scheduler.next(), early = 0) {
     const Tile& tile = scheduler.work.tile;
     int weight = tile.batch;
     if constexpr (kPicks) weight = static_cast<const int*>(p.routes)[tile.batch];
@@ -89,7 +112,9 @@ CUTLASS_DEVICE void produce_swapped(const typename C::Arguments& p, SwappedStora
     for (int block = 0; block < scheduler.work.k_blocks; ++block, ring.next()) {
       smem.empty[ring.stage].wait(ring.phase);
       const int index = scheduler.work.first_k_block + block;
-      if (cute::elect_one_sync()) load_stage(p, smem, ring.stage, tile, index * C::kTileK, weight);
+      if (cute::elect_one_sync()) {
+        load_stage(p, smem, ring.stage, tile, index * C::kTileK, weight, block < early);
+      }
       if constexpr (StageScales<C>::kLoaders) {
         auto* full = reinterpret_cast<uint64_t*>(&smem.full[ring.stage]);
         smem.scales[ring.stage].load(p, lane_id(), tile, index, full);
@@ -128,6 +153,7 @@ CUTLASS_DEVICE void consume_swapped(const Params& p, SwappedStorage<C>& smem, Sc
     wait_for_all_sums<C>();
     epilogue.store();
     __syncwarp();
+    epilogue.conclude_rows();
     wait_for_all_readers(scheduler.is_last());
     if (scheduler.is_last()) return;
   }

@@ -9,6 +9,7 @@
 
 #include "epilogue/functions.cuh"
 #include "common/work.cuh"
+#include "epilogue/row_statistics.cuh"
 #include "swapped/swapped_config.cuh"
 
 namespace cutlass_tune {
@@ -35,13 +36,13 @@ struct Side {
   static constexpr int kWidth = Width;  // as `column_of` takes it
 };
 
-// `Program` has the Types `Inputs` (each a Side) and `Outputs`, and the functions `apply` and
-// `summand`.
+// `Program` is as in fused.cuh, but its `Inputs` (each a Side) and `Outputs` are Types.
 template <class C, class Program>
 class SwappedEpilogue {
   using Sum = typename C::Sum;
   using Inputs = typename Program::Inputs;
   using Outputs = typename Program::Outputs;
+  using Statistics = typename Program::Statistics;
   using Products = Sum[4][2];
   using Sides = float[4][2 * Inputs::kCount + 2];
   static constexpr int kPitch = SwappedStorage<C>::kPitch, kAcross = C::kOutN / 4;
@@ -55,7 +56,8 @@ class SwappedEpilogue {
         sums_(sums),
         tile_(tile),
         col_(tile.col + threadIdx.x % kAcross * 4),
-        rows_(col_ < p.n ? min(C::kTileM, p.m - tile.row) : 0) {}  // N is a multiple of 4
+        rows_(col_ < p.n ? min(C::kTileM, p.m - tile.row) : 0),  // N is a multiple of 4
+        statistics_(p, tile, first_of_warp() < C::kTileM ? tile.row + first_of_warp() : p.m) {}
 
   // Before the main loop, so that the end of the kernel does not wait for device memory.
   CUTLASS_DEVICE void prefetch_sides() const {
@@ -110,8 +112,21 @@ class SwappedEpilogue {
     }
   }
 
+  // By whole warps, after `store`.
+  CUTLASS_DEVICE void conclude_rows() const {
+    if constexpr (Statistics::kCount > 0) {
+      if (!statistics_.is_last()) return;
+      const int end = min(tile_.row + C::kTileM, p_.m);
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int start = tile_.row + first(); start < end; start += kBatch * step()) {
+        statistics_.template conclude<kBatch, 4>(end, [&](int i) { return start + i * step(); });
+      }
+    }
+  }
+
  private:
   CUTLASS_DEVICE static int first() { return rank() * kRows + threadIdx.x / kAcross; }
+  CUTLASS_DEVICE static int first_of_warp() { return first() - lane_id() / kAcross; }
   CUTLASS_DEVICE static int step() { return split() * kRows; }
 
   template <class Input>
@@ -219,9 +234,14 @@ class SwappedEpilogue {
   // Only the store is conditional, so that the rows of a batch overlap.
   CUTLASS_DEVICE void finish(int row, Products& products, Sides& sides, bool is_stored) const {
     if constexpr (C::kHead > 0) read_across_head(products, sides);
-    float r[4][Outputs::kCount];
+    float r[4][Outputs::kCount + Statistics::kCount];
     CUTLASS_PRAGMA_UNROLL
     for (int j = 0; j < 4; ++j) Program::apply(p_, products[j], sides[j], r[j]);
+    if constexpr (Statistics::kCount > 0) {
+      Statistics own;
+      own.template add<4>(4, [&](int j, int i) { return r[j][Outputs::kCount + i]; });
+      statistics_.leave(own, tile_.row + row, is_stored, min(kAcross, (p_.n - tile_.col) / 4));
+    }
     Outputs::each([&](auto element, int i) {
       using Element = decltype(element);
       const uint32_t line = uint32_t(tile_.batch) * p_.m + tile_.row + row;
@@ -260,6 +280,7 @@ class SwappedEpilogue {
   Sum* sums_;
   Tile tile_;
   int col_, rows_;
+  RowStatisticsOf<C, Program, kAcross> statistics_;
 };
 
 }  // namespace cutlass_tune
