@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch._inductor import ir
@@ -11,6 +12,7 @@ from torch._inductor.select_algorithm import ExternKernelCaller
 from ..runtime import gemm
 from ..runtime.table import Table
 from ..system.files import digest
+from .steady import are_steady
 from .symbols import Size
 
 RUNTIME = "cutlass_tune_runtime"
@@ -37,13 +39,21 @@ class CutlassGemm(ir.ExternKernelOut):
         arguments: Mapping[str, tuple[Size, ...]],
         unfused: str = "",
     ) -> None:
-        name = f"cutlass_tune_{digest(table.text + unfused)[:10]}"
-        super().__init__(layout, inputs, kwargs=dict(arguments), python_kernel_name=name)
-        loaded = f", torch._inductor.codecache.PyCodeCache.load({unfused!r}).call" * bool(unfused)
-        self._definition = f"{name} = {RUNTIME}.Gemm({table.text!r}{loaded})"
+        super().__init__(layout, inputs, kwargs=dict(arguments), python_kernel_name="cutlass_tune")
+        self._table, self._unfused = table, unfused
 
     def define(self, wrapper: Any) -> None:
-        write_at_top(wrapper, self._definition)
+        """It has its name from then on."""
+        text, unfused = replace(self._table, is_steady=self._is_steady()).text, self._unfused
+        self.python_kernel_name = name = f"cutlass_tune_{digest(text + unfused)[:10]}"
+        loaded = f", torch._inductor.codecache.PyCodeCache.load({unfused!r}).call" * bool(unfused)
+        write_at_top(wrapper, f"{name} = {RUNTIME}.Gemm({text!r}{loaded})")
+
+    def _is_steady(self) -> bool:
+        roles = (x.role for x in self._table.buckets[0].problem.inputs())
+        pairs = zip(self.inputs, roles, strict=False)
+        weights = [node for node, role in pairs if role in ("weight", "scale", "shift")]
+        return are_steady(weights, self, lambda x: isinstance(x, CutlassGemm) and not x._table.axis)
 
     def codegen(self, wrapper: Any) -> None:
         self.define(wrapper)

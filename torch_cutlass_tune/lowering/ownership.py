@@ -8,6 +8,7 @@ import torch
 from torch._inductor import ir
 from torch._inductor.graph import SubgraphLowering
 from torch._inductor.virtualized import V
+from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 # The graph's code allocates what these write. Any other op returns a tensor of its own choosing,
@@ -23,6 +24,17 @@ def disown_inputs(lowering: Any) -> None:
     """
     if isinstance(lowering, SubgraphLowering):
         lowering.bw_donated_idxs = None
+
+
+def placement(node: Node) -> tuple[object, object]:
+    """The stream and the memory pool that the user has put it in, if any."""
+    annotations = node.meta.get("custom", {})
+    return annotations.get("stream"), annotations.get("mempool")
+
+
+def is_annotated(graph: Any) -> bool:
+    """With several streams or memory pools, the order of the code does not say what has ended."""
+    return any(placement(node) != (None, None) for node in graph.graph.nodes)
 
 
 def is_owned(buffer: Any) -> bool:

@@ -92,7 +92,7 @@ class Compiles:
         def function(x, w, b):
             y = F.linear(x, w, b)
             h = y.relu()
-            return y, h, h.float() * 2, h.mT, y.tanh().sum(-1)
+            return y, h, h.float() * 2, h.mT, y.tanh().sum(1)
 
         outputs = self.check(function, *self.linear())(*self.linear())
         assert len(fused()[0].problem.outputs()) == 3

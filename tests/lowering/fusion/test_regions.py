@@ -244,10 +244,10 @@ def test_a_value_with_other_users_is_written_too_or_computed_again_from_what_is(
     assert [out.dtype for out in checked(function, X, W, W).epilogue.outputs] == ["bfloat16"] * 2
 
 
-def test_a_residual_is_read_and_not_summed_anew_and_every_layer_has_one_problem():
+def test_a_residual_is_read_and_not_summed_anew_and_all_layers_have_one_problem():
     def layers(x, w):
-        for _ in range(5):
-            x = x + F.linear(F.rms_norm(x, (32,)), w)
+        for _ in range(10):
+            x = x + F.linear(x.sin(), w)
         return x
 
     traced = Traced(layers, X, W[:32])
@@ -256,7 +256,7 @@ def test_a_residual_is_read_and_not_summed_anew_and_every_layer_has_one_problem(
         for r in traced.regions[1:-1]
     }
     assert (len(traced.regions), len(problems)) == (5, 1)
-    assert len(problems.pop().epilogue.sides) == 1
+    assert len(problems.pop().epilogue.sides) == 2
 
 
 def test_a_chain_with_too_many_side_inputs_is_fused_in_part():

@@ -130,16 +130,6 @@ def test_the_fusion_ends_at_the_last_value_that_16_bits_can_hold():
     assert ops_of(lambda x, w: (x @ w + x).softmax(-1)) == []
 
 
-def test_a_residual_stream_is_fused_in_bfloat16_up_to_its_last_sum():
-    def layers(x, w):
-        for _ in range(3):
-            x = x + F.layer_norm(x, (32,)) @ w
-        return F.layer_norm(x, (32,))
-
-    assert ops_of(layers) == [("add",)] * 2
-    assert ops_of(layers, torch.float16) == []
-
-
 @pytest.mark.parametrize(
     "rest",
     [

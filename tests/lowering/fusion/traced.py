@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map
 
 from torch_cutlass_tune.kernels.cute.epilogue.program import Program
-from torch_cutlass_tune.lowering.fusion import head_order
+from torch_cutlass_tune.lowering.fusion import centring, head_order, norms, statistics
 from torch_cutlass_tune.lowering.fusion.extract import Surroundings
 from torch_cutlass_tune.lowering.fusion.flow import Flow, base_of, is_fusible
 from torch_cutlass_tune.lowering.fusion.gemms import GemmNode
@@ -27,7 +27,11 @@ class Traced:
         gemms = [*filter(None, map(GemmNode.of, self.module.graph.nodes))]
         with V.set_graph_handler(SimpleNamespace(user_visible_output_strides={})):
             head_order.reorder(gemms)
+            centring.centre_streams(self.module.graph)
         offer_float32(self.module.graph, gemms)
+        with V.set_graph_handler(SimpleNamespace()):
+            statistics.split_maxima(self.module.graph, gemms)
+            norms.defer_factors(self.module.graph, gemms)
         self.module.recompile()
         self.flow = Flow(self.module.graph)
         self.regions = find_regions(self.module.graph.nodes, self.flow, lambda _: True)

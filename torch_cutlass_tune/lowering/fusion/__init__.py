@@ -24,7 +24,7 @@ from ..buckets import Shapes
 from ..contest import competitors
 from ..ranges import Range
 from ..symbols import at
-from . import cache_stores, head_order
+from . import cache_stores, centring, head_order, norms, statistics
 from .alternatives import source_of, view_of
 from .excerpt import Excerpt
 from .extract import Surroundings
@@ -66,10 +66,10 @@ class Fusion:
     def may_be_dropped(self) -> bool:
         """Whether one lost bucket can leave it unfused in all.
 
-        A bucket's own unfused code would take another pass, or copy a combination's bare products.
+        A bucket's own unfused code would take another pass, or copy bare products.
         """
         costs_more = self.request.sequel.computes or self.request.problem.is_combined
-        return not self.is_static and costs_more
+        return not self.is_static and (costs_more or not self.request.has_tail)
 
     def range(self, settings: Settings) -> Range:
         request = functools.partial(self.request.request, self.gpu, settings)
@@ -133,7 +133,11 @@ def find(
             combinable = [x for x in gemms if x.may_combine and can_fuse(x.example)]
             cache_stores.delay(graph, combinable)
             head_order.reorder(combinable)
+            if combinable:
+                centring.centre_streams(graph)
             offer_float32(graph, gemms)
+            statistics.split_maxima(graph, combinable)
+            norms.defer_factors(graph, combinable)
         flow = Flow(graph)
         regions = find_regions(
             [gemm.node for gemm in gemms],

@@ -22,7 +22,8 @@ def bound_of(
 ) -> tuple[Rival, RivalRunner]:
     """ATen's bare products, and one cheap pass over them if the unfused work ``needs_kernel``."""
     pairs = [pair for part, own, _ in problem.by_parts(operands) for pair in _factors(part, own)]
-    is_stacked = pairs[0][1].shape[-1] != problem.n
+    # For statistics alone, a pass writes nothing, and so moves only half as much.
+    is_halved = pairs[0][1].shape[-1] != problem.n or problem.has_statistics
     ends = [operands[problem.indices["routes"]]] if problem.experts else []
     multiply: Any = torch._grouped_mm if problem.experts else torch.matmul
     # ATen needs no further kernel to sum, join or group products, unless they have work on heads.
@@ -34,7 +35,7 @@ def bound_of(
         def run() -> object:
             products = [multiply(*own) for own in factors]
             if needs_kernel:
-                halves = products[0].view(2, -1).unbind() if is_stacked else products
+                halves = products[0].view(2, -1).unbind() if is_halved else products
                 halves[0].add_(halves[problem.products - 1])
             return products
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
+from ..ownership import placement
 from .flow import (
     aten,
     base_of,
@@ -15,7 +16,6 @@ from .flow import (
     is_fusible,
     may_be_mutated,
     op_of,
-    placement,
 )
 from .gemms import GemmNode
 

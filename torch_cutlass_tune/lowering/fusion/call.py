@@ -11,9 +11,8 @@ from torch._inductor.virtualized import V
 
 from ...runtime.table import Table
 from ..nodes import CutlassGemm
-from ..ownership import is_owned
+from ..ownership import is_annotated, is_owned
 from ..symbols import Size
-from .flow import placement
 
 
 class FusedCall(CutlassGemm):
@@ -84,11 +83,6 @@ class FusedCall(CutlassGemm):
         )
         is_dying = name in node.last_usage and is_owned(own[0])
         is_free = config.inplace_buffers and is_dying and wrapper.can_reuse(own[0])
-        if is_alone and lies_as_the_output and is_free and not _is_annotated(graph):
+        if is_alone and lies_as_the_output and is_free and not is_annotated(graph):
             return own[0] if can_match_buffer_size(own[0], self) else None
         return None
-
-
-def _is_annotated(graph: Any) -> bool:
-    """With several streams or memory pools, the order of the code does not say what is free."""
-    return any(placement(node) != (None, None) for node in graph.graph.nodes)

@@ -13,6 +13,7 @@ from ...core.epilogue import (
     MAX_SIDES,
     MAX_STEPS,
     MAX_STORES,
+    ROW_OPS,
     Epilogue,
     Heads,
     Input,
@@ -28,6 +29,7 @@ from .flow import shape_of
 from .heads import HeadTranslator, with_heads
 from .products import Products
 from .routing import Return
+from .statistics import RowTranslator, with_statistics
 from .translate import MAX_DEPTH, GraphFacts, Side, Translator
 from .written import to_write
 
@@ -80,7 +82,10 @@ class Chain:
     def needs_heads(self) -> bool:
         """Whether it reads across heads or repeats them."""
         repeats = self.heads is not None and self.heads.copies > 1
-        return repeats or any(Step.parse(text).op in HEAD_OPS for text in self.steps)
+        return repeats or self.has_any(HEAD_OPS)
+
+    def has_any(self, ops: Collection[str]) -> bool:
+        return any(Step.parse(text).op in ops for text in self.steps)
 
     @property
     def computed(self) -> set[Node]:
@@ -163,6 +168,10 @@ def chain_of(products: Products, facts: GraphFacts, fuses: bool) -> Chain | None
         chain = _longest(headed, _grow(headed, facts), facts)
         if chain and chain.needs_heads:
             return chain
+    if fuses and (reducing := with_statistics(products, members)):
+        chain = _longest(reducing, _grow(reducing, facts), facts)
+        if chain and chain.has_any(ROW_OPS):
+            return chain
     return _longest(products, members, facts)
 
 
@@ -172,7 +181,8 @@ def _longest(products: Products, members: list[Node], facts: GraphFacts) -> Chai
     needs_region = any(gemm.needs_region for gemm in products.gemms)
     rounded = [gemm.result for gemm in products.gemms if gemm.is_rounded_anyway]
     while len(members) >= len(results) + (not needs_region):
-        written = to_write(members, results, rounded, facts.rounding, unwritable)
+        sources = [*results, *filter(translator.is_statistic, members)]
+        written = to_write(members, sources, rounded, facts.rounding, unwritable)
         if set(written) <= set(results) and not needs_region:
             return None
         if chain := _writing(products, members, written, facts):
@@ -205,12 +215,14 @@ def _writing(
         return None
     before = [gemm.weight.work for gemm in products.gemms if gemm.weight]
     before += [gemm.addition.work for gemm in products.gemms if gemm.addition]
-    absorbed = frozenset(translator.absorbed).union(*before)
+    absorbed = frozenset(translator.absorbed).union(*before, *(x.scaling for x in products.gemms))
     heads = translator.heads(written)
     return Chain(products, tuple(members), written, absorbed, steps, sides, outputs, heads)
 
 
 def _translator(products: Products, members: Collection[Node], facts: GraphFacts) -> Translator:
+    if products.has_statistics:
+        return RowTranslator(products, members, facts)
     return (HeadTranslator if products.head_frame else Translator)(products, members, facts)
 
 

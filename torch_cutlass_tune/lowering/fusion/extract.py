@@ -103,6 +103,7 @@ class Surroundings:
             values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
             if (
                 _is_safe(node)
+                and not _is_only_picked(node)
                 and flow.stretch[node] == flow.stretch[gemms[0].node]
                 and flow.last_kernel_before[node] <= last
                 and all(isinstance(value, torch.Tensor) for value in values)
@@ -166,6 +167,15 @@ def _is_safe(node: Node) -> bool:
         return op_of(node) is not aten.as_strided  # which reaches beyond its argument
     is_known = any(tag in target.tags for tag in _SAFE_TAGS) or op_of(node).__name__ in _SAFE_NAMES
     return is_known and not target._schema.is_mutable
+
+
+def _is_only_picked(node: Node) -> bool:
+    """Whether Inductor computes only a few of its elements, as of a loss's log-probabilities."""
+    is_lazy = is_view(node) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_lazy and all(
+        (op_of(user) is aten.gather and user.args[0] is node) or _is_only_picked(user)
+        for user in node.users
+    )
 
 
 def _ancestors(ends: Iterable[Node], inside: set[Node]) -> set[Node]:

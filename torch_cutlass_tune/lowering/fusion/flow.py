@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,9 +14,13 @@ from torch.fx import Graph, Node
 
 from ...core.layouts import Layout, name_of
 from ...core.problem import ALIGNMENT_BYTES
+from ..ownership import placement
 from ..symbols import Size, product, size_at, size_of, strides_of, symbols_in
 
 aten = torch.ops.aten
+
+IN_GEMM = "cutlass_tune_in_gemm"
+"""In a node's metadata: the GEMMs that read it are to do its work, and not Inductor."""
 
 # These are lowered to kernels of their own, though Inductor lists them nowhere as such.
 _GEMMS = (aten.addmm, aten.baddbmm, aten._scaled_mm, aten._grouped_mm, aten._scaled_grouped_mm)
@@ -121,6 +125,16 @@ def substitute(old: Node, new: Node) -> None:
         strides[new] = strides[old]
 
 
+def erase_unused(nodes: Iterable[Node], may_go: Callable[[Node], bool] | None = None) -> None:
+    """Those that nothing reads, and what only they have read: by default, only fusible work."""
+    waiting = list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if not (node._erased or node.users or node.is_impure()) and (may_go or is_fusible)(node):
+            waiting += node.all_input_nodes
+            node.graph.erase_node(node)
+
+
 def arguments_of(node: Node) -> dict[str, Any]:
     """Those that a call of an op gives, by their names in its schema."""
     target: Any = node.target
@@ -151,6 +165,8 @@ def is_fusible(node: Node) -> bool:
         return is_fusible(first_input(node))
     if not isinstance(node.target, torch._ops.OpOverload) or "should_fallback" in node.meta:
         return False
+    if IN_GEMM in node.meta:
+        return False
     # A copy into an input is the tail of a pointwise kernel too.
     if node.target._schema.is_mutable and node.target is not aten.copy_.default:
         return False
@@ -177,12 +193,6 @@ def base_of(node: Node) -> Node:
     while is_view(node):
         node = viewed_by(node)
     return node
-
-
-def placement(node: Node) -> tuple[object, object]:
-    """The stream and the memory pool that the user has put it in, if any."""
-    annotations = node.meta.get("custom", {})
-    return annotations.get("stream"), annotations.get("mempool")
 
 
 def is_barrier(node: Node) -> bool:

@@ -20,6 +20,7 @@ from ..pins import MARK
 from ..symbols import Size, at, size_of
 from .aten_ops import dtype_of
 from .flow import (
+    IN_GEMM,
     Flow,
     arguments_of,
     aten,
@@ -35,6 +36,7 @@ from .flow import (
     op_of,
     shape_of,
 )
+from .insertion import CAST
 from .routing import GROUPED, ExpertWeight, tensors_of
 from .weights import BlockWeight, ByteWeight, Int4Weight, Weight
 
@@ -90,9 +92,19 @@ class GemmNode:
     declined: Decision | None = None
     """Says why its quantised weight has to be widened in memory, if it has."""
     addition: Addition | None = None
+    scaling: tuple[Node, ...] = ()
+    """The work from ``a`` to the node's own operand: a norm's factor, which is in ``scales``."""
 
     @classmethod
     def of(cls, node: Node) -> GemmNode | None:
+        gemm = cls._as_traced(node)
+        if gemm and gemm.a.target is CAST and IN_GEMM in (scaled := first_input(gemm.a)).meta:
+            a, factor = scaled.all_input_nodes
+            return replace(gemm, a=a, scales=(factor,), scaling=(scaled, gemm.a))
+        return gemm
+
+    @classmethod
+    def _as_traced(cls, node: Node) -> GemmNode | None:
         if node.target is INT4_GEMM:
             return cls._of_int4(node)
         if str(node.target) == _TORCHAO_GEMM:
@@ -219,7 +231,7 @@ class GemmNode:
     def needs_region(self) -> bool:
         """Whether our kernels can take it as it is only as a region, even with no work after it."""
         has_own_form = self.addition or isinstance(self.weight, ByteWeight | ExpertWeight)
-        return bool(has_own_form) or self.node.target not in GEMMS
+        return bool(has_own_form or self.scaling) or self.node.target not in GEMMS
 
     @property
     def has_rival(self) -> bool:

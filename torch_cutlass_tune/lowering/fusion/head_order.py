@@ -8,24 +8,25 @@ A node's *twin* is a new node with the same values, in the product's order.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
 
+from ..ownership import placement
 from . import insertion
 from .aten_ops import dtype_of
 from .flow import (
     aten,
     base_of,
+    erase_unused,
     first_input,
     is_barrier,
     is_fusible,
     is_tensor,
     may_be_mutated,
     op_of,
-    placement,
     shape_of,
     substitute,
     value_of,
@@ -68,7 +69,9 @@ def _rewrite(start: Node, orders: Mapping[Node, Order]) -> None:
         twins[node] = _twin_of(node, twins, orders)
     for node in reversed([*orders][1:]):
         _hand_over(node, twins[node], orders[node])
-        _erase_unused(node, orders)
+        sources = node.all_input_nodes
+        node.graph.erase_node(node)
+        erase_unused(sources, lambda x: x not in orders and is_fusible(x))
 
 
 def _twin_of(node: Node, twins: Mapping[Node, Node], orders: Mapping[Node, Order]) -> Node:
@@ -125,12 +128,3 @@ def _hand_over(node: Node, twin: Node, order: Order) -> None:
         as_traced = insertion.view(node, aten.permute.default, twin, list(order))
         as_traced.meta = dict(node.meta)
         substitute(node, as_traced)
-
-
-def _erase_unused(node: Node, kept: Container[Node]) -> None:
-    """It, and what only it has read."""
-    sources = node.all_input_nodes
-    node.graph.erase_node(node)
-    for source in sources:
-        if not (source.users or source._erased or source in kept) and is_fusible(source):
-            _erase_unused(source, kept)

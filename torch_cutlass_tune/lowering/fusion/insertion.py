@@ -9,7 +9,7 @@ import torch
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 
-from .flow import size_node, value_of
+from .flow import is_tensor, size_node, value_of
 
 CAST, IOTA = torch.ops.prims.convert_element_type.default, torch.ops.prims.iota.default
 
@@ -19,8 +19,9 @@ def call(user: Node, shape: Any, dtype: torch.dtype, op: Any, /, *args: Any, **k
     V.graph.garbage_collect_values = False  # its list of last uses is out of date
     with user.graph.inserting_before(user):
         node = user.graph.call_function(op, args, kwargs)
-    with value_of(user).fake_mode:  # type: ignore[attr-defined]
-        node.meta = {"val": value_of(user).new_empty(shape, dtype=dtype)}
+    like = value_of(next(filter(is_tensor, (user, *node.all_input_nodes))))
+    with like.fake_mode:  # type: ignore[attr-defined]
+        node.meta = {"val": like.new_empty(shape, dtype=dtype)}
     node.meta |= {"custom": user.meta["custom"]} if "custom" in user.meta else {}
     return node
 

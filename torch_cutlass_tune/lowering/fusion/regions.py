@@ -75,7 +75,9 @@ class Region:
     @property
     def has_second_try(self) -> bool:
         """Whether a kernel that does less may win, if this loses."""
-        return self.is_combined or self.chains[0].does_indexing or bool(self.chains[0].heads)
+        chain = self.chains[0]
+        has_more = chain.does_indexing or chain.heads or chain.products.has_statistics
+        return bool(self.is_combined or has_more or self.gemms[0].scaling)
 
     @property
     def is_whole(self) -> bool:

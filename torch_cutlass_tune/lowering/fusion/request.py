@@ -26,7 +26,7 @@ from .alternatives import Alternative, view_of
 from .bound import bound_of
 from .excerpt import Excerpt
 from .extract import Surroundings
-from .flow import layout_of, symbols_of, value_of
+from .flow import base_of, layout_of, symbols_of, value_of
 from .gemms import GEMMS, INT4_GEMM
 from .programs import program_of
 from .regions import Region
@@ -63,6 +63,12 @@ class FusionRequest:
     @functools.cached_property
     def is_static(self) -> bool:
         return not symbols_of([*self.operands, *self.written])
+
+    @functools.cached_property
+    def has_tail(self) -> bool:
+        """Whether ATen's own GEMMs would leave any of its work, beyond scaling A."""
+        results = self.whole({}).nodes[-1].all_input_nodes
+        return self.problem.is_quantised or any(base_of(x).target not in GEMMS for x in results)
 
     def problem_at(self, bucket: Values | None) -> Problem:
         if self.is_static:
@@ -107,7 +113,7 @@ class FusionRequest:
         has_bound = {rival.backend for rival in rivals} - {"cutlass"} == {"aten"}
         has_bound &= has_choices or problem.routing in ("rows", "depth")
         if has_bound and LEVELS[settings.search.level].is_frugal and problem.dtype in ROUNDINGS:
-            bound, runner = bound_of(problem, views, needs_kernel=sequel is None)
+            bound, runner = bound_of(problem, views, needs_kernel=sequel is None and self.has_tail)
             runners[bound] = runner
         device, after = value_of(self.operands[0]).device, sequel.runner(values) if sequel else None
         workload = Workload(problem, gpu, device, views, runners, after, bound)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch._inductor import ir, lowering
@@ -21,7 +21,7 @@ from ..graph_state import GraphState
 from ..symbols import Size, simplified, strides_of
 from .call import FusedCall
 from .excerpt import Excerpt
-from .flow import is_fusible, layout_of, shape_of, substitute, value_of
+from .flow import erase_unused, is_fusible, layout_of, shape_of, substitute, value_of
 from .regions import Region
 
 Lowering = Callable[..., list[Any]]
@@ -41,19 +41,10 @@ def rewrite(graph: Graph, winners: Mapping[Region, Lowering]) -> None:
                 replaced[old].meta = dict(old.meta)
     for old, new in replaced.items():
         substitute(old, new)
-    _erase_replaced(graph, winners)
+    gemms = {gemm.node for region in winners for gemm in region.gemms}
+    members = (member for region in winners for member in region.members)
+    erase_unused([*gemms, *members], lambda node: node in gemms or is_fusible(node))
     stable_topological_sort(graph)  # a new node may have come before its inputs
-
-
-def _erase_replaced(graph: Graph, regions: Collection[Region]) -> None:
-    gemms = {gemm.node for region in regions for gemm in region.gemms}
-    waiting = [*gemms, *(member for region in regions for member in region.members)]
-    while waiting:
-        node = waiting.pop()
-        is_unused = not (node._erased or node.users or node.is_impure())
-        if is_unused and (node in gemms or is_fusible(node)):
-            waiting += node.all_input_nodes
-            graph.erase_node(node)
 
 
 def lowering_of_static(region: Region, decision: Decision, gpu: Gpu, search: Search) -> Lowering:

@@ -18,7 +18,18 @@ from torch.fx import Node
 from ...core.epilogue import ROUNDINGS
 from ...core.layouts import name_of
 from .aten_ops import constant_of, is_exact_in
-from .flow import Flow, aten, first_input, is_fusible, is_reshape, is_view, op_of
+from .flow import (
+    Flow,
+    aten,
+    first_input,
+    is_fusible,
+    is_reshape,
+    is_stored,
+    is_tensor,
+    is_view,
+    op_of,
+    shape_of,
+)
 
 _CAST = torch.ops.prims.convert_element_type
 
@@ -29,6 +40,9 @@ _COPIES |= {aten.index, aten.gather, aten.embedding, aten.slice_scatter, aten.se
 _SELECTIONS = {aten.where, aten.relu, aten.abs, aten.neg, aten.sign, aten.maximum, aten.minimum}
 _SELECTIONS |= {aten.clamp, aten.clamp_min, aten.clamp_max, aten.amax, aten.amin}
 _SELECTIONS |= {aten.floor, aten.ceil, aten.trunc, aten.round}
+_QUANTISING = {_CAST, aten.mul, aten.div, aten.clamp, aten.clamp_min, aten.clamp_max}
+# Inductor stores a residual stream at every fourth sum. Twice as often is sqrt(2) times the error.
+_SUMS_PER_STORE = 2
 # By name, since Inductor's own op for a softmax is not registered until it is first needed.
 _EXPONENTIALS = {"exp", "exp2", "prepare_softmax_online"}
 
@@ -46,10 +60,26 @@ class Rounding:
             is_exponential = getattr(op_of(node), "__name__", None) in _EXPONENTIALS
             if is_exponential or (node in self._logits and is_fusible(node)):
                 self._logits.update(node.all_input_nodes)
+        self._sums_since_store: dict[Node, int] = {}
+        """For each value of a residual stream."""
+        for node in filter(self._is_residual_stream, flow.place):
+            count = 0 if is_stored(node) else self._sums_in(node) % _SUMS_PER_STORE
+            self._sums_since_store[node] = count
+
+    def is_stream(self, node: Node) -> bool:
+        return node in self._sums_since_store
+
+    def may_store_stream(self, node: Node) -> bool:
+        """At its start, and after every second sum."""
+        return self._sums_since_store.get(node) == 0
+
+    def is_exact(self, node: Node) -> bool:
+        """Whether 16 bits hold it, so that it is the same whoever computes it."""
+        return bool(self._exact_in[node])
 
     def may_read(self, node: Node) -> bool:
         """Whether Inductor may be made to store it, so that a fused kernel can read it."""
-        return not self._is_rounded_by_a_store(node) or self._is_residual_stream(node)
+        return not self._is_rounded_by_a_store(node) or self.may_store_stream(node)
 
     def may_write(self, node: Node, done: Collection[Node]) -> bool:
         """Whether a fused kernel may store it. That kernel's own work is ``done``."""
@@ -86,6 +116,18 @@ class Rounding:
             return False
         return any(self._flow.has_kernel_between(node, total) for total in _sums_with(node))
 
+    def _sums_in(self, node: Node) -> int:
+        """Only those count that add what a kernel has made."""
+        if not (is_handed_on(node) or op_of(node) is aten.add):
+            return 0
+        inputs, kernel = node.all_input_nodes, self._flow.last_kernel_before
+        is_new = (
+            len({kernel[x] for x in inputs}) > 1
+            and all(map(is_tensor, inputs))
+            and len({*map(shape_of, inputs)}) == 1
+        )
+        return max(self._sums_since_store.get(x, 0) for x in inputs) + is_new
+
     def _dtypes_that_hold(self, node: Node) -> set[str]:
         op, dtype = op_of(node), _dtype(node)
         if dtype == "bool":
@@ -117,13 +159,20 @@ def _readers(node: Node) -> Iterator[Node]:
 
 
 def _only_stores(reader: Node) -> bool:
-    """Whether the value ends in memory, in 16 bits or fewer, with no arithmetic on the way."""
+    """Whether the value ends in memory, in 16 bits or fewer, with no arithmetic to speak of."""
     if not is_fusible(reader):
         return True
-    if op_of(reader) is _CAST:
-        return _dtype(reader).startswith("float8")
+    if op_of(reader) in _QUANTISING:
+        return _ends_in_fp8(reader)
     is_copy = op_of(reader) in _COPIES and _dtype(reader) in ROUNDINGS
     return is_copy and all(map(_only_stores, _readers(reader)))
+
+
+def _ends_in_fp8(node: Node) -> bool:
+    """Whether it is only scaled and clamped on its way there, which magnifies no rounding."""
+    if op_of(node) not in _QUANTISING:
+        return False
+    return _dtype(node).startswith("float8") or all(map(_ends_in_fp8, _readers(node)))
 
 
 def _sums_rows(reader: Node) -> bool:
@@ -138,5 +187,10 @@ def _sums_with(node: Node) -> Iterator[Node]:
     for user in node.users:
         if op_of(user) is aten.add:
             yield user
-        elif is_reshape(user) or op_of(user) is aten.clone:
+        elif is_handed_on(user):
             yield from _sums_with(user)
+
+
+def is_handed_on(node: Node) -> bool:
+    """Whether it has the values of its input, as after a dropout in inference."""
+    return is_reshape(node) or op_of(node) is aten.clone

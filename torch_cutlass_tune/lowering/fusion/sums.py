@@ -68,6 +68,13 @@ def offer_float32(graph: Graph, gemms: Sequence[GemmNode]) -> None:
                 user.replace_input_with(root, narrow)
 
 
+def summed_among(gemms: Iterable[GemmNode], flow: Flow) -> set[Node]:
+    """Those that a kernel might add to one another."""
+    return {
+        x.node for summed in _sums(gemms, flow, lambda _: True) for x in (summed, *summed.terms)
+    }
+
+
 def with_sums(gemms: Sequence[GemmNode], facts: GraphFacts, fits: Fits) -> list[GemmNode]:
     """With one in place of those that it sums, in the order of their anchors."""
 
@@ -106,6 +113,7 @@ def _may_be_term(gemm: GemmNode) -> bool:
         return False
     problem = gemm.example
     is_plain = problem.op in ("mm", "addmm") and problem.epilogue is None and not gemm.weight
+    is_plain &= not gemm.scaling
     is_readable = problem.dtype in ROUNDINGS and not operands.stride_refusal(problem)
     return gemm.may_combine and is_plain and is_readable and gemm.call.beta != 0
 

@@ -32,6 +32,7 @@ from .flow import (
     viewed_by,
 )
 from .gemms import GemmNode
+from .insertion import CAST
 from .products import Products
 from .readings import Reading
 from .rounding import Rounding
@@ -139,6 +140,10 @@ class Translator:
 
     def can_write(self, member: Node) -> bool:
         return True
+
+    def is_statistic(self, member: Node) -> bool:
+        """Whether it reduces rows, which is then never left to Inductor."""
+        return False
 
     def in_launch_order(self, written: Sequence[Node]) -> tuple[Node, ...]:
         """Raises ``UnknownError`` if no kernel can write them all."""
@@ -271,6 +276,11 @@ class Translator:
             return is_reshape(node) and shape_of(node) == frame
         if not self._is_lazy(node) or self._flow.stretch[node] != self._flow.stretch[self._first]:
             return False
+        has_wide_source = node.target is CAST and dtype_of(first_input(node)) == "float32"
+        if (has_wide_source or self._rounding.is_stream(node)) and not self._rounding.may_read(
+            node
+        ):
+            return True
         # Otherwise a residual would be summed anew from all the layers before it.
         return not self._is_early(node) or self._has_one_large_source(node)
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ..symbols import size_at
 from .aten_ops import dtype_of
-from .flow import is_stored, is_view, numel_of, value_of
+from .flow import is_stored, is_tensor, is_view, numel_of, value_of
 from .rounding import Rounding
 
 
@@ -22,7 +22,7 @@ def to_write(
 ) -> tuple[Node, ...]:
     """The cheapest choice, if any, in which no work that is left to Inductor loses bits by a store.
 
-    Those of the GEMMs' ``results`` that are ``rounded`` in any case lose none.
+    Only the kernel can compute the ``results``. Those that are ``rounded`` in any case lose none.
     """
     barred = set(unwritable)
     while True:
@@ -52,7 +52,7 @@ def _cheapest_to_write(
     network.add_nodes_from(("GEMM", "users"))
     required = set()
     for node in members:
-        is_plain = not (is_view(node) or dtype_of(node) == "bool")
+        is_plain = is_tensor(node) and not (is_view(node) or dtype_of(node) == "bool")
         can_write = (node in results or is_plain) and node not in barred
         if can_write and is_stored(node):
             required.add(node)

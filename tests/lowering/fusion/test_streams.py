@@ -1,0 +1,134 @@
+"""A residual stream is fused, and stays as exact as in plain torch.compile."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_cutlass_tune as tune
+
+from .checks import assert_ours_run
+from .hard_data import assert_as_exact_as_plain
+from .test_combined import FORCED
+from .traced import Traced
+
+M, K = 24, 64
+NORMS = {
+    "layer": lambda x: F.layer_norm(x, (K,)),
+    "written out": lambda x: (
+        ((y := x.float()) - y.mean(-1, True)) / (y.var(-1, keepdim=True) + 1e-5).sqrt()
+    ).to(x.dtype),
+    "rms": lambda x: x * (x.float().square().mean(-1, True) + 1e-6).rsqrt().to(x.dtype),
+}
+ENDS = {
+    "a norm": lambda norm, states: norm(states[-1]),
+    "the stream": lambda norm, states: states[-1],
+    "all states": lambda norm, states: (norm(states[-1]), *states[1:]),
+    "a mean": lambda norm, states: (norm(states[-1]), states[2].float().mean(-1, True)),
+    "moments": lambda norm, states: (
+        norm(states[-1]),
+        *torch.var_mean(states[3].float(), -1, keepdim=True),
+    ),
+    "a row": lambda norm, states: (norm(states[-1]), states[2][1, 3] * 1.5),
+}
+
+
+def layers(norm="layer", end="a norm", count=6):
+    def function(x, weights):
+        states = [x]
+        for w in weights[:count]:
+            states.append(states[-1] + NORMS[norm](states[-1]) @ w)
+        return ENDS[end](NORMS[norm], states)
+
+    return function
+
+
+def tensors(device="cpu", dtype=torch.bfloat16, offset=0, outlier=1):
+    generator = torch.Generator().manual_seed(0)
+    x, weights = (torch.randn(shape, generator=generator) for shape in ((2, M // 2, K), (12, K, K)))
+    x[..., 3] *= outlier
+    return (x + offset).to(device, dtype), (weights / 64).to(device, dtype)
+
+
+def test_every_second_sum_is_stored_in_bfloat16_but_not_the_last():
+    def sides(dtype):
+        regions = Traced(layers(count=8), *tensors(dtype=dtype)).regions
+        return [sum(not x.is_broadcast for x in region.chains[0].sides) for region in regions]
+
+    assert sides(torch.bfloat16) == [2] * 3
+    assert sides(torch.float16) == []
+
+
+@pytest.mark.parametrize(
+    ("norm", "end", "count"),
+    [
+        *(("layer", end, 12) for end in ("a norm", "the stream", "all states")),
+        *(("layer", "a norm", count) for count in (3, 6)),
+        ("written out", "a norm", 4),
+        ("rms", "a norm", 12),
+    ],
+)
+@torch.no_grad()
+def test_with_a_large_mean_and_with_outliers(machine, norm, end, count):
+    function = layers(norm, end, count)
+    compiled = torch.compile(function, options=FORCED)
+    plain = torch.compile(function, options={"cutlass_tune_enabled": False})
+    for data in ({}, {"offset": 40}, {"outlier": 300}):
+        inputs = tensors(machine.device, **data)
+        exact = function(*(x.double() for x in inputs))
+        assert_as_exact_as_plain(compiled(*inputs), plain(*inputs), exact)
+    assert_ours_run(machine, compiled, *inputs, kinds=["_fused_"])
+
+
+@pytest.mark.parametrize("end", ["a mean", "moments", "a row"])
+@torch.no_grad()
+def test_other_readers_get_the_mean_back(stand_in, end):
+    function, inputs = layers(end=end), tensors(offset=40)
+    _, *actual = torch.compile(function, options=FORCED)(*inputs)
+    _, *exact = function(*(x.double() for x in inputs))
+    torch.testing.assert_close(
+        [x.double() for x in actual], [x.double() for x in exact], rtol=2**-8, atol=0
+    )
+    assert any("sub" in decision.fused for decision in tune.decisions())
+
+
+def model_of(family, device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": K, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"intermediate_size": 2 * K, "image_size": 32, "patch_size": 8, "vocab_size": 64}
+    sizes |= dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes, use_cache=False)
+    model = transformers.AutoModel.from_config(config)
+    positions = model.wpe.weight if family == "gpt2" else model.embeddings.position_embeddings
+    positions.data += 1  # against a spread of about 0.03
+    x = torch.randint(64, (2, 16)) if family == "gpt2" else torch.randn(2, 3, 32, 32).bfloat16()
+    return model.to(device, torch.bfloat16), x.to(device)
+
+
+@pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("family", ["gpt2", "vit"])
+def test_models_whose_embeddings_have_a_large_mean(machine, family, trains):
+    model, x = model_of(family, machine.device)
+
+    def forward(model, x):
+        return model(x).last_hidden_state
+
+    def step(forward, model, x):
+        with torch.set_grad_enabled(trains):
+            out = forward(model.train(trains), x)
+        if not trains:
+            return out
+        direction = torch.linspace(-1, 1, out.numel(), device=x.device).bfloat16().view_as(out)
+        found = torch.autograd.grad(
+            out, [*model.parameters()], direction.to(out), allow_unused=True
+        )
+        return out.detach(), torch.cat([own.flatten() for own in found if own is not None])
+
+    compiled = torch.compile(forward, options=FORCED)
+    plain = torch.compile(forward, options={"cutlass_tune_enabled": False})
+    exact = step(forward, copy.deepcopy(model).double(), x.double() if family == "vit" else x)
+    assert_as_exact_as_plain(step(compiled, model, x), step(plain, model, x), exact)
+    assert_ours_run(machine, step, compiled, model, x, kinds=["_fused_"])
+    assert any(x.fused[:1] == ("add",) for x in tune.decisions())
