@@ -11,6 +11,7 @@ setup(
         "torch_cutlass_tune.configs": ["*.csv", "*.toml"],
         "torch_cutlass_tune.kernels.collective": ["csrc/*.cuh"],
         "torch_cutlass_tune.kernels.cute": ["csrc/*/*.cuh"],
+        "torch_cutlass_tune.lowering.cpp": ["*.h"],
         "torch_cutlass_tune.report": ["*.html"],
     },
     include_package_data=False,

@@ -70,7 +70,7 @@ def test_an_installed_copy_ranks_builds_and_has_its_configs_and_plugin(requireme
         shutil.copy(ROOT / name, tree)
     run(sys.executable, "-m", "pip", "install", *OFFLINE, "--target", site, requirement_of(tree))
     shutil.rmtree(tree)
-    for pattern in ("*.cuh", "*.html"):
+    for pattern in ("*.cuh", "*.h", "*.html"):
         for file in (ROOT / "torch_cutlass_tune").rglob(pattern):
             assert (site / file.relative_to(ROOT)).is_file()
 

@@ -67,7 +67,9 @@ def test_parts_share_the_clusters_so_that_all_end_soonest(eighths, most):
     )
     waves = max(-(-own // share) for own, share in zip(items, shares, strict=True))
     assert sum(shares) <= most
-    assert waves == 1 or sum(-(-own // (waves - 1)) for own in items) > most
+    assert waves <= -(-sum(items) // (most - 2))
+    if 1 < waves <= (most - 2) / 2:
+        assert sum(-(-own // (waves - 1)) for own in items) > most
 
 
 def test_what_is_not_covered_has_a_reason():

@@ -17,6 +17,7 @@ from torch_cutlass_tune.build import pool
 from torch_cutlass_tune.build.nvcc_toolchain import Nvcc
 from torch_cutlass_tune.build.toolchain import Toolchain
 from torch_cutlass_tune.kernels import FAMILIES
+from torch_cutlass_tune.kernels.formula import Trace
 from torch_cutlass_tune.profiler import bench, stage, worker, workload
 from torch_cutlass_tune.profiler.operands import View
 from torch_cutlass_tune.runtime import binaries, evaluate
@@ -56,7 +57,11 @@ class StandIn:
 
     def load(self, candidate, problem):
         if candidate.family == "cute":  # so that a plan that cannot be made fails here too
-            FAMILIES["cute"].plan(candidate, problem, H100.sms, H100.sms)
+            formulas = iter(Trace(problem.sizes).sizes)  # as for a C++ wrapper
+            traced = problem.resized(lambda _: next(formulas))
+            assert FAMILIES["cute"].can_run(candidate, traced, H100)
+            for form in (problem, traced):
+                FAMILIES["cute"].plan(candidate, form, H100.sms, H100.sms)
         return Launcher(self, candidate, problem)
 
     def launches_of(self, call):

@@ -212,7 +212,7 @@ def test_a_dtype_that_is_not_covered_finds_aten_in_reserve(stand_in):
     ("changes", "reason"),
     [
         ({"cutlass_max_profiling_configs": 0}, "cutlass_max_profiling_configs is 0"),
-        ({"cpp_wrapper": True}, "cpp_wrapper"),
+        ({"cpp_wrapper": True, "cutlass_tune_families": ["collective"]}, "cannot hold collective"),
         ({"cutlass.cutlass_op_allowlist_regex": "no_such_kernel"}, "leave no kernel"),
     ],
 )

@@ -31,7 +31,7 @@ def stays_a_gemm(function, x_shape=(1, 64), w_shape=(72, 64), w_dtype=torch.bflo
 def test_one_row_stays_a_gemm_only_where_we_can_take_it(stand_in):
     assert stays_a_gemm(linear)
     assert not stays_a_gemm(linear, cutlass_tune_enabled=False)
-    assert not stays_a_gemm(linear, cpp_wrapper=True)
+    assert not stays_a_gemm(linear, fx_wrapper=True)
     assert not stays_a_gemm(linear, cutlass_max_profiling_configs=0)
     assert not stays_a_gemm(linear, (1, 63), (72, 63))
     assert not stays_a_gemm(linear, (40, 64), (1, 64))

@@ -8,6 +8,7 @@ from typing import Protocol
 from ..build.source import Binary, Compiler, Source
 from ..core.decision import Candidate
 from ..core.problem import Gpu, Problem
+from .plan import LaunchPlan
 from .tiling import Tiling
 
 Launch = Callable[[int], None]
@@ -33,6 +34,8 @@ class Family(Protocol):
     compiler: Compiler
     max_builds: int | None
     """The most kernels that are worth building for one problem, if builds are slow."""
+    has_plans: bool
+    """Whether it is ``Planned``."""
 
     def is_default(self, gpu: Gpu) -> bool:
         """Whether it is in the race on this GPU when ``cutlass_tune_families`` is ``None``."""
@@ -76,3 +79,12 @@ class Family(Protocol):
 
         Raises ``LaunchError`` if the driver refuses, and ``BuildError`` if the system does.
         """
+
+
+class Planned(Family, Protocol):
+    """A family whose launches are data, which a C++ wrapper can hold too."""
+
+    def plan(
+        self, candidate: Candidate, problem: Problem, sms: int, all_sms: int, is_steady: bool
+    ) -> LaunchPlan:
+        """For ``sms`` of a card's ``all_sms``."""

@@ -1,10 +1,15 @@
-"""A launch as data: all of it but the addresses of its tensors. ``binder.py`` runs it."""
+"""A launch as data: all of it but the addresses of its tensors.
+
+``binder.py`` runs it. For a C++ wrapper it is written out, and any of its integers may then be a
+``Formula``.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ..core.problem import ALIGNMENT_BYTES
+from .formula import Formula
 
 WORKSPACE = -1
 """Stands for the workspace among a launch's tensors."""
@@ -52,6 +57,8 @@ class Arguments:
     """The whole struct, with zeros where an address or a tensor map goes."""
     fields: tuple[tuple[int, Pointer | TensorMap], ...]
     """Each with its offset in the struct."""
+    formulas: tuple[tuple[int, str, Formula], ...] = ()
+    """Likewise, for scalars that depend on a call's sizes, each with its type in C++."""
 
 
 @dataclass(frozen=True)

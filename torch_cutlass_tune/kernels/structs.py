@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .formula import Formula
 from .plan import Arguments, Pointer, TensorMap
 
 
@@ -60,13 +61,15 @@ class Struct:
 
     def pack(self, **values: Any) -> Arguments:
         """A struct's value is a mapping, and an array's a sequence. What is left out is zero."""
-        scalars, fields = bytearray(self.size), []
+        scalars, fields, formulas = bytearray(self.size), [], []
         for offset, kind, value in self._leaves(values, 0):
             if isinstance(value, Pointer | TensorMap):
                 fields.append((offset, value))
+            elif isinstance(value, Formula):
+                formulas.append((offset, kind.name, value))
             else:
                 struct.pack_into(kind.format, scalars, offset, value)
-        return Arguments(bytes(scalars), tuple(fields))
+        return Arguments(bytes(scalars), tuple(fields), tuple(formulas))
 
     def _leaves(self, values: Mapping[str, Any], start: int) -> Iterator[tuple[int, Scalar, Any]]:
         for name, value in values.items():

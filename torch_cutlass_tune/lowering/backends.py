@@ -12,6 +12,9 @@ from ..core.decision import Backend
 DEFAULT_LIST = "ATEN,TRITON,CPP"
 """PyTorch's own, which the environment may have replaced."""
 
+UNTUNED = {"max_autotune_gemm": False, "cutlass_tune_enabled": False}
+"""The settings under which a graph of our own making has its GEMMs on ATen."""
+
 
 def is_listed(backend: str) -> bool:
     return backend in _names()

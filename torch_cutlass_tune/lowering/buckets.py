@@ -15,10 +15,18 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from ..core.problem import Problem
 from ..profiler.operands import View
 from ..runtime.table import AXES
-from .symbols import UNKNOWN_SIZE, Size, Values, at, simplified, size_at, substituted, symbols_in
+from .symbols import (
+    UNDEFINED,
+    UNKNOWN_SIZE,
+    Size,
+    Values,
+    at,
+    simplified,
+    size_at,
+    substituted,
+    symbols_in,
+)
 
-# What sympy raises for a size such as s // (s // 32), at a value that the model never has.
-_UNDEFINED = (ArithmeticError, AssertionError, TypeError, ValueError)
 _LARGEST = 2**31
 _AFFORDABLE_ELEMENTS = 2**29  # in all tensors of a bucket, or twice the example's if that is more
 
@@ -78,7 +86,7 @@ class Shapes:
         """0 where the values make no sense together."""
         try:
             views = [view.resized(at(values)) for view in self.views]
-        except _UNDEFINED:
+        except UNDEFINED:
             return 0
         a, b = views[0].shape, views[1].shape
         is_sound = all(min(x.shape, default=1) > 0 <= min((*x.strides, x.offset)) for x in views)
@@ -90,7 +98,7 @@ class Shapes:
         """That two sizes differ is left out, since no access to memory depends on it."""
         try:
             return all(substituted(fact, values) for fact in self._facts)
-        except _UNDEFINED:
+        except UNDEFINED:
             return False
 
     @functools.cached_property
@@ -111,7 +119,7 @@ def _depends_on_data(size: Size) -> bool:
 def _size_at(size: Size, values: Values) -> int:
     try:
         return size_at(size, values)
-    except _UNDEFINED:
+    except UNDEFINED:
         return 0
 
 

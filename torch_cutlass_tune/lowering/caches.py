@@ -1,4 +1,4 @@
-"""A compile's settings: ours, as Inductor's fresh cache and deterministic mode narrow them."""
+"""A compile's settings: ours, as a fresh cache, C++ and deterministic mode narrow them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from ..config.snapshot import current_settings
 from ..core.problem import ELEMENT_BYTES
 from ..core.settings import Settings
+from .cpp.families import for_cpp
 
 
 class _FreshCacheWatch:
@@ -44,6 +45,8 @@ def compile_settings() -> Settings:
     settings = current_settings()
     if fresh_cache_watch.is_fresh():
         settings = replace(settings, use_store=False)
+    if config.cpp_wrapper:
+        settings = replace(settings, search=for_cpp(settings.search))
     is_invariant = getattr(config, "batch_invariant", False)  # from torch 2.14
     if not (is_invariant or config.deterministic or torch.are_deterministic_algorithms_enabled()):
         return settings

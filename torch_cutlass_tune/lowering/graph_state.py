@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from torch._inductor import config
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
@@ -25,6 +26,7 @@ from ..tuning.planning import plan_for
 from ..tuning.tuner import Tuning
 from . import inventory, recording
 from .caches import compile_settings
+from .cpp.families import cpp_refusal
 from .gemm.templates import TemplateQueue
 from .nodes import RUNTIME, write_at_top
 
@@ -91,7 +93,8 @@ class GraphState:
         key = (problem, gpu, settings)
         if key not in self._plans:
             with spending():
-                self._plans[key] = plan_for(problem, gpu, settings, self._obstacles)
+                refusal = config.cpp_wrapper and cpp_refusal(problem, gpu, settings.search)
+                self._plans[key] = refusal or plan_for(problem, gpu, settings, self._obstacles)
         return self._plans[key]
 
     def buckets(self, shapes: Shapes, limits: tuple[int, ...]) -> tuple[dict[int, Values], ...]:
@@ -145,7 +148,7 @@ class GraphState:
         return list(texts.values())
 
     def _close(self, graph: Any) -> None:
-        is_python = not (graph.cpp_wrapper or graph.fx_wrapper)
+        is_python = not graph.fx_wrapper
         for decision in self.decisions():
             journal.record(decision)
             if is_python:

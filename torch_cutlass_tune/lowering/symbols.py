@@ -22,6 +22,9 @@ Values = Mapping[sympy.Symbol, int]
 
 UNKNOWN_SIZE = 1024  # stands for a size that depends on data, and so has no example
 
+# What sympy raises for a size such as s // (s // 32), at a value that the model never has.
+UNDEFINED = (ArithmeticError, AssertionError, TypeError, ValueError)
+
 
 def size_of(value: Any) -> Size:
     """Of an int, a ``SymInt`` or an expression."""

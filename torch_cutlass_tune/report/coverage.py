@@ -29,7 +29,7 @@ REMEDIES = {
     "ATen, which is not among the backends": "add ATEN to max_autotune_gemm_backends",
     "regexes leave no kernel": "widen the allowlist, or narrow the denylist",
     "cutlass_max_profiling_configs is 0": "raise that setting, or set it to None",
-    "cpp_wrapper": "turn cpp_wrapper off",
+    "a C++ wrapper cannot hold": "use torch.compile without cpp_wrapper",
     "NVRTC cannot be loaded": "run `cutlass-tune doctor`",
     "nvcc was not found": "run `cutlass-tune doctor`",
 }

@@ -10,7 +10,7 @@ import torch
 
 from ..build.cache import built_elsewhere
 from ..build.pool import build, wait_for
-from ..build.source import Binary, BuildError
+from ..build.source import Binary, BuildError, Source
 from ..config.snapshot import current_settings
 from ..core.decision import Candidate
 from ..core.problem import Problem
@@ -22,18 +22,23 @@ from . import artifacts
 _MAX_LAUNCHERS = 256  # sizes per kernel
 
 
+def binary_of(source: Source, built_by: str) -> Future[Binary]:
+    """It is rebuilt if the cache has lost it, in parallel with the graph's other kernels."""
+    settings = current_settings()
+    if not (built_by and (imported := built_elsewhere(settings.cache_dir, source, built_by))):
+        return build(source, settings)
+    found: Future[Binary] = Future()
+    found.set_result(imported[1])
+    return found
+
+
 class Binaries:
     def __init__(
         self, candidate: Candidate, problem: Problem, built_by: str = "", *, is_steady: bool = False
     ) -> None:
         self.candidate, self._is_steady = candidate, is_steady
-        source, settings = source_of(candidate, problem), current_settings()
-        artifacts.note_kernel(source, built_by)
-        self._binary: Future[Binary] = Future()
-        if built_by and (imported := built_elsewhere(settings.cache_dir, source, built_by)):
-            self._binary.set_result(imported[1])
-        else:  # rebuilt if the cache has lost it, in parallel with the graph's other kernels
-            self._binary = build(source, settings)
+        artifacts.note_kernel(source := source_of(candidate, problem), built_by)
+        self._binary = binary_of(source, built_by)
         self._load = functools.lru_cache(_MAX_LAUNCHERS)(self._load_for)
 
     def launcher(self, problem: Problem, device: torch.device) -> Launcher | None:

@@ -50,7 +50,7 @@ def toolchain(gpu: Gpu, settings: Settings) -> str:
 
 
 def _digest_of(*folders: str) -> str:
-    readers = {".py": python_code, ".cuh": without_comments}
+    readers = {".py": python_code, ".cuh": without_comments, ".h": without_comments}
     return digest(
         {
             path.relative_to(_ROOT).as_posix(): readers[path.suffix](path.read_text("utf-8"))

@@ -22,6 +22,7 @@ class CollectiveFamily:
     name = "collective"
     compiler: Compiler = "nvcc"
     max_builds: int | None = 8
+    has_plans = False
 
     def is_default(self, gpu: Gpu) -> bool:
         return gpu.arch != HOPPER

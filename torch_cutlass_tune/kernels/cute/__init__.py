@@ -31,6 +31,7 @@ class CuteFamily:
     name = "cute"
     compiler: Compiler = "nvrtc"
     max_builds: int | None = None
+    has_plans = True
 
     def is_default(self, gpu: Gpu) -> bool:
         return gpu.arch == ARCH
@@ -129,7 +130,6 @@ class CuteFamily:
         all_sms: int,
         is_steady: bool = False,
     ) -> LaunchPlan:
-        """For ``sms`` of a card's ``all_sms``."""
         kernel = kernel_named(candidate.kernel, problem)
         if isinstance(kernel, SwappedKernel):
             return swapped_launch.plan(kernel, candidate, problem, sms, all_sms, is_steady)
@@ -142,7 +142,8 @@ def _join_refusal(problem: Problem) -> str | None:
         return reason
     if any(part.has_statistics for part in problem.parts):
         return "statistics of rows are not covered for joined products"
-    if len(set(map(_launch_key, problem.parts))) > 1:
+    first, *others = map(_launch_key, problem.parts)
+    if any(other != first for other in others):
         return "the joined products differ in their layouts, their scales or their terms"
     return None
 

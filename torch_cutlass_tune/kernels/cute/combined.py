@@ -15,6 +15,7 @@ from ...core.epilogue import ROUNDINGS
 from ...core.problem import MAX_PARTS, Problem
 from ...core.sums import MAX_TERMS
 from .. import operands
+from ..formula import Formula
 from ..plan import Arguments, Pointer, TensorMap
 from ..structs import FLOAT, INT, TENSOR_MAP, Struct
 from ..tiling import Tiling
@@ -103,10 +104,10 @@ def clusters_of_parts(kernel: Tiling, problem: Problem, most: int) -> list[int]:
     if len(items) == 1:
         return [max(1, min(items[0], most))]
     most = max(most, len(items))
-    for waves in itertools.count(-(-sum(items) // most)):
-        if sum(shares := [-(-own // waves) for own in items]) <= most:
-            break
-    return shares
+    # Rounded up, each further part takes less than one cluster too many.
+    fewest, enough = (-(-sum(items) // room) for room in (most, most - len(items) + 1))
+    is_short = sum(-(-own // fewest) for own in items) > most
+    return [-(-own // (fewest + is_short * (enough - fewest))) for own in items]
 
 
 def packed(
@@ -118,13 +119,15 @@ def packed(
     reads = len(problem.inputs())
     places = problem.by_parts(range(reads), range(reads, reads + len(problem.outputs())))
     scalars, fields = b"", list[tuple[int, Pointer | TensorMap]]()
+    formulas = list[tuple[int, str, Formula]]()
     for part, (_, inputs, outputs) in enumerate(places):
         own = params.pack(
             **values[part], first_cluster=sum(clusters[:part]), clusters=clusters[part]
         )
         fields += [(len(scalars) + at, _moved(x, [*inputs, *outputs])) for at, x in own.fields]
+        formulas += [(len(scalars) + at, kind, x) for at, kind, x in own.formulas]
         scalars += own.scalars
-    return Arguments(scalars, tuple(fields))
+    return Arguments(scalars, tuple(fields), tuple(formulas))
 
 
 def _moved(field: Pointer | TensorMap, places: Sequence[int]) -> Pointer | TensorMap:

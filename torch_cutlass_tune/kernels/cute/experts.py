@@ -33,7 +33,7 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> Form | None:
         x = problem.experts
-        return cls(x.routing, x.gathers_from != 0, x.scatters, x.alternates) if x else None
+        return cls(x.routing, bool(x.gathers_from), x.scatters, x.alternates) if x else None
 
     def wrapped(self, config: str) -> str:
         flags = ", ".join(str(flag).lower() for flag in self[1:])

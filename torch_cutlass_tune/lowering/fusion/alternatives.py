@@ -19,7 +19,7 @@ from ...kernels.family import LaunchError
 from ...profiler.operands import OperandSet, View
 from ...profiler.workload import RivalRunner
 from ...system.deadline import spending
-from ..backends import is_max_autotune
+from ..backends import UNTUNED, is_max_autotune
 from ..graph_state import GraphState
 from ..nodes import CutlassGemm
 from ..symbols import Values, at, size_at
@@ -35,7 +35,8 @@ _SETTINGS = {
     "triton.cudagraphs": False,
     "benchmark_harness": False,
 }
-_UNTUNED = {"max_autotune_gemm": False, "cutlass_tune_enabled": False}
+# What is timed here is called from Python, whatever wrapper the user's graph gets.
+_IN_PYTHON = {"triton.autotune_at_compile_time": False, "triton.store_cubin": False}
 
 
 def view_of(node: Node) -> View:
@@ -49,17 +50,27 @@ def lowered(excerpt: Excerpt, *, is_preview: bool = False) -> Iterator[tuple[Any
     """Lowers it as a graph of its own, which is the current one in the block."""
     examples = list(map(value_of, excerpt.graph.find_nodes(op="placeholder")))
     module = GraphModule({}, excerpt.graph)
-    graph = GraphLowering(module, examples, shape_env=V.graph.sizevars.shape_env, is_inference=True)
-    graph.ras_by_symbol = {}  # the user's graph makes these checks, and has their other symbols
-    state = GraphState.current().lend_to(graph, is_preview=is_preview)
-    with V.set_graph_handler(graph):
-        graph.run(*examples)
-        yield graph, state
+    with _in_python():
+        shape_env = V.graph.sizevars.shape_env
+        graph = GraphLowering(module, examples, shape_env=shape_env, is_inference=True)
+        graph.ras_by_symbol = {}  # the user's graph makes these checks, and has their other symbols
+        state = GraphState.current().lend_to(graph, is_preview=is_preview)
+        with V.set_graph_handler(graph):
+            graph.run(*examples)
+            yield graph, state
+
+
+@contextlib.contextmanager
+def _in_python() -> Iterator[None]:
+    """The rivals stay those of the user's graph: a C++ wrapper has no call of cuBLASLt's own."""
+    rivals = {"triton.autotune_cublasLt": False} if config.cpp_wrapper else {}
+    with config.patch(_IN_PYTHON | rivals), V.set_aot_compilation(False):
+        yield
 
 
 def source_of(excerpt: Excerpt) -> str:
     """A module whose ``call`` runs it, with its GEMMs on ATen."""
-    with spending(), config.patch(_SETTINGS | _UNTUNED), lowered(excerpt) as (graph, _):
+    with spending(), config.patch(_SETTINGS | UNTUNED), lowered(excerpt) as (graph, _):
         source: str = graph.codegen()[0].value
     return source
 
@@ -121,7 +132,7 @@ class Alternative:
     @contextlib.contextmanager
     def _compiling(self) -> Iterator[None]:
         """A failure is left to the contest, which records it."""
-        tuning = {"max_autotune_gemm": is_max_autotune()} if self._backend else _UNTUNED
+        tuning = {"max_autotune_gemm": is_max_autotune()} if self._backend else UNTUNED
         try:
             with config.patch(self._settings | tuning):
                 yield

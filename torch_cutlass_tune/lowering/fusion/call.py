@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch._inductor import config, ir
@@ -10,7 +10,7 @@ from torch._inductor.codegen.wrapper import can_match_buffer_size
 from torch._inductor.virtualized import V
 
 from ...runtime.table import Table
-from ..nodes import CutlassGemm
+from ..nodes import CutlassGemm, Unfused
 from ..ownership import is_annotated, is_owned
 from ..symbols import Size
 
@@ -28,12 +28,12 @@ class FusedCall(CutlassGemm):
         layout: Any,
         inputs: list[Any],
         table: Table,
-        arguments: Mapping[str, tuple[Size, ...]],
-        unfused: str,
+        sizes: tuple[Size, ...],
+        unfused: Unfused | None,
         whole_sides: Sequence[int],
         also_writes: Sequence[Any],
     ) -> None:
-        super().__init__(layout, [*inputs, *also_writes], table, arguments, unfused)
+        super().__init__(layout, [*inputs, *also_writes], table, sizes, unfused)
         nothing = ir.NoneLayout(device=layout.device)
         self.mutation_outputs = [ir.MutationOutput(nothing, out, self) for out in also_writes]
         self._whole_sides = whole_sides
@@ -43,19 +43,16 @@ class FusedCall(CutlassGemm):
 
     def codegen(self, wrapper: Any) -> None:
         V.graph.removed_buffers.discard(self.get_name())  # the kernel writes it, read or not
-        for index in self._whole_sides:
+        # In C++, the unfused code has no way to keep a copy of the side.
+        for index in () if self._unfused and V.graph.cpp_wrapper else self._whole_sides:
             if (buffer := self._dying_buffer(self.inputs[index], wrapper)) is not None:
-                self.define(wrapper)
-                args = [*self.codegen_args(), *self.codegen_kwargs()]
-                out = args[index]
-                if (
-                    self.kwargs and self.inputs[index].get_size() != self.get_size()
-                ):  # for unfused code
+                out = self.inputs[index].codegen_reference()
+                if self._unfused and self.inputs[index].get_size() != self.get_size():
                     out += f".view({wrapper.codegen_python_shape_tuple(self.get_size())})"
-                wrapper.writeline(f"{self.python_kernel_name}({', '.join(args)}, out={out})")
+                self.write_call(wrapper, out)
                 wrapper.codegen_inplace_reuse(buffer, self)
                 # Inductor drops a reuse that no line follows, even if the graph returns it.
-                wrapper.writeline(f"# {self.get_name()} was written in place")
+                wrapper.writeline(f"{wrapper.comment} {self.get_name()} was written in place")
                 return
         wrapper.codegen_allocation(self)
         super().codegen(wrapper)

@@ -18,6 +18,7 @@ from ...runtime.table import Table
 from ...store.recall import is_offered
 from ..gemm import describe
 from ..graph_state import GraphState
+from ..nodes import Unfused
 from ..symbols import Size, simplified, strides_of
 from .call import FusedCall
 from .excerpt import Excerpt
@@ -81,7 +82,7 @@ def lowering_of_dynamic(
     source: str,
 ) -> Lowering:
     """``source`` is ``unfused``, compiled. Both forms take their inputs as those were traced."""
-    arguments = {"sizes": region.traced_problem().sizes, "symbols": tuple(unfused.symbols)}
+    sizes, code = region.traced_problem().sizes, Unfused(unfused.graph, unfused.symbols, source)
     # Unfused code would first copy a side that is written over. With one output, not writing over
     # it takes no more memory than Inductor does.
     is_always_fused = all(bucket.candidate for bucket in table.buckets)
@@ -90,7 +91,7 @@ def lowering_of_dynamic(
     def cutlass_tune_fused(*boxes: Any) -> list[Any]:
         GraphState.current().add_settled(example, listed)
         inputs = [_as_traced(box, node) for box, node in zip(boxes, region.inputs, strict=True)]
-        return _call(region, inputs, table, arguments, source, in_place=in_place)
+        return _call(region, inputs, table, sizes, code, in_place=in_place)
 
     return cutlass_tune_fused
 
@@ -99,8 +100,8 @@ def _call(
     region: Region,
     inputs: list[Any],
     table: Table,
-    arguments: Mapping[str, tuple[Size, ...]] | None = None,
-    unfused: str = "",
+    sizes: tuple[Size, ...] = (),
+    unfused: Unfused | None = None,
     *,
     in_place: bool = True,
 ) -> list[Any]:
@@ -108,7 +109,7 @@ def _call(
     results = [lowering.empty_strided(s, None, dtype=x.dtype, device=x.device) for s, x in others]
     whole_sides = region.whole_sides if in_place else []
     layout = ir.FixedLayout(last.device, last.dtype, shape)
-    kernel = FusedCall(layout, inputs, table, arguments or {}, unfused, whole_sides, results)
+    kernel = FusedCall(layout, inputs, table, sizes, unfused, whole_sides, results)
     return [*results, ir.TensorBox.create(kernel)]
 
 

@@ -116,8 +116,7 @@ def compile_refusal() -> str | None:
     """
     graph: Any = V.graph
     unsupported = {
-        "AOTInductor": getattr(graph, "aot_mode", V.aot_compilation is True),
-        "cpp_wrapper": getattr(graph, "cpp_wrapper", config.cpp_wrapper),
+        "a graph of constants, which runs once,": getattr(graph, "is_const_graph", False),
         "fx_wrapper": getattr(graph, "fx_wrapper", config.fx_wrapper),
         "pipelined autotuning": use_pipelined_autotuning(),
         "distributed autotuning": config.distributed_max_autotune_gemm,

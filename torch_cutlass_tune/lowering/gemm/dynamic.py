@@ -18,6 +18,7 @@ from ...profiler.workload import RivalRunner, Workload
 from ...runtime import library
 from ...search.runoff import Rival
 from .. import recording
+from ..backends import backend_of
 from ..buckets import Shapes
 from ..contest import Request, competitors
 from ..graph_state import GraphState
@@ -29,9 +30,9 @@ from .describe import LoweredGemm
 
 
 def choices(
-    gemm: LoweredGemm, layout: Any, gpu: Gpu, settings: Settings, aten: list[Any], pin: Pin
+    gemm: LoweredGemm, layout: Any, gpu: Gpu, settings: Settings, stock: list[Any], pin: Pin
 ) -> list[Any] | None:
-    """The one choice to lower, or ``None`` if nothing was tuned. ``aten`` are ATen's choices."""
+    """The one choice to lower, or ``None`` if nothing was tuned. ``stock`` are Inductor's."""
 
     def request_at(values: Values) -> Request:
         problem, views = gemm.problem(values), gemm.views(values)
@@ -56,9 +57,9 @@ def choices(
     if not winners:
         return None
     if winners == {"aten"} and library.can_run(replace(gemm.problem(), m=1)):
-        return aten[:1]
+        return [choice for choice in stock if backend_of(choice) == "aten"][:1]
     table, nodes = sizes.table(decisions, gemm.call), list(gemm.nodes.values())
-    return [CutlassChoice("cutlass_tune_dynamic", table, nodes, layout, problem.sizes)]
+    return [CutlassChoice("cutlass_tune_dynamic", table, nodes, layout, stock, problem.sizes)]
 
 
 def workload_of(

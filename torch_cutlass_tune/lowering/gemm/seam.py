@@ -123,7 +123,7 @@ def _choices(entry: Placeholder, stock: list[Any]) -> list[Any]:
         return untuned
     if gemm.is_static:
         return _contest(entry, gpu, contenders, stock) or untuned
-    return dynamic.choices(gemm, entry.layout, gpu, settings, aten, entry.pin) or untuned
+    return dynamic.choices(gemm, entry.layout, gpu, settings, stock, entry.pin) or untuned
 
 
 def _contest(
@@ -139,7 +139,7 @@ def _contest(
     if state.is_preview:
         state.previews.append(Range.static(request))
         return None
-    site = Site(entry, workload, named, contest := Contest(request))
+    site = Site(entry, workload, named, stock, contest := Contest(request))
     state.add(site)
     is_open = not (contest.is_declined or entry.pin.backend or settings.deterministic)
     if can_defer(contenders) and is_open:

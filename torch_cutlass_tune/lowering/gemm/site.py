@@ -22,7 +22,12 @@ class Site:
     """Sites with the same problem share a ``Tuning``, but each has its own nodes and choices."""
 
     def __init__(
-        self, entry: Any, workload: Workload, rivals: dict[Rival, Any], contest: Contest
+        self,
+        entry: Any,
+        workload: Workload,
+        rivals: dict[Rival, Any],
+        stock: list[Any],
+        contest: Contest,
     ) -> None:
         self.input_nodes = entry.input_nodes
         self.layout = entry.layout
@@ -32,7 +37,7 @@ class Site:
         self.outcome: Decision | None = None
         """What is lowered here. It stays ``None`` if the GEMM turns out to be unused."""
         self._operands = list(entry.gemm.nodes.values())
-        self._rivals = rivals
+        self._rivals, self._stock = rivals, stock
         self._pin, self._search = entry.pin, entry.settings.search
 
     @functools.cached_property
@@ -49,7 +54,9 @@ class Site:
         choices = {rival.name: choice for rival, choice in self._rivals.items()}
         if (candidate := self._decision.candidate) is not None:
             table = Table.static(self.workload.problem, candidate, self._decision.built_by)
-            choice = CutlassChoice(candidate.kernel, table, self._operands, self.layout)
+            choice = CutlassChoice(
+                candidate.kernel, table, self._operands, self.layout, self._stock
+            )
             choices[str(candidate)] = choice
         return choices
 

@@ -19,6 +19,7 @@ MAX_ROWS = 2**32
 
 _MAX_ACCUMULATORS, _MAX_WITH_STRIDED_READS = 192, 128  # beyond these, an epilogue spills badly
 _MAX_WITH_HEAD_SUMS = 128  # accumulators or columns, likewise
+_MAX_WITH_STATISTICS = 160
 _MIN_STAGES = 3
 
 
@@ -43,6 +44,8 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
     sums_heads, seen = any(part.summand for part in program.parts), set()
     for plain in space.kernels(problem):
         if sums_heads and max(plain.accumulators, plain.tile_n) > _MAX_WITH_HEAD_SUMS:
+            continue
+        if program.row_stores and plain.accumulators > _MAX_WITH_STATISTICS:
             continue
         kernel = _with_slots(plain, program)
         if plain.accumulators > (_MAX_WITH_STRIDED_READS if is_strided else _MAX_ACCUMULATORS):

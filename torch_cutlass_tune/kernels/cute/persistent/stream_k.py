@@ -70,7 +70,7 @@ class Cut:
     @property
     def fits(self) -> bool:
         """Whether the kernel's counters and 32-bit indices hold it, in a modest workspace."""
-        is_countable = self.split <= _MAX_SPLIT and self.share * self.split**2 < 2**31
+        is_countable = self.split <= _MAX_SPLIT and self.share * self.split * self.split < 2**31
         return is_countable and self.workspace_bytes <= _MAX_WORKSPACE_BYTES
 
     @property

@@ -1,0 +1,1 @@
+"""Our kernels in Inductor's C++ wrapper, which AOTInductor and ``cpp_wrapper`` generate."""
