@@ -39,13 +39,6 @@ def test_the_workspace_holds_a_counter_and_each_tiles_totals_for_every_row(name,
     assert CUTE.plan(best, problem, 132, 132).workspace_bytes >= m * (counters.BYTES + 4 * tiles)
 
 
-def test_a_row_has_no_more_tiles_than_a_counter_counts():
-    best = best_for(SOFTMAX.problem(8, 4096, 64))
-    widest = CUTE.tiling(best.kernel).tile_n * counters.MAX_COUNT
-    assert CUTE.can_run(best, SOFTMAX.problem(8, widest, 64), H100)
-    assert not CUTE.can_run(best, SOFTMAX.problem(8, widest + 8, 64), H100)
-
-
 @pytest.mark.nvrtc
 def test_they_build_with_few_spills_and_no_waits_between_their_mmas(shared_cache):
     problems = [form.problem(m, 2048, 2048) for form in (NORM, SOFTMAX) for m in (8, 2048)]

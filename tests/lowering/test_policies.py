@@ -160,7 +160,7 @@ def test_reserved_sms_make_another_graph_whose_kernel_leaves_them_free(stand_in,
     compile_again(stand_in)
     monkeypatch.setattr(devices, "gpu_of", lambda _: replace(H100, sms=100))
     usable, load = set(), CuteFamily.load
-    monkeypatch.setattr(CuteFamily, "load", lambda *args: usable.add(args[-2]) or load(*args))
+    monkeypatch.setattr(CuteFamily, "load", lambda *args: usable.add(args[5]) or load(*args))
     assert compile_again(stand_in) == (False, 3, True)
     assert usable == {100}
 

@@ -103,7 +103,8 @@ class GpuBench:
         """How many launch gaps a stream adds to one call, compared with a CUDA graph.
 
         After the spacer, a dependent launch starts about one gap early in a stream, and not in a
-        graph. That cancels the spacer's own gap.
+        graph. That cancels the spacer's own gap. If the next kernel is ours, it starts one gap
+        early after a candidate, and not after a rival's last kernel.
         """
         workload = self._workload
         if isinstance(contestant, Rival):
@@ -112,7 +113,7 @@ class GpuBench:
         else:
             is_dependent = tiling_of(contestant).dependent_launch
             ordinary = workload.sequel.ordinary_launches() if workload.sequel else 0
-            ordinary += not is_dependent
+            ordinary += (not is_dependent) + (spaced and workload.precedes_ours)
         return ordinary + (spaced and not is_dependent)
 
     def _bind_of(self, contestant: Contestant) -> Bind:

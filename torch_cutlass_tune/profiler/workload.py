@@ -69,6 +69,11 @@ class Workload:
     sampling: Sampling = field(default_factory=Sampling)
 
     @property
+    def precedes_ours(self) -> bool:
+        """Whether it finishes a norm's factor, so that the next kernel is one of our GEMMs."""
+        return self.problem.has_statistics and not self.sequel and "rsqrt" in self.problem.fused_ops
+
+    @property
     def rotation(self) -> int:
         """How many sets of operands a sample should go through."""
         return sets_to_rotate(self._work[1], self.gpu.l2_bytes)

@@ -114,6 +114,7 @@ def test_experts_and_a_quantised_weight(machine, tmp_path):
     check(machine, package, model, [(48,), (300,)], ["_grouped_", "bf16s8_"])
 
 
+@torch._inductor.config.patch(cpp_wrapper=True)  # as an option, torch 2.11 fails in the backward
 def test_cpp_wrapper_trains_and_lists_a_cached_graphs_decisions(machine):
     def step(function, x):
         return torch.autograd.grad(function(x).float().square().sum(), model[0].weight)[0]
@@ -122,7 +123,7 @@ def test_cpp_wrapper_trains_and_lists_a_cached_graphs_decisions(machine):
     for _ in ("compiles", "finds it in the cache"):
         torch.compiler.reset()
         tune.decisions(reset=True)
-        compiled = torch.compile(model, options=FORCED | {"cpp_wrapper": True})
+        compiled = torch.compile(model, options=FORCED)
         actual = machine.run(lambda x, f=compiled: step(f, x), x)
         torch.testing.assert_close(actual, step(model, x), rtol=0.05, atol=0.05)
         kernels = machine.launched(lambda x, f=compiled: step(f, x), x)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch._inductor.package
 
 from tests.helpers import memory_caching, our_kernels_in
 
@@ -43,7 +44,7 @@ def test_it_runs_alone_and_from_anywhere(enabled, tmp_path):
     assert len(kernels) == 4
     assert kernels <= {*profiled.stdout.split()}
 
-    shared = torch._inductor.aoti_load_package(path, num_runners=2)
+    shared = torch._inductor.package.load_package(path, num_runners=2)
 
     def is_always_right(place):
         own = shared if place % 2 else load(path)

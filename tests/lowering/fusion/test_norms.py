@@ -89,10 +89,14 @@ def test_each_form_is_as_exact_as_in_plain_compile(machine, norm):
     assert [x.problem.has_statistics for x in tune.decisions()] == [True, False]
 
 
-def test_float16_and_a_norm_after_no_gemm_stay_as_they_are():
+def test_float16_many_rows_and_a_norm_after_no_gemm_stay_as_they_are():
+    x, *others = tensors()
+    tall = Traced(block(), x.repeat(6, 1, 1), *others)
     halves = Traced(block(), *tensors(dtype=torch.float16))
     alone = Traced(lambda x, w, v, gain: F.linear(NORMS["llama"](x, gain), w).relu(), *tensors())
-    assert not any(gemm.scaling for x in (halves, alone) for r in x.regions for gemm in r.gemms)
+    assert not any(
+        gemm.scaling for found in (tall, halves, alone) for r in found.regions for gemm in r.gemms
+    )
 
 
 def kernels_after_the_first_gemm(code):

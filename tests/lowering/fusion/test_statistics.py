@@ -148,8 +148,7 @@ def test_gradients(machine, name):
     right = step(function, [x.double() for x in inputs])
     assert_as_exact_as_plain(step(compiled, inputs), step(plain, inputs), right)
     assert statistics_in(x.problem for x in tune.decisions() if x.fused) == CASES[name][1]
-    with torch.no_grad():
-        assert_ours_run(machine, compiled, *inputs, kinds=["_fused_"])
+    assert_ours_run(machine, step, compiled, inputs, kinds=["_fused_"])
 
 
 def test_a_dynamic_number_of_rows(machine):

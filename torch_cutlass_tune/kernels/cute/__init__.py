@@ -92,8 +92,6 @@ class CuteFamily:
         tiling, layout = self.tiling(candidate.kernel), operands.layout(*operands.views(problem))
         if (tiling.element, tiling.layout) != (elements.label(problem), layout):
             return False
-        if not statistics.suits(tiling.tile_n // problem.products, problem):
-            return False
         if isinstance(tiling, PersistentKernel) and tiling.is_stream_k:
             return stream_k.Cut.of(tiling, problem, candidate.split).fits
         return True

@@ -1,4 +1,4 @@
-"""Lets the GEMMs after an RMS norm apply its factor for each row, in their epilogues.
+"""Lets the GEMMs after an RMS norm of few rows apply its factor for each row.
 
 ``(h * r * g) @ w`` is ``((h * g) @ w) * r``. The kernel that makes ``h`` can also write ``h * g``
 and ``r``, so the norm then needs no pass of its own. Here the factor is only moved to the end of
@@ -39,8 +39,7 @@ from .sums import summed_among
 
 _DTYPES = ("bfloat16", "float32")  # float16 might not hold a value before its norm
 _SUMS = (aten.mean.dim, aten.sum.dim_IntList)
-_FEW_ROWS = 128
-_WIDEST = 2**15  # with more rows, the norm is about 1% of GEMMs with so many columns in all
+_FEW_ROWS = 128  # with thousands, the epilogues' work costs as much as the pass that it saves
 
 
 class _Norm(NamedTuple):
@@ -126,10 +125,8 @@ def _suits(norm: _Norm, flow: Flow, summed: Collection[Node]) -> bool:
     readers = norm.readers
     if len({base_of(gemm.a) for gemm in readers}) > 1 or any(x.node in summed for x in readers):
         return False
-    if any(flow.stretch[gemm.node] != flow.stretch[norm.factor] for gemm in readers):
-        return False
-    columns = sum(size_at(gemm.problem.n) for gemm in readers)
-    return size_at(readers[0].problem.m) <= _FEW_ROWS or columns <= _WIDEST
+    is_near = all(flow.stretch[gemm.node] == flow.stretch[norm.factor] for gemm in readers)
+    return is_near and size_at(readers[0].problem.m) <= _FEW_ROWS
 
 
 def _move(norm: _Norm) -> None:

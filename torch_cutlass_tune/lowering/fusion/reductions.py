@@ -23,13 +23,14 @@ _TARGETS = (aten.mm.default, aten.mm.dtype, aten.addmm.default)
 
 
 def suits(gemm: GemmNode) -> bool:
+    """Whether it is one row by a weight that the graph widens."""
     is_plain = gemm.problem.dtype in ROUNDINGS and gemm.call.alpha == gemm.call.beta == 1
-    return is_plain and _has_one_row(gemm.node) and is_widened(gemm.b)
+    return is_plain and _can_reduce(gemm.node) and is_widened(gemm.b)
 
 
 def among(nodes: Iterable[Node]) -> list[GemmNode]:
     """The GEMMs that suit."""
-    return [gemm for gemm in map(GemmNode.of, filter(_has_one_row, nodes)) if gemm and suits(gemm)]
+    return [gemm for gemm in map(GemmNode.of, filter(_can_reduce, nodes)) if gemm and suits(gemm)]
 
 
 def stays_a_gemm(gemm: GemmNode) -> bool:
@@ -49,8 +50,8 @@ def write(gemms: Iterable[Node]) -> None:
         node.graph.erase_node(node)
 
 
-def _has_one_row(node: Node) -> bool:
-    """And it is an op that can be rewritten. A reduction is fast only with coordinate descent."""
+def _can_reduce(node: Node) -> bool:
+    """For one row. A reduction is fast only with coordinate descent."""
     return config.coordinate_descent_tuning and node.target in _TARGETS and shape_of(node)[0] == 1
 
 

@@ -22,6 +22,8 @@ MEMBERS: dict[str, Any] = {
 _CLASSES = {"row_sum": "RowSum", "row_max": "RowMax", "row_sum_exp": "RowSumExp"}
 _WORDS = {"row_sum": 1, "row_max": 1, "row_sum_exp": 2}
 _MAX_WORDS = 4  # more would spill
+_LEAST_FAN, _LEVELS = 32, 4  # the tiles in a group, and how often groups are grouped
+_MAX_N = 2**22
 _UNUSED = Step("constant")
 
 _CONCLUDE = """
@@ -36,14 +38,9 @@ def refusal(problem: Problem) -> str | None:
     """For a problem with statistics."""
     if problem.experts or problem.heads:
         return "statistics of rows are not covered for experts, or beside work on heads"
-    if _words(problem) > _MAX_WORDS:
-        return "the rows have too many statistics"
+    if _words(problem) > _MAX_WORDS or problem.n > _MAX_N:
+        return f"the rows have too many statistics, or over {_MAX_N} columns"
     return None
-
-
-def suits(tile_columns: int, problem: Problem) -> bool:
-    """Whether a counter can count a row's tiles."""
-    return not problem.has_statistics or problem.n <= tile_columns * counters.MAX_COUNT
 
 
 def of_rows(texts: tuple[str, ...]) -> list[Step]:
@@ -75,11 +72,11 @@ def declarations(texts: tuple[str, ...], row_stores: Sequence[tuple[str, int]]) 
 def workspace_bytes(problem: Problem, tile_columns: int) -> int:
     if not problem.has_statistics:
         return 0
-    totals = -(-problem.n // tile_columns) * _words(problem) * 4
-    return problem.batch * problem.m * (counters.BYTES + totals)
+    totals = problem.batch * problem.m * -(-problem.n // tile_columns) * _words(problem) * 4
+    return _counter_bytes(problem, tile_columns) + totals
 
 
-def arguments(problem: Problem, start: int = 0) -> dict[str, object]:
+def arguments(problem: Problem, tile_columns: int, start: int = 0) -> dict[str, object]:
     """The values of ``MEMBERS``, with the workspace from byte ``start`` on."""
     if not problem.has_statistics:
         return {}
@@ -87,9 +84,14 @@ def arguments(problem: Problem, start: int = 0) -> dict[str, object]:
     return {
         "tag": counters.TAG,
         "row_counters": Pointer(WORKSPACE, start),
-        "row_totals": Pointer(WORKSPACE, start + problem.batch * problem.m * counters.BYTES),
+        "row_totals": Pointer(WORKSPACE, start + _counter_bytes(problem, tile_columns)),
         "row_outputs": [Pointer(place, 0, DTYPE_BYTES[dtype]) for place, (dtype, _) in outputs],
     }
+
+
+def _counter_bytes(problem: Problem, tile_columns: int) -> int:
+    groups = -(-problem.n // (tile_columns * _LEAST_FAN))
+    return problem.batch * problem.m * groups * _LEVELS * counters.BYTES
 
 
 def _words(problem: Problem) -> int:

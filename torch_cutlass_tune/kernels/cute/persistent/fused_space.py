@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from ....core.problem import Problem
 from ... import operands
-from ..epilogue import statistics
 from ..epilogue.program import Program
 from . import grouped, space
 from .fused_kernel import FusedKernel
@@ -19,7 +18,6 @@ MAX_ROWS = 2**32
 
 _MAX_ACCUMULATORS, _MAX_WITH_STRIDED_READS = 192, 128  # beyond these, an epilogue spills badly
 _MAX_WITH_HEAD_SUMS = 128  # accumulators or columns, likewise
-_MAX_WITH_STATISTICS = 160
 _MIN_STAGES = 3
 
 
@@ -45,8 +43,6 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
     for plain in space.kernels(problem):
         if sums_heads and max(plain.accumulators, plain.tile_n) > _MAX_WITH_HEAD_SUMS:
             continue
-        if program.row_stores and plain.accumulators > _MAX_WITH_STATISTICS:
-            continue
         kernel = _with_slots(plain, program)
         if plain.accumulators > (_MAX_WITH_STRIDED_READS if is_strided else _MAX_ACCUMULATORS):
             continue
@@ -55,7 +51,7 @@ def kernels(problem: Problem) -> Iterator[FusedKernel]:
             continue
         if problem.experts and not grouped.suits(kernel.plain, problem):
             continue
-        if kernel.can_store and statistics.suits(kernel.out_n, problem) and kernel.name not in seen:
+        if kernel.can_store and kernel.name not in seen:
             seen.add(kernel.name)
             yield kernel
 

@@ -33,8 +33,9 @@ def plan(
         values[0] |= cut.arguments
     else:
         clusters = combined.clusters_of_parts(loop, problem, most)
-    values[0] |= statistics.arguments(problem, workspace_bytes)
-    workspace_bytes += statistics.workspace_bytes(problem, loop.tile_n // problem.products)
+    columns = loop.tile_n // problem.products
+    values[0] |= statistics.arguments(problem, columns, workspace_bytes)
+    workspace_bytes += statistics.workspace_bytes(problem, columns)
     grid, cluster = (sum(clusters) * loop.cluster_size, 1, 1), (loop.cluster_size, 1, 1)
     geometry = Geometry(grid, cluster, THREADS, loop.launch_bytes(problem.routing))
     packed = combined.packed(kernel.params, problem, values, clusters)

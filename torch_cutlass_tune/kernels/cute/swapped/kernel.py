@@ -31,9 +31,7 @@ _MEMBERS: dict[str, Any] = {
     "a_batched": INT,
     "b_batched": (INT, 2),
     "stage_bytes": INT,  # less than a stage holds where A is short
-    "early_blocks": INT,
-    "prefetched_blocks": INT,
-    "triggers_early": INT,
+    "is_steady": INT,  # no kernel that may still run writes the weights
 }
 
 _SM_SHARED_BYTES = 228 * 1024

@@ -31,23 +31,10 @@ def plan(
     blocks = sum(clusters) * split
     shared_bytes = kernel.launch_bytes(blocks, split, all_sms)
     geometry = Geometry((blocks, 1, 1), (split, 1, 1), kernel.threads, shared_bytes)
-    values = [_values(kernel, part) | _head_start(kernel, part, is_steady) for part in parts]
+    values = [_values(kernel, part) | {"is_steady": is_steady} for part in parts]
     packed = combined.packed(kernel.params, problem, values, clusters)
     workspace_bytes = statistics.workspace_bytes(problem, kernel.tile_n // problem.products)
     return LaunchPlan(kernel.name, geometry, packed, workspace_bytes)
-
-
-def _head_start(kernel: SwappedKernel, problem: Problem, is_steady: bool) -> dict[str, int]:
-    """How many blocks of the weights it loads, and how many it brings into L2, before it waits.
-
-    Half a ring in L2 gains a decode layer 4%. More holds up the loads when the kernel before is
-    short, and so does any if several clusters ask for the same columns.
-    """
-    if problem.routing or problem.m > kernel.tile_m:
-        return {}
-    if is_steady and not problem.terms:
-        return {"early_blocks": kernel.stages}
-    return {"prefetched_blocks": kernel.stages // 2}
 
 
 def _values(kernel: SwappedKernel, problem: Problem) -> dict[str, Any]:
@@ -63,7 +50,7 @@ def _values(kernel: SwappedKernel, problem: Problem) -> dict[str, Any]:
         **arguments.block_scales(problem),
         **arguments.copies(problem),
         **experts.arguments(problem),
-        **statistics.arguments(problem),
+        **statistics.arguments(problem, kernel.tile_n // problem.products),
         **combined.term_arguments(kernel, problem),
         a=a,
         **weights,

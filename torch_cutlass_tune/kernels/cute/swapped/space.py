@@ -9,7 +9,6 @@ from ....core.problem import ELEMENT_BYTES, Gpu, Problem
 from ....core.weights import INT4
 from ... import elements, operands
 from ...elements import ELEMENTS
-from ..epilogue import statistics
 from ..persistent.fused_space import MAX_ROWS
 from .kernel import SCHEDULE, SwappedKernel
 
@@ -67,9 +66,8 @@ _MIN_BYTES_OF_K = 512  # that a block takes of each row, if K is split
 def kernels(problem: Problem) -> Iterator[SwappedKernel]:
     """For this dtype, layout and epilogue, whatever the sizes."""
     for kernel in () if problem.routing in ("rows", "depth") else _of_any_width(problem):
-        columns = kernel.tile_n // problem.products
         # A row's statistics are gathered within a warp, whose threads have 4 columns each.
-        if not (problem.has_statistics and 128 % columns) and statistics.suits(columns, problem):
+        if not (problem.has_statistics and 128 % (kernel.tile_n // problem.products)):
             yield kernel
 
 

@@ -50,7 +50,7 @@ class Counter {
   }
 
  private:
-  static constexpr int kCountBits = 12;  // as in counters.py
+  static constexpr int kCountBits = 12;
 
   Count* at_;
   Count zero_;

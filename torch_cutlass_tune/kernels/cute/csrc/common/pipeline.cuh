@@ -79,7 +79,8 @@ CUTLASS_DEVICE void arrive_after_copies(const void* barrier) {
 }
 CUTLASS_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Programmatic dependent launch. Every thread waits before it reads or writes global memory.
+// Programmatic dependent launch. Every thread waits before it touches global memory that may
+// change.
 CUTLASS_DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }

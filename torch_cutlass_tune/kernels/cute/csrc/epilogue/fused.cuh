@@ -171,7 +171,7 @@ class FusedEpilogue {
     (store_piece(acc, inputs, origin, Piece, rows, shared), ...);
     if constexpr (Statistics::kCount > 0) {
       auto row = [&](int i) { return own_row(origin, i / 2, i % 2); };
-      if (rows.is_last()) rows.template conclude<2 * C::kSlabs, 6 / C::kSlabs>(p_.m, row);
+      rows.template finish<2 * C::kSlabs, 4>(min(origin.row + C::kSlabs * 64, p_.m), row);
     }
   }
 

@@ -39,19 +39,6 @@ CUTLASS_DEVICE void wait_for_all_readers(bool is_last) {
   cute::cluster_wait();
 }
 
-// Safe before the dependent-launch wait: if the kernel before writes B, it writes through L2.
-template <class C>
-CUTLASS_DEVICE void prefetch_weights(const Params& p, const Work& work, int begin, int end) {
-  CUTLASS_PRAGMA_NO_UNROLL
-  for (int block = begin; block < min(work.k_blocks, end); ++block) {
-    const int k = (work.first_k_block + block) * C::kTileK;
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < C::kProducts; ++i) {
-      SwappedStorage<C>::Left::prefetch(p, work.tile.col, k, work.tile.batch * p.b_batched[i], i);
-    }
-  }
-}
-
 // `weight` is the matrix of B that the tile takes.
 template <class C>
 CUTLASS_DEVICE void load_weights(const typename C::Arguments& p, SwappedStorage<C>& smem, int stage,
@@ -79,30 +66,46 @@ CUTLASS_DEVICE void load_stage(const typename C::Arguments& p, SwappedStorage<C>
   Right::load(p.a, full, a, tile.row, k, tile.batch * p.a_batched, 0);
 }
 
+// Before the dependent-launch wait, starts on half a ring of weights, and says how many stages it
+// has asked for. Steady weights go there, and others only into L2, through which the kernel before
+// would write them. That gains a decode layer 4%. More holds up the loads when that kernel is
+// short, and so does any if several clusters ask for the same columns.
+template <class C>
+CUTLASS_DEVICE int start_early(const Params& p, SwappedStorage<C>& smem, const Work& work) {
+  const bool may_start = C::kRouting != Routing::Picked && p.m <= C::kTileM;
+  const int blocks = may_start ? min(work.k_blocks, C::kStages / 2) : 0;
+  const bool loads = p.is_steady && C::kTerms == 0;
+  auto k = [&](int block) { return (work.first_k_block + block) * C::kTileK; };
+  if (!loads && cute::elect_one_sync()) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < blocks; ++block) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < C::kProducts; ++i) {
+        const int batch = work.tile.batch * p.b_batched[i];
+        SwappedStorage<C>::Left::prefetch(p, work.tile.col, k(block), batch, i);
+      }
+    }
+  }
+  __syncwarp();
+  sync_block<C>();  // the barriers are ready
+  if (loads && cute::elect_one_sync()) {
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int block = 0; block < blocks; ++block) {
+      smem.full[block].arrive_and_expect_tx(p.stage_bytes);
+      load_weights(p, smem, block, work.tile, k(block), work.tile.batch);
+    }
+  }
+  __syncwarp();
+  return loads ? blocks : 0;
+}
+
 template <class C, class Scheduler>
 CUTLASS_DEVICE void produce_swapped(const typename C::Arguments& p, SwappedStorage<C>& smem,
                                     Scheduler scheduler) {
   RingPosition<C::kStages> ring{0, 1};  // phase 1 of a fresh barrier reads as complete
   constexpr bool kPicks = C::kRouting == Routing::Picked;
-  // These get their weights before the wait, as the host knows that no running kernel writes them.
-  int early = min(p.early_blocks, scheduler.work.k_blocks);
-  if (!early && cute::elect_one_sync())
-    prefetch_weights<C>(p, scheduler.work, 0, p.prefetched_blocks);
-  __syncwarp();
-  sync_block<C>();  // the barriers are ready
-  if (early && cute::elect_one_sync()) {
-    const Work& work = scheduler.work;
-    CUTLASS_PRAGMA_NO_UNROLL
-    for (int block = 0; block < early; ++block) {
-      smem.full[block].arrive_and_expect_tx(p.stage_bytes);
-      load_weights(p, smem, block, work.tile, (work.first_k_block + block) * C::kTileK,
-                   work.tile.batch);
-    }
-    prefetch_weights<C>(p, work, early, early + p.prefetched_blocks);
-  }
-  __syncwarp();
+  int early = start_early<C>(p, smem, scheduler.work);
   wait_for_previous_kernel();
-  if (p.triggers_early) let_next_kernel_start();
 
   for (;; scheduler.next(), early = 0) {
     const Tile& tile = scheduler.work.tile;

@@ -68,6 +68,10 @@ class SwappedEpilogue {
         asm volatile("prefetch.L2 [%0];" ::"l"(address(side, place, row)));
       }
     });
+    if constexpr (Statistics::kCount > 0) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int row = first(); row < rows_; row += step()) statistics_.prefetch(tile_.row + row);
+    }
   }
 
   // An accumulator's rows are the output's columns.
@@ -115,12 +119,8 @@ class SwappedEpilogue {
   // By whole warps, after `store`.
   CUTLASS_DEVICE void conclude_rows() const {
     if constexpr (Statistics::kCount > 0) {
-      if (!statistics_.is_last()) return;
-      const int end = min(tile_.row + C::kTileM, p_.m);
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int start = tile_.row + first(); start < end; start += kBatch * step()) {
-        statistics_.template conclude<kBatch, 4>(end, [&](int i) { return start + i * step(); });
-      }
+      auto row = [&](int i) { return tile_.row + first() + i * step(); };
+      statistics_.template finish<kBatch, 4>(min(tile_.row + C::kTileM, p_.m), row);
     }
   }
 
