@@ -39,6 +39,7 @@ PROGRAMS = {
     "gated": (lambda x, g, u: F.silu(x @ g.T) * (x @ u.T), ((48, 64), (80, 64), (80, 64))),
     "before_a_norm": (lambda *x: F.layer_norm(F.linear(*x).relu(), (80,)), LAYER),
     "before_a_softmax": (masked, LAYER),
+    "a_log_sum_exp": (lambda *x: F.linear(*x).logsumexp(-1), LAYER),
 }
 
 
@@ -285,6 +286,18 @@ def test_a_record_cannot_name_other_code(op, cause, stand_in, tmp_path):
     (path := tmp_path / "record.json").write_text(json.dumps(fields))
     (result,) = data("tune", path, status=1)
     assert cause in result["reason"]
+
+
+def test_the_gemms_around_a_norm_are_tuned_from_their_record(machine, rivals, tmp_path):
+    def function(x, w, gain):
+        return F.linear(F.rms_norm(F.linear(x, w).relu(), (64,), gain, 1e-6), w).tanh()
+
+    inputs = machine.new(48, 64), machine.new(64, 64) / 8, machine.new(64)
+
+    def run():
+        assert_agrees(torch.compile(function, mode=MODE)(*inputs), function, inputs)
+
+    assert any(x.problem.has_statistics for x in round_trip(run, tmp_path / "record.json"))
 
 
 def test_quantised_weights_are_tuned_from_their_record(machine, rivals, tmp_path):

@@ -76,6 +76,20 @@ def test_a_fresh_cache_bypasses_the_store_though_it_precedes_the_first_compile(t
     assert in_new_process(*COMMAND, "run", script).stdout.split() == ["False", "True"]
 
 
+def test_an_export_turns_the_backend_on_too(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        textwrap.dedent("""
+            import contextlib, sys
+            from torch._inductor import aoti_compile_and_package, config
+            assert "torch_cutlass_tune" not in sys.modules
+            with contextlib.suppress(ValueError):
+                aoti_compile_and_package("no program")
+            print(config.cutlass_tune_enabled)
+        """)
+    )
+    assert in_new_process(*COMMAND, "run", script).stdout.split() == ["True"]
+
+
 def test_a_command_on_path_runs_and_each_process_that_compiled_gives_a_summary(
     tmp_path, monkeypatch
 ):

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch._inductor import config, list_mode_options
+from torch._inductor import aoti_compile_and_package, aoti_load_package, config, list_mode_options
 from torch._inductor.utils import fresh_cache
 
 from ..config.snapshot import current_settings
@@ -17,6 +17,12 @@ from . import install
 def max_autotune_options() -> dict[str, Any]:
     """``mode="max-autotune"`` as options, less the CUDA graphs that the timer makes itself."""
     return dict(list_mode_options("max-autotune-no-cudagraphs"))
+
+
+def exported(program: Any, path: str, options: dict[str, Any]) -> Any:
+    """AOTInductor's package of it, loaded such that a CUDA graph can capture its calls."""
+    aoti_compile_and_package(program, package_path=path, inductor_configs=dict(options))
+    return aoti_load_package(path, run_single_threaded=True)
 
 
 @contextlib.contextmanager

@@ -64,6 +64,11 @@ def _watch_torch(torch: Any) -> None:
         _import_backend_before(torch.compiler, "load_cache_artifacts")
 
 
+def _watch_export(inductor: Any) -> None:
+    for name in ("aoti_compile_and_package", "aot_compile"):
+        _import_backend_before(inductor, name)
+
+
 def _watch_fresh_cache(utils: Any) -> None:
     """The backend cannot see a block that was entered before its import."""
     stock = utils.fresh_cache
@@ -83,7 +88,11 @@ def _watch_fresh_cache(utils: Any) -> None:
     vars(utils).update({name: fresh_cache for name, x in vars(utils).items() if x is stock})
 
 
-_WATCHERS = {"torch": _watch_torch, "torch._inductor.utils": _watch_fresh_cache}
+_WATCHERS = {
+    "torch": _watch_torch,
+    "torch._inductor": _watch_export,
+    "torch._inductor.utils": _watch_fresh_cache,
+}
 
 
 class _AfterTorch(importlib.abc.MetaPathFinder):
