@@ -39,7 +39,7 @@ def test_a_tile_holds_whole_heads_and_few_rows_have_a_swapped_one(name, m):
     assert CUTE.tiling(best.kernel).tile_n % max(form.size for form in FORMS[name]) == 0
     assert m > 64 or any(space.splits(kernel, problem, H100) for kernel in space.kernels(problem))
     assert CUTE.can_run(best, problem, H100)
-    assert CUTE.plan(best, problem, 132, 132).symbol == best.kernel
+    assert [*dict(CUTE.plan(best, problem, 132, 132).kernels)] == [best.kernel]
 
 
 @pytest.mark.nvrtc

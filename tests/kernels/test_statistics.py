@@ -8,6 +8,7 @@ import torch
 from tests.helpers import H100
 from torch_cutlass_tune.core.epilogue import Epilogue, Output
 from torch_cutlass_tune.kernels.cute import counters, kernel_named
+from torch_cutlass_tune.kernels.cute.swapped import space
 from torch_cutlass_tune.profiler import check
 from torch_cutlass_tune.runtime import evaluate
 
@@ -29,14 +30,24 @@ def test_the_reference_and_the_check_of_each_form(name, monkeypatch):
     assert check.mismatch(problem, inputs, outputs).startswith("1 of")
 
 
-@pytest.mark.parametrize("m", [8, 64, 2048])
 @pytest.mark.parametrize("name", FORMS)
-def test_the_workspace_holds_a_counter_and_each_tiles_totals_for_every_row(name, m):
-    problem = FORMS[name].problem(m, 2048, 2048)
-    best = best_for(problem)
-    tiles = -(-problem.widened.n // CUTE.tiling(best.kernel).tile_n)
-    assert CUTE.can_run(best, problem, H100)
-    assert CUTE.plan(best, problem, 132, 132).workspace_bytes >= m * (counters.BYTES + 4 * tiles)
+def test_only_a_swapped_kernel_finishes_its_rows_itself(name):
+    for problem in (FORMS[name].problem(m, 2048, 8192) for m in (8, 2048)):
+        best = best_for(problem)
+        plan, tiles = (
+            CUTE.plan(best, problem, 132, 132),
+            problem.n // CUTE.tiling(best.kernel).tile_n,
+        )
+        assert CUTE.can_run(best, problem, H100)
+        assert len(plan.kernels) == (1 if "_swapped_" in best.kernel else 2)
+        assert plan.workspace_bytes >= 4 * problem.m * tiles
+
+
+def test_a_row_has_no_more_tiles_than_a_counter_counts():
+    kernel = next(space.kernels(SOFTMAX.problem(8, 4096, 64)))
+    widest = kernel.tile_n * counters.MAX_COUNT
+    assert kernel.can_reduce(SOFTMAX.problem(8, widest, 64))
+    assert not kernel.can_reduce(SOFTMAX.problem(8, widest + 8, 64))
 
 
 @pytest.mark.nvrtc

@@ -17,7 +17,7 @@ from .statistics import FORMS, NORM, SOFTMAX, assert_near
 pytestmark = pytest.mark.gpu
 
 # M, N, K, the batch, and the split of K.
-SIZES = [(1, 8, 16, 1, 1), (45, 328, 1040, 3, 5), (2109, 1096, 336, 1, 2), (9, 270008, 16, 1, 1)]
+SIZES = [(1, 8, 16, 1, 1), (45, 328, 1040, 3, 5), (2109, 1096, 336, 1, 2), (9, 70008, 16, 1, 1)]
 
 
 def kernels_of(form):

@@ -52,7 +52,7 @@ def test_with_dynamic_shapes_it_is_not_taken_far_beyond_its_size():
 def test_the_grid_keeps_to_the_usable_sms_and_the_workspace_stays(sms):
     for candidate in offered(GRADIENT):
         plan, full = (CUTE.plan(candidate, GRADIENT, count, 132) for count in (sms, 132))
-        assert 0 < plan.geometry.grid[0] <= sms
+        assert 0 < plan.kernels[0][1].grid[0] <= sms
         assert (plan.arguments, plan.workspace_bytes) == (full.arguments, full.workspace_bytes)
 
 

@@ -1,4 +1,4 @@
-"""Loads a ``LaunchPlan``'s kernel, and makes launches of it for given addresses."""
+"""Loads a ``LaunchPlan``'s kernels, and makes launches of them for given addresses."""
 
 from __future__ import annotations
 
@@ -20,8 +20,12 @@ _WORKSPACES_KEPT = 8  # torch's allocator hands the same few blocks out again
 class Binder:
     def __init__(self, plan: LaunchPlan, binary: Binary, device: int) -> None:
         self._plan, self._device = plan, device
-        function = driver.load_cubin(binary.code, plan.symbol, device)
-        self._kernel = driver.LoadedKernel(function, device, plan.geometry, dependent=True)
+        self._kernels = [
+            driver.LoadedKernel(
+                driver.load_cubin(binary.code, symbol, device), device, geometry, dependent=True
+            )
+            for symbol, geometry in plan.kernels
+        ]
         fields = [
             (at, x, None) if isinstance(x, Pointer) else (at, x.start, driver.map_encoder(x))
             for at, x in plan.arguments.fields
@@ -42,13 +46,22 @@ class Binder:
                     struct.pack_into("<Q", params, at, address)
         if size := self._plan.workspace_bytes:
             return with_workspace(size, self._device, functools.partial(self._at, params.raw))
-        return self._kernel.bind(params)
+        return self._launch_with(params)
 
     def _at(self, arguments: bytes, workspace: int) -> Launch:
         params = _copy_of(arguments)
         for at, offset in self._in_workspace:
             struct.pack_into("<Q", params, at, workspace + offset)
-        return self._kernel.bind(params)
+        return self._launch_with(params)
+
+    def _launch_with(self, params: ctypes.Array[ctypes.c_char]) -> Launch:
+        launches = [kernel.bind(params) for kernel in self._kernels]
+
+        def in_turn(stream: int) -> None:
+            for launch in launches:
+                launch(stream)
+
+        return in_turn if launches[1:] else launches[0]
 
 
 def _copy_of(arguments: bytes) -> ctypes.Array[ctypes.c_char]:

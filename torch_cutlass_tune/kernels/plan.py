@@ -51,7 +51,7 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Arguments:
-    """A kernel's one argument."""
+    """A launch's one argument."""
 
     scalars: bytes
     """The whole struct, with zeros where an address or a tensor map goes."""
@@ -63,8 +63,8 @@ class Arguments:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    symbol: str
-    geometry: Geometry
+    kernels: tuple[tuple[str, Geometry], ...]
+    """By their symbols in one binary. They run in turn, with the same argument."""
     arguments: Arguments
     workspace_bytes: int = 0
     """Each launch gets this much of its own, which may hold anything."""

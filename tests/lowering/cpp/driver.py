@@ -14,6 +14,7 @@ from tests.helpers import H100
 from torch_cutlass_tune.build.packages import directory_in
 from torch_cutlass_tune.build.source import Binary
 from torch_cutlass_tune.kernels import FAMILIES
+from torch_cutlass_tune.kernels.cute.persistent.fused_kernel import FINISHER
 from torch_cutlass_tune.kernels.plan import WORKSPACE, Pointer
 from torch_cutlass_tune.lowering.cpp import wrapper
 
@@ -80,15 +81,17 @@ class Driver:
         for table, sizes, shape in self._calls:
             values = dict(zip(shape, self._shape, strict=False))
             found = table.look_up([int(sympy.S(size).subs(values)) for size in sizes], H100)
-            if not found or found[0].candidate.kernel != symbol:
+            if not found or symbol not in (found[0].candidate.kernel, FINISHER):
                 continue
             candidate, problem = found[0].candidate, found[1]
             plan = FAMILIES["cute"].plan(candidate, problem, H100.sms, H100.sms, table.is_steady)
             given = ctypes.string_at(argument, len(plan.arguments.scalars))
-            own = plan.geometry
+            if not (own := dict(plan.kernels).get(symbol)):
+                continue
             wanted = [own.grid[0], own.cluster[0], own.threads, own.shared_bytes]
             if geometry == wanted and (addresses := _addresses(plan.arguments, given)):
-                return self._stand_in.load(candidate, problem).bind(*addresses)(0)
+                launch = self._stand_in.load(candidate, problem).bind(*addresses)
+                return launch(0) if symbol == plan.kernels[-1][0] else None
         raise AssertionError(f"no plan has this launch of {symbol}")
 
 

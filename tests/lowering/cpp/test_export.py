@@ -117,14 +117,18 @@ def test_experts_and_a_quantised_weight(machine, tmp_path):
 @torch._inductor.config.patch(cpp_wrapper=True)  # as an option, torch 2.11 fails in the backward
 def test_cpp_wrapper_trains_and_lists_a_cached_graphs_decisions(machine):
     def step(function, x):
-        return torch.autograd.grad(function(x).float().square().sum(), model[0].weight)[0]
+        return torch.autograd.grad(function(x).sum(), model[0].weight)[0]
 
-    model, x = mlp(machine.device), machine.new(40, WIDTH)
+    def loss(x):
+        return model(x).float().logsumexp(-1)
+
+    model, x = mlp(machine.device), machine.new(400, WIDTH)
     for _ in ("compiles", "finds it in the cache"):
         torch.compiler.reset()
         tune.decisions(reset=True)
-        compiled = torch.compile(model, options=FORCED)
+        compiled = torch.compile(loss, options=FORCED)
         actual = machine.run(lambda x, f=compiled: step(f, x), x)
-        torch.testing.assert_close(actual, step(model, x), rtol=0.05, atol=0.05)
+        torch.testing.assert_close(actual, step(loss, x), rtol=0.05, atol=0.005)
         kernels = machine.launched(lambda x, f=compiled: step(f, x), x)
         assert kernels == {decision.candidate.kernel for decision in tune.decisions()}
+        assert any(decision.problem.has_statistics for decision in tune.decisions())

@@ -94,7 +94,7 @@ class CuteFamily:
             return False
         if isinstance(tiling, PersistentKernel) and tiling.is_stream_k:
             return stream_k.Cut.of(tiling, problem, candidate.split).fits
-        return True
+        return not isinstance(kernel, SwappedKernel) or kernel.can_reduce(problem)
 
     def splits_k(self, candidate: Candidate) -> bool:
         return candidate.split > 1

@@ -131,9 +131,8 @@ using Sizes = std::initializer_list<int64_t>;
 class Launch {
  public:
   template <size_t Bytes>
-  Launch(const Kernel& kernel, Tensors tensors, const char (&scalars)[Bytes], int64_t workspace)
-      : kernel_(kernel),
-        tensors_(tensors),
+  Launch(Tensors tensors, const char (&scalars)[Bytes], int64_t workspace)
+      : tensors_(tensors),
         device_(device_of(tensors.end()[-1])),
         loaded_(Loaded::on(device_)),
         current_(loaded_.context) {
@@ -174,7 +173,7 @@ class Launch {
   }
 
   // On torch's current stream. It does nothing if a tensor is less aligned than the kernel needs.
-  bool run(const Geometry& geometry) {
+  bool run(const Kernel& kernel, const Geometry& geometry) {
     if (!is_aligned_) return false;
     const auto& [grid, cluster, threads, shared_bytes] = geometry;
     CUlaunchAttribute attributes[2] = {{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION},
@@ -193,7 +192,7 @@ class Launch {
     AOTI_TORCH_ERROR_CODE_CHECK(
         aoti_torch_get_current_cuda_stream(device_, reinterpret_cast<void**>(&config.hStream)));
     void* arguments[] = {argument_};
-    check(cuLaunchKernelEx(&config, loaded_.functions[kernel_.place], arguments, nullptr),
+    check(cuLaunchKernelEx(&config, loaded_.functions[kernel.place], arguments, nullptr),
           "launching a kernel");
     return true;
   }
@@ -226,7 +225,6 @@ class Launch {
   }
 
   alignas(128) char argument_[16384];
-  const Kernel& kernel_;
   Tensors tensors_;
   int device_;
   const Loaded& loaded_;

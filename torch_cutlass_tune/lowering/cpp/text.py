@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...build.source import Source
-from ...kernels.plan import Geometry, Pointer, TensorMap
+from ...kernels.plan import Geometry, LaunchPlan, Pointer, TensorMap
 from .cases import Case
 
 LAUNCHER = Path(__file__).with_name("launcher.h").read_text("utf-8")
@@ -24,13 +24,12 @@ def in_namespace(lines: Iterable[str]) -> list[str]:
     return ["namespace { namespace cutlass_tune {", *lines, "}}"]
 
 
-def kernel(source: Source, code: bytes) -> list[str]:
-    """It is defined under the name of its symbol."""
+def kernels(source: Source, code: bytes, plan: LaunchPlan) -> Iterator[str]:
+    """The binary, and an array of the plan's kernels under the source's symbol."""
     name, capability = source.symbol, source.arch.removeprefix("sm_").rstrip("a")
-    return [
-        f"alignas(64) const char {name}_cubin[] = {_string(code)};",
-        f'const Kernel {name}("{name}", {name}_cubin, {capability});',
-    ]
+    yield f"alignas(64) const char {name}_cubin[] = {_string(code)};"
+    each = (f'{{"{symbol}", {name}_cubin, {capability}}}' for symbol, _ in plan.kernels)
+    yield f"const Kernel {name}[] = {{{', '.join(each)}}};"
 
 
 def function(name: str, cases: Iterable[Case]) -> Iterator[str]:
@@ -40,14 +39,16 @@ def function(name: str, cases: Iterable[Case]) -> Iterator[str]:
     for trace, _, plan in cases:
         arguments = plan.arguments
         yield f"  if ({' && '.join(trace.assumed) or 'true'}) {{"
-        start = plan.symbol, "tensors", _string(arguments.scalars), plan.workspace_bytes
+        start = "tensors", _string(arguments.scalars), plan.workspace_bytes
         yield f"    Launch launch({', '.join(map(str, start))});"
         for at, kind, formula in arguments.formulas:
             yield f"    launch.set<{kind}>({at}, {formula});"
         for at, field in arguments.fields:
             kind = "pointer" if isinstance(field, Pointer) else "map"
             yield f"    launch.set_{kind}({at}, {_braced(field)});"
-        yield f"    return launch.run({_braced(plan.geometry)});"
+        kernel = plan.kernels[0][0]
+        runs = (f"launch.run({kernel}[{i}], {_braced(x)})" for i, (_, x) in enumerate(plan.kernels))
+        yield f"    return {' && '.join(runs)};"
         yield "  }"
     yield "  return false;"
     yield "}"

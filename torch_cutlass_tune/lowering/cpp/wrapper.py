@@ -105,10 +105,12 @@ class Writer:
         return write
 
     def _define(self, name: str, cases: Sequence[Case]) -> None:
-        buckets = (case.bucket for case in cases if case.plan.symbol not in self._defined)
-        sources = {source_of(x.candidate, x.problem): x.built_by for x in buckets if x.candidate}
-        binaries = {source: binary_of(source, built_by) for source, built_by in sources.items()}
-        kernels = (text.kernel(source, wait_for(x).code) for source, x in binaries.items())
+        found = {
+            source_of(x.candidate, x.problem): (x, plan) for _, x, plan in cases if x.candidate
+        }
+        sources = [source for source in found if source.symbol not in self._defined]
+        binaries = {source: binary_of(source, found[source][0].built_by) for source in sources}
+        kernels = (text.kernels(x, wait_for(binaries[x]).code, found[x][1]) for x in sources)
         lines = [*itertools.chain(*kernels), *text.function(name, cases)]
         self._wrapper.header.writelines(text.in_namespace(lines))
         self._defined |= {name, *(source.symbol for source in sources)}

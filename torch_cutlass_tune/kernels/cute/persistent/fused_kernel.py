@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ....build.source import Source
 from ....core.problem import Problem
@@ -16,6 +16,8 @@ from ..epilogue.program import SUFFIX, Program
 from .kernel import PIECE_ROWS, PersistentKernel
 
 MAX_SLOTS = 8  # as in pipeline.cuh
+FINISHER = "rows_of_cutlass_tune"
+"""The symbol of the second kernel, for statistics."""
 
 _WARP_BUFFER_BYTES = 2048
 _SUFFIX = re.compile(rf"{SUFFIX}\Z")
@@ -38,6 +40,14 @@ struct Program {{
   {statistics}
 }};
 using Finish = FusedEpilogue<C, Program>;"""
+
+_FINISHER = f"""\
+#include "persistent/finish_rows.cuh"
+
+extern "C" __global__ void {FINISHER}(const __grid_constant__ Params params) {{
+  finish_rows<C, Program>(params);
+}}
+"""
 
 
 @dataclass(frozen=True)
@@ -107,18 +117,20 @@ class FusedKernel:
         program, parts = self.program, self.program.parts
         return Struct(
             "Params",
-            **(self.plain.members | program.members),
+            **self.plain.members,
             maps=(TENSOR_MAP, max(1, *(len(x.stores) + len(x.staged) for x in parts))),
             **({"second_b": TENSOR_MAP} if program.products == 2 else {}),
             sides=(SIDE, max(len(x.readers) for x in parts) + 1),  # an array cannot be empty
             second_b_batched=INT,
+            **program.members,
         )
 
     def source(self) -> Source:
         program, declarations = self.program, [part._declarations() for part in self.parts]
         forms = program.experts.routing if program.experts else None, program.combination
         header = "epilogue/fused.cuh"
-        return self.plain.source_with(self.name, self.params, header, declarations, *forms)
+        source = self.plain.source_with(self.name, self.params, header, declarations, *forms)
+        return replace(source, text=source.text + _FINISHER) if program.row_stores else source
 
     def _declarations(self) -> str:
         program, elements = self.program, PIECE_ROWS * self.piece_cols

@@ -12,11 +12,12 @@ from ...plan import Geometry, LaunchPlan, Pointer, TensorMap
 from .. import arguments, combined, experts
 from ..epilogue import statistics
 from . import grouped
-from .fused_kernel import FusedKernel
+from .fused_kernel import FINISHER, FusedKernel
 from .kernel import PIECE_ROWS, THREADS, PersistentKernel
 from .stream_k import Cut
 
 _BIAS_ALIGNMENT = {"none": 1, "row": 4, "matrix": 4, "strided": 2}
+_FINISHED_ROWS = 8  # by one block, whose warps then share each sector that they read
 
 
 def plan(
@@ -33,13 +34,16 @@ def plan(
         values[0] |= cut.arguments
     else:
         clusters = combined.clusters_of_parts(loop, problem, most)
-    columns = loop.tile_n // problem.products
-    values[0] |= statistics.arguments(problem, columns, workspace_bytes)
-    workspace_bytes += statistics.workspace_bytes(problem, columns)
     grid, cluster = (sum(clusters) * loop.cluster_size, 1, 1), (loop.cluster_size, 1, 1)
     geometry = Geometry(grid, cluster, THREADS, loop.launch_bytes(problem.routing))
+    kernels = [(kernel.name, geometry)]
+    if problem.has_statistics:
+        values[0] |= statistics.arguments(problem, workspace_bytes)
+        workspace_bytes += 4 * statistics.words(problem, loop.tile_n // problem.products)
+        blocks = -(-problem.batch * problem.m // _FINISHED_ROWS)
+        kernels.append((FINISHER, Geometry((blocks, 1, 1), (1, 1, 1), 32 * _FINISHED_ROWS, 0)))
     packed = combined.packed(kernel.params, problem, values, clusters)
-    return LaunchPlan(kernel.name, geometry, packed, workspace_bytes)
+    return LaunchPlan(tuple(kernels), packed, workspace_bytes)
 
 
 def _values(

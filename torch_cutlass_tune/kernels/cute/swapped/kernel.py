@@ -10,9 +10,9 @@ from ....build.source import Source
 from ....core.epilogue import MAX_SIDES, MAX_STORES
 from ....core.problem import Problem
 from ...elements import ELEMENTS
-from ...structs import INT, INT64, POINTER, TENSOR_MAP, Struct
+from ...structs import INT, INT64, POINTER, TENSOR_MAP, UINT64, Struct
 from ...tiling import LABEL, Tiling
-from .. import source
+from .. import counters, source
 from ..arguments import SIDE, SIZES, block_scale_members
 from ..epilogue import statistics
 from ..epilogue.expressions import TYPES
@@ -111,6 +111,8 @@ class SwappedKernel(Tiling):
     @property
     def params(self) -> Struct:
         more: dict[str, Any] = weights.MEMBERS if self.narrow else block_scale_members(self)
+        if self.program and self.program.row_stores:
+            more = more | {"tag": UINT64, "row_counters": POINTER}
         return Struct(
             "Params", **_MEMBERS, **more, **(self.program.members if self.program else {})
         )
@@ -149,6 +151,12 @@ class SwappedKernel(Tiling):
         """Of shared memory: with more than half of an SM's, no second block fits."""
         is_alone = self.blocks_per_sm_in(blocks, split, sms) == 1
         return max(self.shared_bytes, _SM_SHARED_BYTES // 2 * is_alone)
+
+    def can_reduce(self, problem: Problem) -> bool:
+        """A row's totals are gathered within a warp, from 4 columns for each of its threads."""
+        columns = self.tile_n // problem.products
+        is_countable = problem.n <= columns * counters.MAX_COUNT
+        return not problem.has_statistics or (128 % columns == 0 and is_countable)
 
     def rows_loaded(self, problem: Problem) -> int:
         """As in the persistent kernel."""

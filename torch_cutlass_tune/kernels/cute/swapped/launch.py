@@ -7,8 +7,8 @@ from typing import Any
 from ....core.decision import Candidate
 from ....core.problem import Problem
 from ... import operands
-from ...plan import Geometry, LaunchPlan, Pointer
-from .. import arguments, combined, experts
+from ...plan import WORKSPACE, Geometry, LaunchPlan, Pointer
+from .. import arguments, combined, counters, experts
 from ..epilogue import statistics
 from .kernel import SwappedKernel
 
@@ -32,9 +32,14 @@ def plan(
     shared_bytes = kernel.launch_bytes(blocks, split, all_sms)
     geometry = Geometry((blocks, 1, 1), (split, 1, 1), kernel.threads, shared_bytes)
     values = [_values(kernel, part) | {"is_steady": is_steady} for part in parts]
+    workspace_bytes = 0
+    if problem.has_statistics:
+        start = problem.batch * problem.m * counters.BYTES
+        values[0] |= {"tag": counters.TAG, "row_counters": Pointer(WORKSPACE)}
+        values[0] |= statistics.arguments(problem, start)
+        workspace_bytes = start + 8 * statistics.words(problem, kernel.tile_n // problem.products)
     packed = combined.packed(kernel.params, problem, values, clusters)
-    workspace_bytes = statistics.workspace_bytes(problem, kernel.tile_n // problem.products)
-    return LaunchPlan(kernel.name, geometry, packed, workspace_bytes)
+    return LaunchPlan(((kernel.name, geometry),), packed, workspace_bytes)
 
 
 def _values(kernel: SwappedKernel, problem: Problem) -> dict[str, Any]:
@@ -50,7 +55,6 @@ def _values(kernel: SwappedKernel, problem: Problem) -> dict[str, Any]:
         **arguments.block_scales(problem),
         **arguments.copies(problem),
         **experts.arguments(problem),
-        **statistics.arguments(problem, kernel.tile_n // problem.products),
         **combined.term_arguments(kernel, problem),
         a=a,
         **weights,

@@ -65,10 +65,8 @@ _MIN_BYTES_OF_K = 512  # that a block takes of each row, if K is split
 
 def kernels(problem: Problem) -> Iterator[SwappedKernel]:
     """For this dtype, layout and epilogue, whatever the sizes."""
-    for kernel in () if problem.routing in ("rows", "depth") else _of_any_width(problem):
-        # A row's statistics are gathered within a warp, whose threads have 4 columns each.
-        if not (problem.has_statistics and 128 % (kernel.tile_n // problem.products)):
-            yield kernel
+    if problem.routing not in ("rows", "depth"):
+        yield from (kernel for kernel in _of_any_width(problem) if kernel.can_reduce(problem))
 
 
 def _of_any_width(problem: Problem) -> Iterator[SwappedKernel]:

@@ -19,16 +19,21 @@ class Counter {
   // For `arrive`. It may be called long before, which hides its latency.
   CUTLASS_DEVICE Count peek() const { return *static_cast<volatile Count*>(at_); }
 
-  // How many came before. This warp can then read what they wrote.
+  // How many came before. If it `Orders`, this warp can then read what they wrote.
+  template <bool Orders>
   CUTLASS_DEVICE unsigned arrive(Count seen) const {
     Count before = 0;
     __syncwarp();
     if (lane_id() == 0) {
       if ((seen ^ zero_) >> kCountBits) atomicCAS(at_, seen, zero_);  // fails if another has
-      asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;"
-                   : "=l"(before)
-                   : "l"(at_)
-                   : "memory");
+      if constexpr (Orders) {
+        asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;"
+                     : "=l"(before)
+                     : "l"(at_)
+                     : "memory");
+      } else {
+        before = atomicAdd(at_, 1);
+      }
     }
     __syncwarp();
     return __shfl_sync(~0u, unsigned(before - zero_), 0);
@@ -50,7 +55,7 @@ class Counter {
   }
 
  private:
-  static constexpr int kCountBits = 12;
+  static constexpr int kCountBits = 12;  // as in counters.py
 
   Count* at_;
   Count zero_;

@@ -7,9 +7,9 @@
 
 #include "epilogue/functions.cuh"
 #include "common/pipeline.cuh"
-#include "epilogue/row_statistics.cuh"
 #include "epilogue/scatter.cuh"
 #include "epilogue/sides.cuh"
+#include "epilogue/totals.cuh"
 
 namespace cutlass_tune {
 
@@ -101,7 +101,6 @@ class FusedEpilogue {
     float2 head_sums[kHeads];
     Statistics totals[2];
   };
-  using Rows = RowStatisticsOf<C, Program, 4>;
 
  public:
   CUTLASS_DEVICE static void prefetch_maps(const typename C::Arguments& p) {
@@ -166,22 +165,12 @@ class FusedEpilogue {
   template <size_t... Piece>
   CUTLASS_DEVICE void store_pieces(const typename C::Accumulator& acc, Inputs& inputs,
                                    const Tile& origin, cute::index_sequence<Piece...>) {
-    const Rows rows(p_, origin, origin.row);
     AcrossPieces shared = {};
-    (store_piece(acc, inputs, origin, Piece, rows, shared), ...);
-    if constexpr (Statistics::kCount > 0) {
-      auto row = [&](int i) { return own_row(origin, i / 2, i % 2); };
-      rows.template finish<2 * C::kSlabs, 4>(min(origin.row + C::kSlabs * 64, p_.m), row);
-    }
-  }
-
-  CUTLASS_DEVICE static int own_row(const Tile& origin, int slab, int half) {
-    return origin.row + slab * 64 + half * 8 + lane_id() / 4;
+    (store_piece(acc, inputs, origin, Piece, shared), ...);
   }
 
   CUTLASS_DEVICE void store_piece(const typename C::Accumulator& acc, Inputs& inputs,
-                                  const Tile& origin, int piece, const Rows& rows,
-                                  AcrossPieces& shared) {
+                                  const Tile& origin, int piece, AcrossPieces& shared) {
     const int slab = piece / kPiecesAcross, index = kStages ? piece % C::kSlots : next_;
     char* slot = slots_ + index * C::kSlotBytes;
     if constexpr (kStages) {
@@ -196,8 +185,7 @@ class FusedEpilogue {
     Outputs outputs;
     Results results;
     compute(acc[slab], inputs, piece, shared.head_sums[piece % kHeads], results, outputs);
-    if constexpr (Statistics::kCount > 0)
-      add_to_totals(results, origin, piece, rows, shared.totals);
+    if constexpr (Statistics::kCount > 0) add_to_totals(results, origin, piece, shared.totals);
     if constexpr (Outputs::kCount == 0 && !kStages) return;
 
     if constexpr (!kStages) {
@@ -225,7 +213,7 @@ class FusedEpilogue {
 
   // N is a multiple of 8, so a group of columns lies wholly inside the matrix or outside it.
   CUTLASS_DEVICE void add_to_totals(const Results& results, const Tile& origin, int piece,
-                                    const Rows& rows, Statistics (&totals)[2]) const {
+                                    Statistics (&totals)[2]) const {
     const int used = (p_.n - corner(origin, piece).col) >> 2;
     CUTLASS_PRAGMA_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -233,8 +221,19 @@ class FusedEpilogue {
         return results[i / 2][2 * half + i % 2][Outputs::kCount + statistic];
       });
       if (piece % kPiecesAcross < kPiecesAcross - 1) continue;
-      rows.leave(totals[half], own_row(origin, piece / kPiecesAcross, half), true);
+      leave(totals[half], origin, corner(origin, piece).row + half * 8 + lane_id() / 4);
       totals[half] = {};
+    }
+  }
+
+  // For finish_rows.cuh.
+  CUTLASS_DEVICE void leave(Statistics own, const Tile& origin, int row) const {
+    own.template gather<4>();
+    if (lane_id() % 4 || row >= p_.m || origin.col >= p_.n) return;
+    const size_t number = row_number<C>(p_, origin.batch, row);
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < Statistics::kWords; ++i) {
+      *word_of<float, Statistics>(p_, origin.col / C::kOutN, i, number) = own.words[i];
     }
   }
 

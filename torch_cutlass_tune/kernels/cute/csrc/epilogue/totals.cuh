@@ -5,7 +5,7 @@
 
 namespace cutlass_tune {
 
-// In each, `nothing` is the value that changes no result, and the result is the last word.
+// In each, `nothing` is the value that changes no result.
 struct RowSum {
   static constexpr int kWords = 1;
   CUTLASS_DEVICE static float nothing() { return 0; }
@@ -61,6 +61,7 @@ struct RowSumExp {
   }
 };
 
+// A program's `conclude` takes the words of a whole row's totals, and writes that row's outputs.
 template <class... Each>
 struct Totals {
   static constexpr int kCount = sizeof...(Each), kWords = (0 + ... + Each::kWords);
@@ -85,8 +86,21 @@ struct Totals {
     each([&](auto kind, int, int at) { kind.merge(words + at, other.words + at); });
   }
 
-  CUTLASS_DEVICE void results(float* values) const {
-    each([&](auto kind, int place, int at) { values[place] = words[at + kind.kWords - 1]; });
+  // Called by the first `present` of `Lanes` neighbouring lanes. The first gets the totals of all.
+  template <int Lanes>
+  CUTLASS_DEVICE void gather(int present = Lanes) {
+    static_assert(32 % Lanes == 0);
+    const unsigned mask = ~0u >> (32 - present) << (lane_id() & -Lanes);
+    CUTLASS_PRAGMA_UNROLL
+    for (int apart = 1; apart < Lanes; apart *= 2) {
+      Totals other;
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        const float word = __shfl_down_sync(mask, words[i], apart, Lanes);
+        if (lane_id() % Lanes + apart < present) other.words[i] = word;
+      }
+      merge(other);
+    }
   }
 
  private:
@@ -96,5 +110,12 @@ struct Totals {
     ((visit(Each{}, place++, at), at += Each::kWords), ...);
   }
 };
+
+// Where one of a tile's words for the row with this `row_number` lies in the workspace.
+template <class Word, class Statistics, class Arguments>
+CUTLASS_DEVICE Word* word_of(const Arguments& p, int tile, int which, size_t row) {
+  const size_t plane = size_t(tile) * Statistics::kWords + which;
+  return static_cast<Word*>(p.row_totals) + plane * p.batch * p.m + row;
+}
 
 }  // namespace cutlass_tune

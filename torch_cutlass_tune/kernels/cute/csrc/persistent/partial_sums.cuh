@@ -38,7 +38,7 @@ class PartialSums {
       const Counter::Count seen = counter_.peek();
       write(slot(own), acc);
       const bool have_come = counter_.reaches(parts_ - 1, stays ? 0 : polls);
-      if (!have_come && counter_.arrive(seen) != parts_ - 1) return false;
+      if (!have_come && counter_.arrive<true>(seen) != parts_ - 1) return false;
     }
     counter_.retire();
     if (!stays) read(slot(0), acc);

@@ -9,7 +9,7 @@
 
 #include "epilogue/functions.cuh"
 #include "common/work.cuh"
-#include "epilogue/row_statistics.cuh"
+#include "swapped/row_statistics.cuh"
 #include "swapped/swapped_config.cuh"
 
 namespace cutlass_tune {
@@ -119,8 +119,8 @@ class SwappedEpilogue {
   // By whole warps, after `store`.
   CUTLASS_DEVICE void conclude_rows() const {
     if constexpr (Statistics::kCount > 0) {
-      auto row = [&](int i) { return tile_.row + first() + i * step(); };
-      statistics_.template finish<kBatch, 4>(min(tile_.row + C::kTileM, p_.m), row);
+      const int end = min(tile_.row + C::kTileM, p_.m);
+      statistics_.template finish<kBatch>(tile_.row + first(), step(), end);
     }
   }
 
@@ -280,7 +280,8 @@ class SwappedEpilogue {
   Sum* sums_;
   Tile tile_;
   int col_, rows_;
-  RowStatisticsOf<C, Program, kAcross> statistics_;
+  cute::conditional_t<(Statistics::kCount > 0), RowStatistics<C, Program, kAcross>, NoRowStatistics>
+      statistics_;
 };
 
 }  // namespace cutlass_tune
