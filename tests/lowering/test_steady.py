@@ -53,14 +53,17 @@ def test_a_chain_sees_weights_that_were_written_just_before_it(machine, rows):
     # Permutations multiply exactly, so one early read anywhere shows in the result.
     x, identity = machine.new(rows, 1024), torch.eye(1024, device="cuda").bfloat16()
     first, second = (identity[torch.randperm(1024)] for _ in range(2))
-    weights, differs = torch.stack([first, first]), torch.zeros((), dtype=torch.bool, device="cuda")
+    both = torch.stack([first, first])
+    weights = [torch.nn.Parameter(weight, requires_grad=False) for weight in both]
+    differs = torch.zeros((), dtype=torch.bool, device="cuda")
     swapped = {"cutlass.cutlass_op_allowlist_regex": "_swapped_"}
     compiled = torch.compile(chain, options=OPTIONS | swapped)
-    compiled(x, *weights)
+    _, (code,) = run_and_get_code(compiled, x, *weights)
+    assert '"is_steady":true' in code
     rounds = [(values, chain(x, values, values)) for values in (second, first)]
     with memory_caching(True), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for values, expected in rounds:
-            weights.copy_(values)
+            both.copy_(values)
             differs |= (compiled(x, *weights) != expected).any()
     for _ in range(200):
         graph.replay()

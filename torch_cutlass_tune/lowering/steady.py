@@ -22,6 +22,8 @@ def are_steady(weights: Iterable[Any], reader: Any, waits: Callable[[Any], bool]
         *graph.mutated_inputs,
         *graph.mutated_buffers,
     }
+    # From torch 2.14, a misaligned input is copied just before its first use.
+    given -= {graph.graph_input_names[place] for place in graph.inputs_to_check or ()}
     if not all(weight.get_name() in given for weight in weights) or is_annotated(graph):
         return False
     for step in graph.scheduler.nodes:

@@ -116,4 +116,4 @@ def _addresses(arguments, given):
             ]
         struct.pack_into(f"<{len(words)}Q", wanted, at, *words)
     is_equal = wanted == given and addresses.pop(WORKSPACE, True)
-    return [addresses[place] for place in range(len(addresses))] if is_equal else None
+    return [addresses.get(place, 16) for place in range(max(addresses) + 1)] if is_equal else None

@@ -89,6 +89,21 @@ def test_each_form_is_as_exact_as_in_plain_compile(machine, norm):
     assert [x.problem.has_statistics for x in tune.decisions()] == [True, False]
 
 
+@pytest.mark.parametrize("is_same", [True, False])
+def test_only_one_of_two_factors_is_moved(is_same):
+    def function(x, w, v, gain):
+        h = (x @ w).relu()
+        return (h * (r := factor(h)) * (r if is_same else factor(h + 1))).to(h.dtype) @ v
+
+    found = Traced(function, *tensors())
+    assert found.regions[-1].gemms[0].scaling
+    assert_as_exact(
+        found.run_as_inductor(fused=True),
+        function(*found.inputs),
+        function(*(x.double() for x in found.inputs)),
+    )
+
+
 def test_float16_many_rows_and_a_norm_after_no_gemm_stay_as_they_are():
     x, *others = tensors()
     tall = Traced(block(), x.repeat(6, 1, 1), *others)

@@ -56,6 +56,17 @@ CASES = {
     "columns": (lambda y: y.amax(1), set(), 0),
     "half rows": (lambda y: y.view(2 * M, -1).amax(-1), set(), 0),
     "a count": (lambda y: (y > 0).sum(-1), set(), 0),
+    "a sought difference": (
+        lambda y: ((t := wide(y).tanh()) - t.amax(-1, True) == 0).sum(),
+        set(),
+        0,
+    ),
+    "a sought maximum of all": (lambda y: ((t := wide(y).tanh()) == t.max()).sum(), set(), 0),
+    "a maximum that a gradient may seek": (
+        lambda y: (m := (t := wide(y).tanh()).amax(-1, True), (t - m).exp().sum(-1)),
+        set(),
+        0,
+    ),
     "a sought maximum": (lambda y: ((t := wide(y).tanh()) == t.amax(-1, True)).sum(), set(), 0),
 }
 
@@ -120,7 +131,7 @@ def test_inductors_own_op_for_a_softmax_is_read():
 def test_masked_rows_give_what_they_give_in_eager(machine):
     def function(x, w, mask):
         y = wide(F.linear(x, w)) + mask
-        return y.logsumexp(-1), loss(y)
+        return y.logsumexp(-1), loss(y), (y - y.amax(-1, True).clamp_min(-1e30)).exp().sum(-1)
 
     x, w, _ = tensors(machine.device)
     mask = torch.zeros(2, M // 2, N, device=machine.device)

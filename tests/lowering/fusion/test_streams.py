@@ -74,11 +74,30 @@ def test_with_a_large_mean_and_with_outliers(machine, norm, end, count):
     function = layers(norm, end, count)
     compiled = torch.compile(function, options=FORCED)
     plain = torch.compile(function, options={"cutlass_tune_enabled": False})
-    for data in ({}, {"offset": 40}, {"outlier": 300}):
+    for data in ({}, {"offset": 0.7}, {"offset": 40}, {"outlier": 300}):
         inputs = tensors(machine.device, **data)
         exact = function(*(x.double() for x in inputs))
         assert_as_exact_as_plain(compiled(*inputs), plain(*inputs), exact)
     assert_ours_run(machine, compiled, *inputs, kinds=["_fused_"])
+
+
+@pytest.mark.parametrize("start", ["a mean", "a massive channel", "an infinity"])
+@torch.no_grad()
+def test_a_mean_that_is_gone_or_is_an_outliers_does_no_harm(stand_in, start):
+    def function(x, weights, bias):
+        for layer, w in enumerate(weights[:6]):
+            y = NORMS["layer"](x).nan_to_num(0) @ w
+            x = x + (y + bias if layer == 0 else y)
+        return x[..., 4:]
+
+    (x, weights), bias = tensors(), torch.zeros(K, dtype=torch.bfloat16)
+    bias[: K if start == "a mean" else 1] = -{"a mean": 40, "a massive channel": 4096}.get(start, 0)
+    inputs = x - bias, weights * 8, bias
+    inputs[0][0, 0, 0] += torch.inf if start == "an infinity" else 0
+    plain = torch.compile(function, options={"cutlass_tune_enabled": False})(*inputs)
+    exact = function(*(x.double() for x in inputs))
+    assert_as_exact_as_plain(torch.compile(function, options=FORCED)(*inputs), plain, exact)
+    assert any("sub" in decision.fused for decision in tune.decisions())
 
 
 @pytest.mark.parametrize("end", ["a mean", "moments", "a row"])

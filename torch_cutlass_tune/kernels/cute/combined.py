@@ -104,7 +104,8 @@ def clusters_of_parts(kernel: Tiling, problem: Problem, most: int) -> list[int]:
     if len(items) == 1:
         return [max(1, min(items[0], most))]
     most = max(most, len(items))
-    # Rounded up, each further part takes less than one cluster too many.
+    # Rounded up, each further part takes less than one cluster too many. The choice is arithmetic,
+    # since each branch would be another plan in C++.
     fewest, enough = (-(-sum(items) // room) for room in (most, most - len(items) + 1))
     is_short = sum(-(-own // fewest) for own in items) > most
     return [-(-own // (fewest + is_short * (enough - fewest))) for own in items]

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch._inductor import config
 from torch.fx import Graph
 
 from ...core.problem import Gpu, Problem
@@ -151,12 +152,14 @@ def find(
         warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
         return []
 
-    meets_only_triton = competitors(settings) == ["triton"]  # which no bucket does
+    # No bucket meets Triton, and Inductor's pools of memory cannot reach into a C++ fallback.
+    may_be_dynamic = competitors(settings) != ["triton"]
+    may_be_dynamic &= not (config.cpp_wrapper and config.memory_planning)
     fusions: dict[object, Fusion] = {}
     for region in regions:
         around, device = Surroundings(region, flow), value_of(region.inputs[0]).device
         request = FusionRequest.of(region, around)
-        if device in gpus and (request.is_static or (region.is_whole and not meets_only_triton)):
+        if device in gpus and (request.is_static or (region.is_whole and may_be_dynamic)):
             key = (device, request.problem, request.is_static)
             fusions.setdefault(key, Fusion({}, request, gpus[device])).regions[region] = around
     return list(fusions.values())

@@ -1,8 +1,8 @@
-"""Takes each row's mean out of a residual stream that layer norms read.
+"""Takes a large mean out of each row of a residual stream, before a fused kernel stores it.
 
-Fused kernels store such a stream in 16 bits sooner than Inductor does. A norm would magnify that
-rounding by the mean over the spread, but it gives the same for a row that is shifted. Any other
-reader gets the mean back, so the graph computes the same afterwards, fused or not.
+Such a kernel rounds the stream to 16 bits sooner than Inductor does. A layer norm would magnify
+that by the mean over the spread, but it gives the same for a row that is shifted. Any other reader
+gets the mean back, so the graph computes the same afterwards, fused or not.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 
 import torch
+from torch._inductor import config
 from torch.fx import Graph, Node
 
 from . import insertion
@@ -19,6 +20,7 @@ from .flow import (
     arguments_of,
     aten,
     first_input,
+    is_contiguous,
     is_fusible,
     is_stored,
     is_tensor,
@@ -27,25 +29,25 @@ from .flow import (
     value_of,
 )
 from .insertion import CAST
-from .rounding import Rounding, is_handed_on
+from .rounding import CENTRED, Rounding, is_handed_on
 
 _MOMENTS = (aten.var_mean.correction, aten.var.correction, aten.mean.dim)
+_LEAST_MEAN = 1 / 3  # of the standard deviation; with it, rounding costs 5% more
 
 
 def centre_streams(graph: Graph) -> None:
+    """Each sum that may be stored loses the mean that the norm just before it has found."""
     means = [x for x in graph.nodes if _is_mean(x) and dtype_of(x) == "float32"]
-    if not means:
+    if not means or config.emulate_precision_casts:
         return
-    rounding, done = Rounding(Flow(graph)), set[Node]()
+    rounding = Rounding(Flow(graph))
     for mean in means:
-        start = _source_of(mean)
-        sums = [x for x in _sums_of(start) if x > mean]
-        if not rounding.is_stream(start) or start in done or len(sums) != 1:
+        stream = _source_of(mean)
+        totals = [x for x in stream.users if x > mean and _adds_to(x, stream)]
+        if len(totals) != 1 or not rounding.may_store_stream(totals[0]) or may_be_mutated(mean):
             continue
-        shifted = _shifted_from(sums[0])
-        if any(map(rounding.may_store_stream, shifted)):
-            _shift(sums[0], start, mean, shifted)
-            done |= shifted
+        if shifted := _shifted_from(totals[0]):
+            _shift(totals[0], stream, _if_large(totals[0], mean), shifted)
 
 
 def _is_mean(node: Node) -> bool:
@@ -62,20 +64,45 @@ def _is_moment(node: Node) -> bool:
     return bool(given.get("keepdim")) and list(given.get("dim") or ()) in ([-1], [last])
 
 
+def _moment_of(mean: Node) -> Node:
+    return first_input(mean) if mean.target is operator.getitem else mean
+
+
 def _source_of(mean: Node) -> Node:
-    node = first_input(first_input(mean) if mean.target is operator.getitem else mean)
+    node = first_input(_moment_of(mean))
     return first_input(node) if node.target is CAST else node
 
 
-def _sums_of(node: Node) -> list[Node]:
-    """Those that add a tensor to it, and keep its shape."""
-    sums = (x for x in node.users if x.target is aten.add.Tensor and not x.kwargs)
-    return [x for x in sums if len(x.all_input_nodes) == 2 and _is_like(x, node)]
+def _adds_to(total: Node, stream: Node) -> bool:
+    """Whether it adds another tensor to the stream, and keeps its shape."""
+    is_sum = total.target is aten.add.Tensor and not total.kwargs
+    return is_sum and len(total.all_input_nodes) == 2 and _is_like(total, stream)
 
 
 def _is_like(node: Node, other: Node) -> bool:
     is_float = is_tensor(node) and dtype_of(node) in ("bfloat16", "float32")
-    return is_float and shape_of(node) == shape_of(other) and is_fusible(node)
+    return (
+        is_float and shape_of(node) == shape_of(other) and is_contiguous(node) and is_fusible(node)
+    )
+
+
+def _if_large(user: Node, mean: Node) -> Node:
+    """Or else 0. A small mean may be one outlier's, and would swamp the others."""
+
+    def call(
+        op: object, *args: object, dtype: torch.dtype = torch.float32, **kwargs: object
+    ) -> Node:
+        return insertion.call(user, value_of(mean).shape, dtype, op, *args, **kwargs)
+
+    moment = _moment_of(mean)
+    found = (x for x in moment.users if x.target is operator.getitem and x.args[1] == 0)
+    variance = next((x for x in found if x < user and not may_be_mutated(x)), None)
+    variance = variance or call(aten.var.correction, first_input(moment), [-1], keepdim=True)
+    square = call(aten.mul.Tensor, call(aten.mul.Tensor, mean, mean), _LEAST_MEAN**-2)
+    is_large = call(aten.gt.Tensor, square, variance, dtype=torch.bool)
+    options = {"dtype": torch.float32, "device": value_of(mean).device}
+    zero = insertion.call(user, (), torch.float32, aten.full.default, [], 0.0, **options)
+    return call(aten.where.self, is_large, mean, zero)
 
 
 def _shifted_from(first: Node) -> set[Node]:
@@ -91,7 +118,7 @@ def _shifted_from(first: Node) -> set[Node]:
             continue
         else:
             is_copy = is_tensor(node) and (node.target is CAST or is_handed_on(node))
-            follows = is_copy or (len(sources) == 1 and node in _sums_of(sources[0]))
+            follows = is_copy or (len(sources) == 1 and _adds_to(node, sources[0]))
             moves = follows and _is_like(node, first)
         if moves and (_is_mean(node) or not (is_stored(node) or may_be_mutated(node))):
             shifted.add(node)
@@ -99,13 +126,15 @@ def _shifted_from(first: Node) -> set[Node]:
     return shifted
 
 
-def _shift(first: Node, start: Node, mean: Node, shifted: set[Node]) -> None:
+def _shift(first: Node, stream: Node, by: Node, shifted: set[Node]) -> None:
     for node in sorted(shifted):
         if readers := sorted(x for x in node.users if not _needs_no_mean(x, shifted)):
-            restored = _combined(readers[0], aten.add.Tensor, node, mean)
+            restored = _combined(readers[0], aten.add.Tensor, node, by)
             for reader in readers:
                 reader.replace_input_with(node, restored)
-    first.replace_input_with(start, _combined(first, aten.sub.Tensor, start, mean))
+    centred = _combined(first, aten.sub.Tensor, stream, by)
+    centred.meta[CENTRED] = first_input(centred).meta[CENTRED] = True
+    first.replace_input_with(stream, centred)
 
 
 def _needs_no_mean(reader: Node, shifted: set[Node]) -> bool:
@@ -114,7 +143,7 @@ def _needs_no_mean(reader: Node, shifted: set[Node]) -> bool:
     return cancels or reader in shifted or _is_moment(reader)
 
 
-def _combined(user: Node, op: object, node: Node, mean: Node) -> Node:
+def _combined(user: Node, op: object, node: Node, by: Node) -> Node:
     value = value_of(node)
-    wide = insertion.call(user, value.shape, torch.float32, op, node, mean)
+    wide = insertion.call(user, value.shape, torch.float32, op, node, by)
     return insertion.cast(user, wide, value.dtype)

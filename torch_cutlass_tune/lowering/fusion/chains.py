@@ -221,7 +221,7 @@ def _writing(
 
 
 def _translator(products: Products, members: Collection[Node], facts: GraphFacts) -> Translator:
-    if products.has_statistics:
+    if products.reduces_rows:
         return RowTranslator(products, members, facts)
     return (HeadTranslator if products.head_frame else Translator)(products, members, facts)
 

@@ -39,7 +39,7 @@ from .sums import summed_among
 
 _DTYPES = ("bfloat16", "float32")  # float16 might not hold a value before its norm
 _SUMS = (aten.mean.dim, aten.sum.dim_IntList)
-_FEW_ROWS = 128  # with thousands, the epilogues' work costs as much as the pass that it saves
+_MOST_ROWS = 128  # with thousands, the epilogues' work costs as much as the pass that it saves
 
 
 class _Norm(NamedTuple):
@@ -61,7 +61,7 @@ def defer_factors(graph: Graph, gemms: Sequence[GemmNode]) -> None:
     summed, places = summed_among(gemms, flow), {flow.place[node] for node in by_node}
     norms = [norm for norm in norms if _suits(norm, flow, summed)]
     if any(flow.last_kernel_before[norm.factor] in places for norm in norms):
-        for norm in norms:
+        for norm in {norm.readers[0].node: norm for norm in norms}.values():  # one for each A
             _move(norm)
 
 
@@ -87,7 +87,7 @@ def _norms_with(factor: Node, gemms: dict[Node, GemmNode]) -> Iterator[_Norm]:
             has_rows
             and not is_centred
             and not may_be_mutated(factor)
-            and (readers := _readers(scaling, gemms))
+            and (readers := _gemms_after(scaling, gemms))
         ):
             yield _Norm(scaling, others[0], factor, readers)
 
@@ -99,7 +99,7 @@ def _is_from_a_sum(node: Node) -> bool:
     return node.target in _SUMS
 
 
-def _readers(scaling: Node, gemms: dict[Node, GemmNode]) -> list[GemmNode]:
+def _gemms_after(scaling: Node, gemms: dict[Node, GemmNode]) -> list[GemmNode]:
     """The GEMMs whose A it becomes by casts, views and more factors, if nothing else reads it."""
     linear, readers, waiting = {scaling}, list[GemmNode](), set(scaling.users)
     while waiting:
@@ -126,7 +126,7 @@ def _suits(norm: _Norm, flow: Flow, summed: Collection[Node]) -> bool:
     if len({base_of(gemm.a) for gemm in readers}) > 1 or any(x.node in summed for x in readers):
         return False
     is_near = all(flow.stretch[gemm.node] == flow.stretch[norm.factor] for gemm in readers)
-    return is_near and size_at(readers[0].problem.m) <= _FEW_ROWS
+    return is_near and size_at(readers[0].problem.m) <= _MOST_ROWS
 
 
 def _move(norm: _Norm) -> None:

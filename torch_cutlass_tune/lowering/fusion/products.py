@@ -38,7 +38,7 @@ class Products:
     """Whether the halves of a stacked weight are its even and its odd columns."""
     head_frame: tuple[Size, ...] = ()
     """If its epilogue reads across heads: the product's shape as (..., heads, head size)."""
-    has_statistics: bool = False
+    reduces_rows: bool = False
     """Whether its epilogue may reduce whole rows."""
 
     @property

@@ -76,7 +76,7 @@ class Region:
     def has_second_try(self) -> bool:
         """Whether a kernel that does less may win, if this loses."""
         chain = self.chains[0]
-        has_more = chain.does_indexing or chain.heads or chain.products.has_statistics
+        has_more = chain.does_indexing or chain.heads or chain.products.reduces_rows
         return bool(self.is_combined or has_more or self.gemms[0].scaling)
 
     @property

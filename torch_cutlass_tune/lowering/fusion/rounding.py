@@ -31,6 +31,9 @@ from .flow import (
     shape_of,
 )
 
+CENTRED = "cutlass_tune_centred"
+"""In a node's metadata: it is a residual stream, less a number for each row."""
+
 _CAST = torch.ops.prims.convert_element_type
 
 # Each element of the result is an element of an input.
@@ -120,7 +123,7 @@ class Rounding:
         """Only those count that add what a kernel has made."""
         if not (is_handed_on(node) or op_of(node) is aten.add):
             return 0
-        inputs, kernel = node.all_input_nodes, self._flow.last_kernel_before
+        inputs, kernel = [*map(_uncentred, node.all_input_nodes)], self._flow.last_kernel_before
         is_new = (
             len({kernel[x] for x in inputs}) > 1
             and all(map(is_tensor, inputs))
@@ -187,8 +190,12 @@ def _sums_with(node: Node) -> Iterator[Node]:
     for user in node.users:
         if op_of(user) is aten.add:
             yield user
-        elif is_handed_on(user):
+        elif is_handed_on(user) or CENTRED in user.meta:
             yield from _sums_with(user)
+
+
+def _uncentred(node: Node) -> Node:
+    return _uncentred(first_input(node)) if CENTRED in node.meta else node
 
 
 def is_handed_on(node: Node) -> bool:

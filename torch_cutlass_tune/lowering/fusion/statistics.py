@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -35,6 +34,7 @@ from .products import Products
 from .translate import Frame, GraphFacts, Half, Side, Translator
 
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default)
+_MAXIMA = (aten.max.default, aten.amax.default)
 _SOFTMAX = "prims.prepare_softmax_online.default"  # by name, since Inductor registers it late
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _LONG_ROW = 8192  # Inductor finds a shorter one in a cache when it reads it again
@@ -42,7 +42,7 @@ _LONG_ROW = 8192  # Inductor finds a shorter one in a cache when it reads it aga
 
 def split_maxima(graph: Graph, gemms: Sequence[GemmNode]) -> None:
     """Finds the maximum of a whole product, as a scale for fp8 needs it, from those of its rows."""
-    maxima = [x for x in graph.nodes if x.target in (aten.max.default, aten.amax.default)]
+    maxima = [x for x in graph.nodes if x.target in _MAXIMA]
     maxima = [x for x in maxima if numel_of(x) == 1 and is_contiguous(first_input(x))]
     if not maxima:
         return
@@ -62,7 +62,7 @@ def with_statistics(products: Products, members: Collection[Node]) -> Products |
     """If something reduces the rows of one of the members."""
     is_reduced = any(_reduces_rows(user, products) for node in members for user in node.users)
     may_reduce = all(gemm.may_combine for gemm in products.gemms)
-    return replace(products, has_statistics=True) if is_reduced and may_reduce else None
+    return replace(products, reduces_rows=True) if is_reduced and may_reduce else None
 
 
 class RowTranslator(Translator):
@@ -137,10 +137,7 @@ class RowTranslator(Translator):
 
     def _sum_of_exponentials(self, x: int, shift: int) -> int:
         steps = self.steps
-        greatest = steps.add("row_max", x)
-        is_infinite = steps.add("eq", steps.add("abs", greatest), steps.constant(math.inf))
-        subtracted = steps.add("where", is_infinite, steps.constant(0), greatest)
-        correction = steps.add("exp", steps.add("sub", subtracted, shift))
+        correction = steps.add("exp", steps.add("sub", steps.add("row_max", x), shift))
         return steps.add("mul", steps.add("row_sum_exp", x), correction)
 
     def _side(self, side: Side) -> int:
@@ -170,10 +167,10 @@ class RowTranslator(Translator):
         """
         if statistic.target is not aten.amax.default:
             return True
-        readers = list(_readers(statistic))
-        is_shift = any(x.target is aten.sub.Tensor for x in readers)
-        is_sought = any(op_of(x) in _COMPARISONS and not self._is_per_row(x) for x in readers)
-        is_sought |= any(x.op == "output" for x in readers) and not is_shift
+        is_sought = any(
+            not self._is_per_row(reader) if op_of(reader) in _COMPARISONS else reader.op == "output"
+            for reader in _readers_of_maximum(statistic)
+        )
         return not is_sought or self._rounding.is_exact(first_input(statistic))
 
 
@@ -189,9 +186,12 @@ def _reduces_rows(node: Node, products: Products) -> bool:
     return is_whole and (is_softmax or dtype_of(node) in (*ROUNDINGS, "float32"))
 
 
-def _readers(node: Node) -> Iterator[Node]:
+def _readers_of_maximum(node: Node) -> Iterator[Node]:
+    """Through views, casts, further maxima, and the differences that are 0 where it lies."""
     for user in node.users:
-        yield from _readers(user) if is_view(user) or user.target is CAST else [user]
+        is_kept = is_view(user) or user.target in (CAST, aten.sub.Tensor, *_MAXIMA)
+        is_kept |= node.target is aten.sub.Tensor and op_of(user) in (aten.mul, aten.div)
+        yield from _readers_of_maximum(user) if is_kept else [user]
 
 
 def _static(size: Size) -> int:
