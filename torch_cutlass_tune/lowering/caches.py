@@ -12,7 +12,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from ..config.snapshot import current_settings
 from ..core.problem import ELEMENT_BYTES
 from ..core.settings import Settings
-from .cpp.families import for_cpp
+from .cpp.limits import for_cpp
 
 
 class _FreshCacheWatch:

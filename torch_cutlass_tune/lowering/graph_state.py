@@ -26,7 +26,7 @@ from ..tuning.planning import plan_for
 from ..tuning.tuner import Tuning
 from . import inventory, recording
 from .caches import compile_settings
-from .cpp.families import cpp_refusal
+from .cpp.limits import cpp_refusal
 from .gemm.templates import TemplateQueue
 from .nodes import RUNTIME, write_at_top
 

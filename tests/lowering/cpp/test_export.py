@@ -67,6 +67,14 @@ def test_sizes_that_no_kernel_of_ours_takes_fall_back_and_another_gpu_is_refused
     assert "a GPU of sm_90, and this GPU is sm_80" in str(error.value) + capfd.readouterr().err
 
 
+def test_with_planned_memory_a_dynamic_model_is_tuned_unfused(driver, stand_in):
+    model, x = mlp("cpu"), torch.randn(40, WIDTH, dtype=torch.bfloat16)
+    torch._dynamo.mark_dynamic(x, 0)
+    with torch._inductor.config.patch(cpp_wrapper=True, memory_planning=True), torch.no_grad():
+        assert_agrees(driver.run(torch.compile(model, options=FORCED), x), model, x)
+    assert {(x.winner, x.fused) for x in tune.decisions()} == {("cutlass", ())}
+
+
 @ON_GPU
 def test_a_dynamic_model_falls_back_on_the_gpu(machine, tmp_path):
     class Padded(nn.Module):

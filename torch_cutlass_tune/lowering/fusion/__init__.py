@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch._inductor import config
 from torch.fx import Graph
 
 from ...core.problem import Gpu, Problem
@@ -23,6 +22,7 @@ from ...search import generator
 from ...system.journal import warn_once
 from ..buckets import Shapes
 from ..contest import competitors
+from ..cpp.limits import can_hold_unfused
 from ..ranges import Range
 from ..symbols import at
 from . import cache_stores, centring, head_order, norms, statistics
@@ -152,14 +152,13 @@ def find(
         warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
         return []
 
-    # No bucket meets Triton, and Inductor's pools of memory cannot reach into a C++ fallback.
-    may_be_dynamic = competitors(settings) != ["triton"]
-    may_be_dynamic &= not (config.cpp_wrapper and config.memory_planning)
+    meets_only_triton = competitors(settings) == ["triton"]  # which no bucket does
     fusions: dict[object, Fusion] = {}
     for region in regions:
         around, device = Surroundings(region, flow), value_of(region.inputs[0]).device
         request = FusionRequest.of(region, around)
-        if device in gpus and (request.is_static or (region.is_whole and may_be_dynamic)):
+        may_be_dynamic = region.is_whole and can_hold_unfused(device) and not meets_only_triton
+        if device in gpus and (request.is_static or may_be_dynamic):
             key = (device, request.problem, request.is_static)
             fusions.setdefault(key, Fusion({}, request, gpus[device])).regions[region] = around
     return list(fusions.values())

@@ -74,7 +74,7 @@ def release(graph: Graph) -> None:
 def _norms_with(factor: Node, gemms: dict[Node, GemmNode]) -> Iterator[_Norm]:
     if not is_tensor(factor) or dtype_of(factor) != "float32" or not is_contiguous(factor):
         return
-    if not _is_from_a_sum(factor):
+    if not _is_from_a_sum(factor) or may_be_mutated(factor):
         return
     for scaling in factor.users:
         others = [x for x in scaling.all_input_nodes if x is not factor]
@@ -83,12 +83,7 @@ def _norms_with(factor: Node, gemms: dict[Node, GemmNode]) -> Iterator[_Norm]:
         shape = shape_of(scaling)
         has_rows = shape_of(others[0]) == shape and shape_of(factor) == (*shape[:-1], 1)
         is_centred = others[0].target is aten.sub.Tensor  # by a mean, which comes too late
-        if (
-            has_rows
-            and not is_centred
-            and not may_be_mutated(factor)
-            and (readers := _gemms_after(scaling, gemms))
-        ):
+        if has_rows and not is_centred and (readers := _gemms_after(scaling, gemms)):
             yield _Norm(scaling, others[0], factor, readers)
 
 

@@ -52,10 +52,8 @@ def split_maxima(graph: Graph, gemms: Sequence[GemmNode]) -> None:
         source, height = first_input(node), heights.get(flow.last_kernel_before[node])
         if product(shape_of(source)[:-1]) == height != 1:
             *rows, _ = (value := value_of(source)).shape
-            op = aten.amax.default
-            node.update_arg(
-                0, insertion.call(node, (*rows, 1), value.dtype, op, source, [-1], True)
-            )
+            of_rows = aten.amax.default, source, [-1], True
+            node.update_arg(0, insertion.call(node, (*rows, 1), value.dtype, *of_rows))
 
 
 def with_statistics(products: Products, members: Collection[Node]) -> Products | None:
@@ -81,7 +79,7 @@ class RowTranslator(Translator):
 
     def takes(self, member: Node) -> bool:
         if self.is_statistic(member):
-            if not (self._saves_a_pass(member) and self._may_differ_slightly(member)):
+            if not (self._saves_a_pass(member) and not self._is_sought(member)):
                 return False
             if not is_tensor(member):
                 return first_input(member) in self._members and self.can_write(first_input(member))
@@ -160,18 +158,18 @@ class RowTranslator(Translator):
             waiting += users
         return True
 
-    def _may_differ_slightly(self, statistic: Node) -> bool:
-        """Not a maximum that is looked for among values which Inductor computes in its own way.
+    def _is_sought(self, statistic: Node) -> bool:
+        """Whether it is a maximum that is looked for among values that Inductor computes anew.
 
         Its gradient does that, in another graph.
         """
         if statistic.target is not aten.amax.default:
-            return True
-        is_sought = any(
+            return False
+        is_compared = any(
             not self._is_per_row(reader) if op_of(reader) in _COMPARISONS else reader.op == "output"
             for reader in _readers_of_maximum(statistic)
         )
-        return not is_sought or self._rounding.is_exact(first_input(statistic))
+        return is_compared and not self._rounding.is_exact(first_input(statistic))
 
 
 def _reduces_rows(node: Node, products: Products) -> bool:

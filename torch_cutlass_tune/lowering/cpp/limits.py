@@ -1,8 +1,11 @@
-"""Keeps the families without launch plans out of a C++ wrapper's contests."""
+"""Keeps out of a C++ wrapper's contests what it cannot hold."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+
+import torch
+from torch._inductor import config
 
 from ...core.levels import LEVELS
 from ...core.problem import Gpu, Problem
@@ -14,7 +17,7 @@ _UNPLANNED = [name for name, family in FAMILIES.items() if not family.has_plans]
 
 
 def for_cpp(search: Search) -> Search:
-    """Where they would not compete anyway it stays as it is, and so do its stored decisions."""
+    """Without the families that have no plans. If they are out anyway, its decisions still fit."""
     is_named = not {*_UNPLANNED}.isdisjoint(search.families or ())
     if not (is_named or search.level == 0 or LEVELS[search.level].all_families):
         return search
@@ -23,9 +26,21 @@ def for_cpp(search: Search) -> Search:
 
 
 def cpp_refusal(problem: Problem, gpu: Gpu, search: Search) -> str | None:
-    """If only such a family could run the problem."""
+    """If only a family without plans could run the problem."""
     able = [x for x in generator.families(gpu, search) if x.refusal(problem, gpu) is None]
     if not able or any(family.has_plans for family in able):
         return None
     reason = "they are launched by host code in libraries of their own"
     return f"a C++ wrapper cannot hold {able[0].name} kernels, since {reason}"
+
+
+def can_hold_unfused(device: torch.device) -> bool:
+    """Whether Inductor's code can stand in a branch, as that of a dynamic fusion must.
+
+    Its pools of memory would be declared there. And torch 2.11 can be told to find its Triton
+    kernels by running the graph, which does not take that branch.
+    """
+    runs_first = torch.__version__ < "2.12" and not config.triton.autotune_at_compile_time
+    return not (
+        config.cpp_wrapper and (config.memory_planning or (runs_first and device.type == "cuda"))
+    )
