@@ -79,11 +79,12 @@ def test_equal_rows_get_equal_bits_in_every_replay(cache_dir):
     (a, b, residual, gain), _ = NORM.tensors(problem, "cuda")
     for x in (a, residual):
         x.copy_(torch.randn_like(x[:, :1]))
-    outputs = outputs_of(problem)
+    outputs, graphs = outputs_of(problem), []  # a graph must not be freed during a capture
     for kernel in kernels:
         (call := call_of(kernel, problem, (a, b, residual, gain), outputs))()
         first, differs = outputs[0][0].clone(), torch.zeros((), dtype=torch.bool, device="cuda")
-        with memory_caching(True), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graphs.append(graph := torch.cuda.CUDAGraph())
+        with memory_caching(True), torch.cuda.graph(graph):
             for _ in range(3):  # which share one workspace
                 call()
             differs |= (outputs[0] != first).any()

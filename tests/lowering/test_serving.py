@@ -169,7 +169,7 @@ def test_generate_on_a_llama_with_a_static_cache(batch):
         launched = our_kernels_profiled(generate)
     ours = [d for d in tune.decisions() if d.problem.dtype == "bfloat16"]
     assert {(d.problem.m, d.winner) for d in ours} == {(batch, "cutlass")}
-    assert launched == {d.candidate.kernel for d in ours}
+    assert launched == {d.candidate.kernel for d in ours if d.candidate}
 
     # Near-ties may pick other tokens, so the reference follows those that were picked.
     with torch.no_grad():

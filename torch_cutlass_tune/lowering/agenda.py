@@ -23,7 +23,7 @@ from ..system.journal import warn_once
 from . import fusion
 from .caches import compile_settings
 from .contest import Contest
-from .fusion import Fusion, indices, norms, outcome, plain_forms, reductions, unrolling
+from .fusion import Fusion, indices, outcome, plain_forms, reductions, unrolling
 from .fusion.alternatives import lowered
 from .fusion.excerpt import Excerpt
 from .fusion.flow import value_of
@@ -136,7 +136,6 @@ def _tune(
                 waiting = [turn for turn in waiting if turn.entry is not entry]
                 waiting += _started(_unfused([entry] if is_last_try else []))
                 waiting.sort(key=lambda turn: turn.distance)
-    norms.release(lowering.graph)
     outcome.apply(lowering, {found: ranges[found] for found in fusions}, settings)
     return fusions
 

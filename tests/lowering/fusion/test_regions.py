@@ -246,7 +246,7 @@ def test_a_value_with_other_users_is_written_too_or_computed_again_from_what_is(
 
 def test_a_residual_is_read_and_not_summed_anew_and_all_layers_have_one_problem():
     def layers(x, w):
-        for _ in range(10):
+        for _ in range(18):
             x = x + F.linear(x.sin(), w)
         return x
 
@@ -256,7 +256,7 @@ def test_a_residual_is_read_and_not_summed_anew_and_all_layers_have_one_problem(
         for r in traced.regions[1:-1]
     }
     assert (len(traced.regions), len(problems)) == (5, 1)
-    assert len(problems.pop().epilogue.sides) == 2
+    assert len(problems.pop().epilogue.sides) == 4
 
 
 def test_a_chain_with_too_many_side_inputs_is_fused_in_part():

@@ -51,22 +51,36 @@ def tensors(device="cpu", dtype=torch.bfloat16, offset=0, outlier=1):
     return (x + offset).to(device, dtype), (weights / 64).to(device, dtype)
 
 
-def test_every_second_sum_is_stored_in_bfloat16_but_not_the_last():
-    def sides(dtype):
-        regions = Traced(layers(count=8), *tensors(dtype=dtype)).regions
-        return [sum(not x.is_broadcast for x in region.chains[0].sides) for region in regions]
+def terms_added(function, dtype=torch.bfloat16):
+    regions = Traced(function, *tensors(dtype=dtype)).regions
+    return [sum(not x.is_broadcast for x in region.chains[0].sides) for region in regions]
 
-    assert sides(torch.bfloat16) == [2] * 3
-    assert sides(torch.float16) == []
+
+def test_every_second_sum_is_stored_in_bfloat16_but_not_the_last():
+    assert terms_added(layers(count=8)) == [2] * 3
+    assert terms_added(layers(count=8), torch.float16) == []
+
+
+def test_with_no_mean_to_take_out_it_is_every_fourth():
+    assert terms_added(layers("rms", count=12)) == [4] * 2
+
+
+def test_a_sum_that_is_returned_is_fused_unless_a_layer_norm_reads_it():
+    assert terms_added(layers("rms", "all states")) == [1] * 5
+    assert terms_added(layers("layer", "all states")) == []
+
+
+def test_a_start_that_is_computed_is_not_rounded():
+    assert terms_added(lambda x, weights: layers(count=3)(x + x.flip(0), weights)) == []
 
 
 @pytest.mark.parametrize(
     ("norm", "end", "count"),
     [
-        *(("layer", end, 12) for end in ("a norm", "the stream", "all states")),
+        *(("layer", end, 12) for end in ("a norm", "the stream")),
         *(("layer", "a norm", count) for count in (3, 6)),
         ("written out", "a norm", 4),
-        ("rms", "a norm", 12),
+        *(("rms", end, 12) for end in ("a norm", "all states")),
     ],
 )
 @torch.no_grad()
@@ -149,5 +163,6 @@ def test_models_whose_embeddings_have_a_large_mean(machine, family, trains):
     plain = torch.compile(forward, options={"cutlass_tune_enabled": False})
     exact = step(forward, copy.deepcopy(model).double(), x.double() if family == "vit" else x)
     assert_as_exact_as_plain(step(compiled, model, x), step(plain, model, x), exact)
-    assert_ours_run(machine, step, compiled, model, x, kinds=["_fused_"])
-    assert any(x.fused[:1] == ("add",) for x in tune.decisions())
+    with torch.set_grad_enabled(trains):
+        assert_ours_run(machine, compiled, model, x, kinds=["_fused_"])
+    assert trains or any(x.fused[:1] == ("add",) for x in tune.decisions())

@@ -29,9 +29,8 @@ from .flow import (
     value_of,
 )
 from .insertion import CAST
-from .rounding import CENTRED, Rounding, is_handed_on
+from .rounding import CENTRED, MOMENTS, Rounding, is_handed_on
 
-_MOMENTS = (aten.var_mean.correction, aten.var.correction, aten.mean.dim)
 _LEAST_MEAN = 1 / 3  # of the standard deviation; with it, rounding costs 5% more
 
 
@@ -40,14 +39,18 @@ def centre_streams(graph: Graph) -> None:
     means = [x for x in graph.nodes if _is_mean(x) and dtype_of(x) == "float32"]
     if not means or config.emulate_precision_casts:
         return
-    rounding = Rounding(Flow(graph))
+    rounding = Rounding(Flow(graph), to_centre=[*filter(None, map(_sum_after, means))])
     for mean in means:
-        stream = _source_of(mean)
-        totals = [x for x in stream.users if x > mean and _adds_to(x, stream)]
-        if len(totals) != 1 or not rounding.may_store_stream(totals[0]) or may_be_mutated(mean):
-            continue
-        if shifted := _shifted_from(totals[0]):
-            _shift(totals[0], stream, _if_large(totals[0], mean), shifted)
+        total = _sum_after(mean)
+        if total and rounding.may_store_stream(total) and (shifted := _shifted_from(total)):
+            _shift(total, _source_of(mean), _if_large(total, mean), shifted)
+
+
+def _sum_after(mean: Node) -> Node | None:
+    """The stream's next one, if it can lose that mean."""
+    stream = _source_of(mean)
+    totals = [x for x in stream.users if x > mean and _adds_to(x, stream)]
+    return totals[0] if len(totals) == 1 and not may_be_mutated(mean) else None
 
 
 def _is_mean(node: Node) -> bool:
@@ -58,7 +61,7 @@ def _is_mean(node: Node) -> bool:
 
 
 def _is_moment(node: Node) -> bool:
-    if node.target not in _MOMENTS or not is_fusible(node):
+    if node.target not in MOMENTS or not is_fusible(node):
         return False
     given, last = arguments_of(node), len(shape_of(first_input(node))) - 1
     return bool(given.get("keepdim")) and list(given.get("dim") or ()) in ([-1], [last])

@@ -98,7 +98,9 @@ class GemmNode:
     @classmethod
     def of(cls, node: Node) -> GemmNode | None:
         gemm = cls._as_traced(node)
-        if gemm and gemm.a.target is CAST and IN_GEMM in (scaled := first_input(gemm.a)).meta:
+        if not gemm or MARK in node.meta:  # it has lost once, and leaves the factor to Inductor
+            return gemm
+        if gemm.a.target is CAST and IN_GEMM in (scaled := first_input(gemm.a)).meta:
             a, factor = scaled.all_input_nodes
             return replace(gemm, a=a, scales=(factor,), scaling=(scaled, gemm.a))
         return gemm

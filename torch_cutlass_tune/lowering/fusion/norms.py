@@ -65,12 +65,6 @@ def defer_factors(graph: Graph, gemms: Sequence[GemmNode]) -> None:
             _move(norm)
 
 
-def release(graph: Graph) -> None:
-    """Leaves to Inductor the factors that no kernel has taken."""
-    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        node.meta.pop(IN_GEMM, None)
-
-
 def _norms_with(factor: Node, gemms: dict[Node, GemmNode]) -> Iterator[_Norm]:
     if not is_tensor(factor) or dtype_of(factor) != "float32" or not is_contiguous(factor):
         return

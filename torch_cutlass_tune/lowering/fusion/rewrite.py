@@ -22,7 +22,7 @@ from ..nodes import Unfused
 from ..symbols import Size, simplified, strides_of
 from .call import FusedCall
 from .excerpt import Excerpt
-from .flow import erase_unused, is_fusible, layout_of, shape_of, substitute, value_of
+from .flow import IN_GEMM, erase_unused, is_fusible, layout_of, shape_of, substitute, value_of
 from .regions import Region
 
 Lowering = Callable[..., list[Any]]
@@ -44,7 +44,7 @@ def rewrite(graph: Graph, winners: Mapping[Region, Lowering]) -> None:
         substitute(old, new)
     gemms = {gemm.node for region in winners for gemm in region.gemms}
     members = (member for region in winners for member in region.members)
-    erase_unused([*gemms, *members], lambda node: node in gemms or is_fusible(node))
+    erase_unused([*gemms, *members], lambda x: x in gemms or IN_GEMM in x.meta or is_fusible(x))
     stable_topological_sort(graph)  # a new node may have come before its inputs
 
 

@@ -33,6 +33,7 @@ from .flow import (
 
 CENTRED = "cutlass_tune_centred"
 """In a node's metadata: it is a residual stream, less a number for each row."""
+MOMENTS = (aten.var_mean.correction, aten.var.correction, aten.mean.dim)
 
 _CAST = torch.ops.prims.convert_element_type
 
@@ -44,14 +45,16 @@ _SELECTIONS = {aten.where, aten.relu, aten.abs, aten.neg, aten.sign, aten.maximu
 _SELECTIONS |= {aten.clamp, aten.clamp_min, aten.clamp_max, aten.amax, aten.amin}
 _SELECTIONS |= {aten.floor, aten.ceil, aten.trunc, aten.round}
 _QUANTISING = {_CAST, aten.mul, aten.div, aten.clamp, aten.clamp_min, aten.clamp_max}
-# Inductor stores a residual stream at every fourth sum. Twice as often is sqrt(2) times the error.
-_SUMS_PER_STORE = 2
+# Inductor stores a residual stream at every fourth sum. Twice as often is sqrt(2) times the error,
+# and more than 1.5 times if the rows keep a large mean.
+_SUMS_PER_STORE, _SUMS_PER_CENTRED_STORE = 4, 2
 # By name, since Inductor's own op for a softmax is not registered until it is first needed.
 _EXPONENTIALS = {"exp", "exp2", "prepare_softmax_online"}
 
 
 class Rounding:
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, to_centre: Collection[Node] = ()) -> None:
+        """``to_centre`` are sums that count as centred, though they are not yet."""
         self._flow = flow
         self._exact_in: dict[Node, set[str]] = {}
         """The 16-bit dtypes that can hold a node's value as Inductor carries it."""
@@ -65,16 +68,15 @@ class Rounding:
                 self._logits.update(node.all_input_nodes)
         self._sums_since_store: dict[Node, int] = {}
         """For each value of a residual stream."""
+        self._storable, self._centred = set[Node](), {*to_centre}
         for node in filter(self._is_residual_stream, flow.place):
-            count = 0 if is_stored(node) else self._sums_in(node) % _SUMS_PER_STORE
-            self._sums_since_store[node] = count
+            self._follow_stream(node)
 
     def is_stream(self, node: Node) -> bool:
         return node in self._sums_since_store
 
     def may_store_stream(self, node: Node) -> bool:
-        """At its start, and after every second sum."""
-        return self._sums_since_store.get(node) == 0
+        return node in self._storable
 
     def is_exact(self, node: Node) -> bool:
         """Whether 16 bits hold it, so that it is the same whoever computes it."""
@@ -86,7 +88,7 @@ class Rounding:
 
     def may_write(self, node: Node, done: Collection[Node]) -> bool:
         """Whether a fused kernel may store it. That kernel's own work is ``done``."""
-        if self.may_read(node):
+        if self.may_read(node) and not self._is_magnified(node):
             return True
         readers = [reader for reader in _readers(node) if reader not in done]
         stored_at = min((self._flow.place[r] for r in readers if not is_fusible(r)), default=None)
@@ -99,6 +101,11 @@ class Rounding:
         dtype = _dtype(node)
         is_whole = dtype not in ROUNDINGS or dtype in self._exact_in[node]
         return not (is_whole or config.emulate_precision_casts)
+
+    def _is_magnified(self, node: Node) -> bool:
+        """By a layer norm. In Inductor's kernel, that reads even a stored sum unrounded."""
+        is_at_risk = self._is_rounded_by_a_store(node) and node not in self._centred
+        return is_at_risk and _has_moments(node)
 
     def _reloads(self, reader: Node, stored_at: int) -> bool:
         """Whether Inductor too would read the value from memory, where a kernel has needed it.
@@ -119,17 +126,24 @@ class Rounding:
             return False
         return any(self._flow.has_kernel_between(node, total) for total in _sums_with(node))
 
-    def _sums_in(self, node: Node) -> int:
-        """Only those count that add what a kernel has made."""
-        if not (is_handed_on(node) or op_of(node) is aten.add):
-            return 0
-        inputs, kernel = [*map(_uncentred, node.all_input_nodes)], self._flow.last_kernel_before
-        is_new = (
-            len({kernel[x] for x in inputs}) > 1
-            and all(map(is_tensor, inputs))
-            and len({*map(shape_of, inputs)}) == 1
+    def _follow_stream(self, node: Node) -> None:
+        carries_on = is_handed_on(node) or op_of(node) is aten.add
+        inputs = [*map(_uncentred, node.all_input_nodes)] if carries_on else []
+        is_new = self._adds_a_kernels_result(inputs)
+        same = [] if is_new else inputs
+        if any(CENTRED in x.meta for x in node.all_input_nodes) or self._centred.intersection(same):
+            self._centred.add(node)
+        count = max((self._sums_since_store.get(x, 0) for x in inputs), default=0) + is_new
+        most = _SUMS_PER_CENTRED_STORE if node in self._centred else _SUMS_PER_STORE
+        if is_stored(node) or count >= most or (not count and self._storable.intersection(same)):
+            self._storable.add(node)
+        self._sums_since_store[node] = 0 if node in self._storable else count
+
+    def _adds_a_kernels_result(self, inputs: Collection[Node]) -> bool:
+        kernels = {self._flow.last_kernel_before[x] for x in inputs}
+        return (
+            len(kernels) > 1 and all(map(is_tensor, inputs)) and len({*map(shape_of, inputs)}) == 1
         )
-        return max(self._sums_since_store.get(x, 0) for x in inputs) + is_new
 
     def _dtypes_that_hold(self, node: Node) -> set[str]:
         op, dtype = op_of(node), _dtype(node)
@@ -184,6 +198,13 @@ def _sums_rows(reader: Node) -> bool:
         return all(map(_sums_rows, _readers(reader)))
     dims: Any = reader.args[1] if op_of(reader) is aten.sum and len(reader.args) > 1 else None
     return bool(dims) and not {-1, first_input(reader).meta["val"].dim() - 1} & set(dims)
+
+
+def _has_moments(node: Node) -> bool:
+    return any(
+        _has_moments(user) if op_of(user) is _CAST or is_handed_on(user) else user.target in MOMENTS
+        for user in node.users
+    )
 
 
 def _sums_with(node: Node) -> Iterator[Node]:
