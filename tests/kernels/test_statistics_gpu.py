@@ -76,15 +76,14 @@ def test_infinite_and_very_large_logits(cache_dir):
 def test_equal_rows_get_equal_bits_in_every_replay(cache_dir):
     build_all(kernels := kernels_of(NORM), cache_dir)
     problem = NORM.problem(300, 4104, 520)
-    (a, b, residual, gain), _ = NORM.tensors(problem, "cuda")
+    a, b, residual, gain = NORM.tensors(problem, "cuda")[0]
     for x in (a, residual):
         x.copy_(torch.randn_like(x[:, :1]))
-    outputs, graphs = outputs_of(problem), []  # a graph must not be freed during a capture
+    outputs = outputs_of(problem)
     for kernel in kernels:
         (call := call_of(kernel, problem, (a, b, residual, gain), outputs))()
         first, differs = outputs[0][0].clone(), torch.zeros((), dtype=torch.bool, device="cuda")
-        graphs.append(graph := torch.cuda.CUDAGraph())
-        with memory_caching(True), torch.cuda.graph(graph):
+        with memory_caching(True), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             for _ in range(3):  # which share one workspace
                 call()
             differs |= (outputs[0] != first).any()
