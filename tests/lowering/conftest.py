@@ -6,7 +6,9 @@ from torch._inductor import config as inductor
 
 from tests.helpers import our_kernels_in
 from torch_cutlass_tune import store
+from torch_cutlass_tune.build.source import BuildError
 
+from .cpp import driver as fake
 from .fake_cuda import lower  # noqa: F401
 from .stand_in import StandIn
 
@@ -63,3 +65,19 @@ def family(request):
     changes = {"cutlass_tune_families": [request.param]}
     with inductor.patch(changes | only if request.param == "collective" else changes):
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def _library(tmp_path_factory):
+    """One for the process: every package calls the first that was loaded."""
+    try:
+        return fake.build(directory := tmp_path_factory.mktemp("driver")), directory
+    except BuildError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def driver(_library, stand_in, monkeypatch):
+    library, directory = _library
+    monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(directory))
+    return fake.Driver(library, stand_in, monkeypatch)

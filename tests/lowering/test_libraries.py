@@ -10,7 +10,6 @@ from torch._inductor import config as inductor
 import torch_cutlass_tune as tune
 from tests.helpers import ROOT, our_kernels_profiled
 
-from .cpp.conftest import _library, driver  # noqa: F401
 from .fusion.checks import error
 
 BF16 = torch.bfloat16

@@ -2,24 +2,6 @@ import pytest
 import torch
 
 from tests.lowering.conftest import Machine
-from torch_cutlass_tune.build.source import BuildError
-
-from . import driver as fake
-
-
-@pytest.fixture(scope="session")
-def _library(tmp_path_factory):
-    try:
-        return fake.build(directory := tmp_path_factory.mktemp("driver")), directory
-    except BuildError as error:
-        pytest.skip(str(error))
-
-
-@pytest.fixture
-def driver(_library, stand_in, monkeypatch):
-    library, directory = _library
-    monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(directory))
-    return fake.Driver(library, stand_in, monkeypatch)
 
 
 class CppMachine(Machine):
