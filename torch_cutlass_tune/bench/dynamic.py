@@ -19,7 +19,7 @@ from ..core.problem import Gpu
 from ..lowering.arms import nothing_tuned_yet
 from ..offline.workloads import OPS, Case, load_cases
 from ..system import journal
-from .runner import ROUNDS, bind, options_of, rotating_inputs
+from .runner import ROUNDS, bind, options_of, relative_error, rotating_inputs
 from .sweep import the_gpu
 
 SIZES, FUSED_SIZES = (1, 7, 16, 100, 1000, 8192), (2, 16, 100, 1000, 5000, 16384)
@@ -70,7 +70,7 @@ def rows(case: Case, sizes: Sequence[int], gpu: Gpu, device: torch.device) -> It
             samples[arm] = timer.prepare(functools.partial(bind, static), spaced=False)
         with torch.compiler.set_stance("fail_on_recompile"):
             expected = op.reference(sets[0])
-            error = float((dynamic(*sets[0]).double() - expected).norm() / expected.norm())
+            error = relative_error(dynamic(*sets[0]).double(), expected)
             samples["dynamic"] = timer.prepare(functools.partial(bind, dynamic), spaced=False)
         times = timer.compare(samples, ROUNDS)
         yield Row(m, times["default"], times["ours"], times["dynamic"], error)

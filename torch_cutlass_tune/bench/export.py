@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..lowering.arms import exported
 from ..profiler.graph_timer import GraphTimer
 from .models import MODELS
-from .runner import ROUNDS, bind, options_of
+from .runner import ROUNDS, bind, options_of, relative_error
 from .sweep import the_gpu
 
 NAMES, SHAPES = ("mlp", "decoder"), ("static", "dynamic")
@@ -65,7 +65,7 @@ def compare(model: nn.Module, x: Tensor, *, is_dynamic: bool) -> Row:
         package: Any = exported(program, f"{directory}/model.pt2", options)
 
     expected = model(x).float()
-    error = float((package(x).float() - expected).norm() / expected.norm())
+    error = relative_error(package(x).float(), expected)
     compiled(x)
     timer = GraphTimer([[x]], _LAUNCHES, x.device)
     arms = enumerate((compiled, package))

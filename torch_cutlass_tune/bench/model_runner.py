@@ -17,7 +17,7 @@ from ..lowering.arms import nothing_tuned_yet, plain_misses
 from ..search.drift import without_drift
 from ..system import journal
 from .models import NEW_TOKENS, Model
-from .runner import BF16, QUACK, options_of
+from .runner import BF16, QUACK, options_of, relative_error
 
 _WARM_UP_STEPS = 3  # CUDA graphs are recorded in the second
 _ROUNDS, _SAMPLE_S = 15, 0.05
@@ -94,7 +94,7 @@ def run_model(
             seconds = time.perf_counter() - start
             for _ in range(_WARM_UP_STEPS):
                 steps[arm]()
-            error = float((steps[arm]().float() - expected).norm() / expected.norm())
+            error = relative_error(steps[arm]().float(), expected)
         after = journal.stats()
         tuned, builds = after.tuning_seconds - before.tuning_seconds, after.builds - before.builds
         facts[arm] = (error, seconds, tuned, builds, journal.decisions()[listed:])

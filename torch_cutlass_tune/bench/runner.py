@@ -122,7 +122,7 @@ def run_case(
             actual = compiled(*own[0])
         seconds = time.perf_counter() - start
         facts[arm] = (
-            float((actual.double() - expected).norm() / expected.norm()),
+            relative_error(actual.double(), expected),
             seconds,
             journal.stats().tuning_seconds - tuned,
             journal.decisions()[listed:],
@@ -162,3 +162,7 @@ def _rough_us(function: Any, inputs: Inputs) -> float:
 
 def bind(function: Any, inputs: Inputs) -> Any:
     return functools.partial(function, *inputs)
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual - expected).norm() / expected.norm())

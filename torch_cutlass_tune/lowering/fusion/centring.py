@@ -22,6 +22,7 @@ from .flow import (
     first_input,
     is_contiguous,
     is_fusible,
+    is_last_dim,
     is_stored,
     is_tensor,
     may_be_mutated,
@@ -63,8 +64,8 @@ def _is_mean(node: Node) -> bool:
 def _is_moment(node: Node) -> bool:
     if node.target not in MOMENTS or not is_fusible(node):
         return False
-    given, last = arguments_of(node), len(shape_of(first_input(node))) - 1
-    return bool(given.get("keepdim")) and list(given.get("dim") or ()) in ([-1], [last])
+    given = arguments_of(node)
+    return bool(given.get("keepdim")) and is_last_dim(given.get("dim"), node)
 
 
 def _moment_of(mean: Node) -> Node:

@@ -19,6 +19,8 @@ from ..symbols import Size, product, size_at, size_of, strides_of, symbols_in
 
 aten = torch.ops.aten
 
+SUMS = (aten.mean.dim, aten.sum.dim_IntList)
+
 IN_GEMM = "cutlass_tune_in_gemm"
 """In a node's metadata: the GEMMs that read it are to do its work, and not Inductor."""
 
@@ -140,6 +142,11 @@ def arguments_of(node: Node) -> dict[str, Any]:
     target: Any = node.target
     names = (argument.name for argument in target._schema.arguments)
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def is_last_dim(dims: Any, reduction: Node) -> bool:
+    """Whether ``dims`` names the last dimension of its input, and no other."""
+    return list(dims or ()) in ([-1], [len(shape_of(first_input(reduction))) - 1])
 
 
 def first_input(node: Node) -> Node:

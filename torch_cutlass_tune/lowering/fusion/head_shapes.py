@@ -10,9 +10,11 @@ from ...kernels.cute.epilogue.heads import SIZES
 from ..symbols import Size, product, size_of
 from .aten_ops import dtype_of
 from .flow import (
+    SUMS,
     aten,
     first_input,
     is_contiguous,
+    is_last_dim,
     is_tensor,
     is_view,
     layout_of,
@@ -23,7 +25,6 @@ from .flow import (
 )
 
 _SPLITS = (aten.split, aten.split_with_sizes)
-_SUMS = (aten.mean.dim, aten.sum.dim_IntList)
 
 
 def has_heads(node: Node, n: Size) -> bool:
@@ -63,9 +64,9 @@ def halves_joined(node: Node) -> list[Node]:
 
 def is_head_sum(node: Node) -> bool:
     """Whether it is a sum or a mean over the last dimension, which it keeps."""
-    if node.target not in _SUMS or node.kwargs or len(node.args) != 3:
+    if node.target not in SUMS or node.kwargs or len(node.args) != 3:
         return False
-    is_last = node.args[1] in ([-1], [len(shape_of(node)) - 1])
+    is_last = is_last_dim(node.args[1], node)
     return is_last and bool(node.args[2]) and dtype_of(node) == dtype_of(first_input(node))
 
 

@@ -19,6 +19,7 @@ from . import insertion
 from .aten_ops import dtype_of
 from .flow import (
     IN_GEMM,
+    SUMS,
     Flow,
     aten,
     base_of,
@@ -38,7 +39,6 @@ from .insertion import CAST
 from .sums import summed_among
 
 _DTYPES = ("bfloat16", "float32")  # float16 might not hold a value before its norm
-_SUMS = (aten.mean.dim, aten.sum.dim_IntList)
 _MOST_ROWS = 128  # with thousands, the epilogues' work costs as much as the pass that it saves
 
 
@@ -51,7 +51,10 @@ class _Norm(NamedTuple):
 
 
 def defer_factors(graph: Graph, gemms: Sequence[GemmNode]) -> None:
-    """If any norm follows a GEMM. Those that do not are treated alike, so they share contests."""
+    """Moves each norm's factor to just before its GEMMs, provided that some norm follows a GEMM.
+
+    Norms that follow no GEMM are then moved too, so that their readers share the others' contests.
+    """
     by_node = {gemm.node: gemm for gemm in gemms}
     roots = graph.find_nodes(op="call_function", target=aten.rsqrt.default)
     norms = [norm for factor in roots for norm in _norms_with(factor, by_node)]
@@ -83,9 +86,9 @@ def _norms_with(factor: Node, gemms: dict[Node, GemmNode]) -> Iterator[_Norm]:
 
 def _is_from_a_sum(node: Node) -> bool:
     """By work on that sum or mean alone."""
-    while len(node.all_input_nodes) == 1 and node.target not in _SUMS and is_fusible(node):
+    while len(node.all_input_nodes) == 1 and node.target not in SUMS and is_fusible(node):
         node = first_input(node)
-    return node.target in _SUMS
+    return node.target in SUMS
 
 
 def _gemms_after(scaling: Node, gemms: dict[Node, GemmNode]) -> list[GemmNode]:

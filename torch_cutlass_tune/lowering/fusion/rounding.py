@@ -34,6 +34,7 @@ from .flow import (
 CENTRED = "cutlass_tune_centred"
 """In a node's metadata: it is a residual stream, less a number for each row."""
 MOMENTS = (aten.var_mean.correction, aten.var.correction, aten.mean.dim)
+"""The ops that give a mean or a variance, as a layer norm takes them."""
 
 _CAST = torch.ops.prims.convert_element_type
 
@@ -76,6 +77,7 @@ class Rounding:
         return node in self._sums_since_store
 
     def may_store_stream(self, node: Node) -> bool:
+        """Whether this value of a residual stream is one of those that are rounded to 16 bits."""
         return node in self._storable
 
     def is_exact(self, node: Node) -> bool:
@@ -103,7 +105,10 @@ class Rounding:
         return not (is_whole or config.emulate_precision_casts)
 
     def _is_magnified(self, node: Node) -> bool:
-        """By a layer norm. In Inductor's kernel, that reads even a stored sum unrounded."""
+        """Whether a layer norm would magnify its rounding by the mean of its rows.
+
+        In Inductor's own kernel, the norm reads even a stored sum before it is rounded.
+        """
         is_at_risk = self._is_rounded_by_a_store(node) and node not in self._centred
         return is_at_risk and _has_moments(node)
 
@@ -127,6 +132,7 @@ class Rounding:
         return any(self._flow.has_kernel_between(node, total) for total in _sums_with(node))
 
     def _follow_stream(self, node: Node) -> None:
+        """Counts the sums since its stream was last stored, and notes whether a store is due."""
         carries_on = is_handed_on(node) or op_of(node) is aten.add
         inputs = [*map(_uncentred, node.all_input_nodes)] if carries_on else []
         is_new = self._adds_a_kernels_result(inputs)

@@ -20,6 +20,7 @@ from .flow import (
     first_input,
     is_contiguous,
     is_fusible,
+    is_last_dim,
     is_stored,
     is_tensor,
     is_view,
@@ -79,7 +80,7 @@ class RowTranslator(Translator):
 
     def takes(self, member: Node) -> bool:
         if self.is_statistic(member):
-            if not (self._saves_a_pass(member) and not self._is_sought(member)):
+            if not self._saves_a_pass(member) or self._is_sought(member):
                 return False
             if not is_tensor(member):
                 return first_input(member) in self._members and self.can_write(first_input(member))
@@ -177,8 +178,7 @@ def _reduces_rows(node: Node, products: Products) -> bool:
     if not (is_softmax or node.target in _REDUCTIONS) or not is_fusible(node):
         return False
     shape, dims = shape_of(first_input(node)), arguments_of(node).get("dim")
-    dims = [dims] if is_softmax else list(dims or ())
-    if dims not in ([-1], [len(shape) - 1]):
+    if not is_last_dim([dims] if is_softmax else dims, node):
         return False
     is_whole = product(shape) == products.numel and shape[-1] == products.shape[2]
     return is_whole and (is_softmax or dtype_of(node) in (*ROUNDINGS, "float32"))

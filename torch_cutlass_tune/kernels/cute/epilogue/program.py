@@ -71,8 +71,9 @@ class Program:
             shift = x.shifts[0].dtype if x.shifts else None
             scaling = Scaling(x.size, x.scales[0].dtype, shift, x.has_zero_points, x.packing)
         heads = HeadForm(epilogue.heads.size, epilogue.side_widths) if epilogue.heads else None
-        forms = scaling, Form.of(problem), combination, heads, None, (*epilogue.row_stores,) or None
-        return cls(epilogue.steps, epilogue.products, (*readers,), (*epilogue.stores,), *forms)
+        work = epilogue.steps, epilogue.products, (*readers,), (*epilogue.stores,)
+        forms = scaling, Form.of(problem), combination, heads
+        return cls(*work, *forms, row_stores=(*epilogue.row_stores,) or None)
 
     @functools.cached_property
     def parts(self) -> tuple[Program, ...]:
