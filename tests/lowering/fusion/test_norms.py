@@ -145,7 +145,9 @@ def test_where_one_kernel_loses_the_other_may_stay(stand_in, loser, is_dynamic):
     load, lost = stand_in.load, set()
 
     def note(candidate, problem):
-        is_scaled = any(x.dtype == "float32" for x in problem.full_epilogue.sides)
+        is_scaled = any(
+            x.dtype == "float32" and not x.strides[2] for x in problem.full_epilogue.sides
+        )
         if (problem.has_statistics and loser != "second") or (is_scaled and loser != "first"):
             lost.add(candidate.kernel)
         return load(candidate, problem)

@@ -13,7 +13,7 @@ from .hard_data import assert_as_exact_as_plain
 from .test_combined import FORCED
 from .traced import Traced
 
-M, K = 24, 64
+M, FEW, K = 160, 24, 64
 NORMS = {
     "layer": lambda x: F.layer_norm(x, (K,)),
     "written out": lambda x: (
@@ -44,15 +44,15 @@ def layers(norm="layer", end="a norm", count=6):
     return function
 
 
-def tensors(device="cpu", dtype=torch.bfloat16, offset=0, outlier=1):
+def tensors(device="cpu", dtype=torch.bfloat16, offset=0, outlier=1, m=M):
     generator = torch.Generator().manual_seed(0)
-    x, weights = (torch.randn(shape, generator=generator) for shape in ((2, M // 2, K), (12, K, K)))
+    x, weights = (torch.randn(shape, generator=generator) for shape in ((2, m // 2, K), (12, K, K)))
     x[..., 3] *= outlier
     return (x + offset).to(device, dtype), (weights / 64).to(device, dtype)
 
 
-def terms_added(function, dtype=torch.bfloat16):
-    regions = Traced(function, *tensors(dtype=dtype)).regions
+def terms_added(function, dtype=torch.bfloat16, m=M):
+    regions = Traced(function, *tensors(dtype=dtype, m=m)).regions
     return [sum(not x.is_broadcast for x in region.chains[0].sides) for region in regions]
 
 
@@ -65,6 +65,15 @@ def test_with_no_mean_to_take_out_it_is_every_fourth():
     assert terms_added(layers("rms", count=12)) == [4] * 2
 
 
+@pytest.mark.parametrize("norm", ["layer", "written out", "rms"])
+def test_with_few_rows_every_sum_is_stored_in_float32(norm):
+    found = Traced(layers(norm, count=8), *tensors(m=FEW))
+    epilogues = [region.traced_problem().epilogue for region in found.regions[:7]]
+    assert [x.sides[0].dtype for x in epilogues] == ["bfloat16"] + ["float32"] * 6
+    assert [[x.dtype for x in own.outputs] for own in epilogues] == [["float32"]] * 7
+    assert terms_added(layers(norm, count=8), m=FEW) == [1] * 7
+
+
 def test_a_sum_that_is_returned_is_fused_unless_a_layer_norm_reads_it():
     assert terms_added(layers("rms", "all states")) == [1] * 5
     assert terms_added(layers("layer", "all states")) == []
@@ -75,21 +84,22 @@ def test_a_start_that_is_computed_is_not_rounded():
 
 
 @pytest.mark.parametrize(
-    ("norm", "end", "count"),
+    ("norm", "end", "count", "m"),
     [
-        *(("layer", end, 12) for end in ("a norm", "the stream")),
-        *(("layer", "a norm", count) for count in (3, 6)),
-        ("written out", "a norm", 4),
-        *(("rms", end, 12) for end in ("a norm", "all states")),
+        *(("layer", end, 12, M) for end in ("a norm", "the stream")),
+        *(("layer", "a norm", count, M) for count in (3, 6)),
+        ("written out", "a norm", 4, M),
+        *(("rms", end, 12, M) for end in ("a norm", "all states")),
+        *((norm, "a norm", 6, FEW) for norm in ("layer", "rms")),
     ],
 )
 @torch.no_grad()
-def test_with_a_large_mean_and_with_outliers(machine, norm, end, count):
+def test_with_a_large_mean_and_with_outliers(machine, norm, end, count, m):
     function = layers(norm, end, count)
     compiled = torch.compile(function, options=FORCED)
     plain = torch.compile(function, options={"cutlass_tune_enabled": False})
     for data in ({}, {"offset": 0.7}, {"offset": 40}, {"outlier": 300}):
-        inputs = tensors(machine.device, **data)
+        inputs = tensors(machine.device, **data, m=m)
         exact = function(*(x.double() for x in inputs))
         assert_as_exact_as_plain(compiled(*inputs), plain(*inputs), exact)
     assert_ours_run(machine, compiled, *inputs, kinds=["_fused_"])
@@ -136,7 +146,7 @@ def model_of(family, device):
     model = transformers.AutoModel.from_config(config)
     positions = model.wpe.weight if family == "gpt2" else model.embeddings.position_embeddings
     positions.data += 1  # against a spread of about 0.03
-    x = torch.randint(64, (2, 16)) if family == "gpt2" else torch.randn(2, 3, 32, 32).bfloat16()
+    x = torch.randint(64, (9, 16)) if family == "gpt2" else torch.randn(9, 3, 32, 32).bfloat16()
     return model.to(device, torch.bfloat16), x.to(device)
 
 

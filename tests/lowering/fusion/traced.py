@@ -10,12 +10,11 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_map
 
 from torch_cutlass_tune.kernels.cute.epilogue.program import Program
-from torch_cutlass_tune.lowering.fusion import centring, head_order, norms, statistics
+from torch_cutlass_tune.lowering.fusion import prepare
 from torch_cutlass_tune.lowering.fusion.extract import Surroundings
 from torch_cutlass_tune.lowering.fusion.flow import Flow, base_of, is_fusible
 from torch_cutlass_tune.lowering.fusion.gemms import GemmNode
 from torch_cutlass_tune.lowering.fusion.regions import find_regions
-from torch_cutlass_tune.lowering.fusion.sums import offer_float32
 from torch_cutlass_tune.runtime import evaluate
 
 
@@ -26,12 +25,7 @@ class Traced:
         self.module.graph.eliminate_dead_code()
         gemms = [*filter(None, map(GemmNode.of, self.module.graph.nodes))]
         with V.set_graph_handler(SimpleNamespace(user_visible_output_strides={})):
-            head_order.reorder(gemms)
-            centring.centre_streams(self.module.graph)
-        offer_float32(self.module.graph, gemms)
-        with V.set_graph_handler(SimpleNamespace()):
-            statistics.split_maxima(self.module.graph, gemms)
-            norms.defer_factors(self.module.graph, gemms)
+            prepare(self.module.graph, gemms, gemms)
         self.module.recompile()
         self.flow = Flow(self.module.graph)
         self.regions = find_regions(self.module.graph.nodes, self.flow, lambda _: True)

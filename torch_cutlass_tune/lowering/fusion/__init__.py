@@ -25,7 +25,7 @@ from ..contest import competitors
 from ..cpp.limits import can_hold_unfused
 from ..ranges import Range
 from ..symbols import at
-from . import cache_stores, centring, head_order, norms, statistics
+from . import cache_stores, centring, head_order, norms, statistics, streams
 from .alternatives import source_of, view_of
 from .excerpt import Excerpt
 from .extract import Surroundings
@@ -115,6 +115,18 @@ class Fusion:
         return problem.is_quantised or (self.request.sequel.computes and not problem.experts)
 
 
+def prepare(graph: Graph, gemms: Sequence[GemmNode], combinable: Sequence[GemmNode]) -> None:
+    """Rewrites the graph so that more of it fits into regions. It computes the same afterwards."""
+    cache_stores.delay(graph, combinable)
+    head_order.reorder(combinable)
+    if combinable:
+        streams.widen_streams(graph)
+        centring.centre_streams(graph)
+    offer_float32(graph, gemms)
+    statistics.split_maxima(graph, combinable)
+    norms.defer_factors(graph, combinable)
+
+
 def find(
     graph: Graph, gemms: Sequence[GemmNode], gpus: Mapping[torch.device, Gpu], settings: Settings
 ) -> list[Fusion]:
@@ -131,14 +143,7 @@ def find(
     try:
         detach_sizes(graph)
         if settings.fuse_epilogues:
-            combinable = [x for x in gemms if x.may_combine and can_fuse(x.example)]
-            cache_stores.delay(graph, combinable)
-            head_order.reorder(combinable)
-            if combinable:
-                centring.centre_streams(graph)
-            offer_float32(graph, gemms)
-            statistics.split_maxima(graph, combinable)
-            norms.defer_factors(graph, combinable)
+            prepare(graph, gemms, [x for x in gemms if x.may_combine and can_fuse(x.example)])
         flow = Flow(graph)
         regions = find_regions(
             [gemm.node for gemm in gemms],
@@ -146,9 +151,7 @@ def find(
             can_run,
             fuses=bool(settings.fuse_epilogues),
         )
-    except (
-        Exception
-    ) as error:  # any pass may have written the graph, and it still computes the same
+    except Exception as error:  # any pass may have written the graph, and it computes the same
         warn_once(f"a graph could not be read, so nothing in it is fused into a GEMM: {error!r}")
         return []
 

@@ -30,7 +30,8 @@ from .flow import (
     value_of,
 )
 from .insertion import CAST
-from .rounding import CENTRED, MOMENTS, Rounding, is_handed_on
+from .rounding import MOMENTS
+from .streams import CENTRED, Streams, is_handed_on
 
 _LEAST_MEAN = 1 / 3  # of the standard deviation; with it, rounding costs 5% more
 
@@ -40,10 +41,10 @@ def centre_streams(graph: Graph) -> None:
     means = [x for x in graph.nodes if _is_mean(x) and dtype_of(x) == "float32"]
     if not means or config.emulate_precision_casts:
         return
-    rounding = Rounding(Flow(graph), to_centre=[*filter(None, map(_sum_after, means))])
+    streams = Streams(Flow(graph), to_centre=[*filter(None, map(_sum_after, means))])
     for mean in means:
         total = _sum_after(mean)
-        if total and rounding.may_store_stream(total) and (shifted := _shifted_from(total)):
+        if total and total in streams.storable and (shifted := _shifted_from(total)):
             _shift(total, _source_of(mean), _if_large(total, mean), shifted)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 
-from .flow import is_tensor, size_node, value_of
+from .flow import is_fusible, is_tensor, may_be_mutated, size_node, value_of
 
 CAST, IOTA = torch.ops.prims.convert_element_type.default, torch.ops.prims.iota.default
 
@@ -28,6 +28,30 @@ def call(user: Node, shape: Any, dtype: torch.dtype, op: Any, /, *args: Any, **k
 
 def cast(user: Node, source: Node, dtype: torch.dtype) -> Node:
     return call(user, value_of(source).shape, dtype, CAST, source, dtype)
+
+
+def through_float32(node: Node) -> Node | None:
+    """Casts it to float32 and back for Inductor's own work on it, and returns the first cast.
+
+    Inductor makes nothing of those casts, but a kernel can then store the value between them.
+    """
+    users = sorted(x for x in node.users if is_tensor(x) and is_fusible(x))
+    if not users or may_be_mutated(node):
+        return None
+    wide = cast(users[0], node, torch.float32)
+    narrow = cast(users[0], wide, value_of(node).dtype)
+    for user in users:
+        user.replace_input_with(node, narrow)
+    return wide
+
+
+def like(node: Node, op: Any, *args: Any, **options: Any) -> Node:
+    """A step towards a new form of that node, with its metadata. The op is traced."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(op, args, options)
+    with value_of(node).fake_mode:  # type: ignore[attr-defined]
+        new.meta = {**node.meta, "val": op(*map_arg(args, lambda x: x.meta["val"]), **options)}
+    return new
 
 
 def view(user: Node, op: Any, source: Node, *arguments: Any) -> Node:

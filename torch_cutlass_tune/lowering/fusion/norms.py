@@ -36,10 +36,10 @@ from .flow import (
 )
 from .gemms import GemmNode
 from .insertion import CAST
+from .streams import FEW_ROWS
 from .sums import summed_among
 
 _DTYPES = ("bfloat16", "float32")  # float16 might not hold a value before its norm
-_MOST_ROWS = 128  # with thousands, the epilogues' work costs as much as the pass that it saves
 
 
 class _Norm(NamedTuple):
@@ -118,7 +118,7 @@ def _suits(norm: _Norm, flow: Flow, summed: Collection[Node]) -> bool:
     if len({base_of(gemm.a) for gemm in readers}) > 1 or any(x.node in summed for x in readers):
         return False
     is_near = all(flow.stretch[gemm.node] == flow.stretch[norm.factor] for gemm in readers)
-    return is_near and size_at(readers[0].problem.m) <= _MOST_ROWS
+    return is_near and size_at(readers[0].problem.m) <= FEW_ROWS
 
 
 def _move(norm: _Norm) -> None:

@@ -23,16 +23,11 @@ from .flow import (
     aten,
     first_input,
     is_fusible,
-    is_reshape,
-    is_stored,
-    is_tensor,
     is_view,
     op_of,
-    shape_of,
 )
+from .streams import Streams, is_handed_on
 
-CENTRED = "cutlass_tune_centred"
-"""In a node's metadata: it is a residual stream, less a number for each row."""
 MOMENTS = (aten.var_mean.correction, aten.var.correction, aten.mean.dim)
 """The ops that give a mean or a variance, as a layer norm takes them."""
 
@@ -46,39 +41,15 @@ _SELECTIONS = {aten.where, aten.relu, aten.abs, aten.neg, aten.sign, aten.maximu
 _SELECTIONS |= {aten.clamp, aten.clamp_min, aten.clamp_max, aten.amax, aten.amin}
 _SELECTIONS |= {aten.floor, aten.ceil, aten.trunc, aten.round}
 _QUANTISING = {_CAST, aten.mul, aten.div, aten.clamp, aten.clamp_min, aten.clamp_max}
-# Inductor stores a residual stream at every fourth sum. Twice as often is sqrt(2) times the error,
-# and more than 1.5 times if the rows keep a large mean.
-_SUMS_PER_STORE, _SUMS_PER_CENTRED_STORE = 4, 2
-# By name, since Inductor's own op for a softmax is not registered until it is first needed.
-_EXPONENTIALS = {"exp", "exp2", "prepare_softmax_online"}
 
 
 class Rounding:
-    def __init__(self, flow: Flow, to_centre: Collection[Node] = ()) -> None:
-        """``to_centre`` are sums that count as centred, though they are not yet."""
-        self._flow = flow
+    def __init__(self, flow: Flow) -> None:
+        self._flow, self.streams = flow, Streams(flow)
         self._exact_in: dict[Node, set[str]] = {}
         """The 16-bit dtypes that can hold a node's value as Inductor carries it."""
         for node in flow.place:
             self._exact_in[node] = self._dtypes_that_hold(node)
-        self._logits: set[Node] = set()
-        """The nodes that Inductor can carry into an exponential, as that of a softmax."""
-        for node in reversed(flow.place):
-            is_exponential = getattr(op_of(node), "__name__", None) in _EXPONENTIALS
-            if is_exponential or (node in self._logits and is_fusible(node)):
-                self._logits.update(node.all_input_nodes)
-        self._sums_since_store: dict[Node, int] = {}
-        """For each value of a residual stream."""
-        self._storable, self._centred = set[Node](), {*to_centre}
-        for node in filter(self._is_residual_stream, flow.place):
-            self._follow_stream(node)
-
-    def is_stream(self, node: Node) -> bool:
-        return node in self._sums_since_store
-
-    def may_store_stream(self, node: Node) -> bool:
-        """Whether this value of a residual stream is one of those that are rounded to 16 bits."""
-        return node in self._storable
 
     def is_exact(self, node: Node) -> bool:
         """Whether 16 bits hold it, so that it is the same whoever computes it."""
@@ -86,7 +57,7 @@ class Rounding:
 
     def may_read(self, node: Node) -> bool:
         """Whether Inductor may be made to store it, so that a fused kernel can read it."""
-        return not self._is_rounded_by_a_store(node) or self.may_store_stream(node)
+        return not self._is_rounded_by_a_store(node) or node in self.streams.storable
 
     def may_write(self, node: Node, done: Collection[Node]) -> bool:
         """Whether a fused kernel may store it. That kernel's own work is ``done``."""
@@ -109,7 +80,7 @@ class Rounding:
 
         In Inductor's own kernel, the norm reads even a stored sum before it is rounded.
         """
-        is_at_risk = self._is_rounded_by_a_store(node) and node not in self._centred
+        is_at_risk = self._is_rounded_by_a_store(node) and node not in self.streams.centred
         return is_at_risk and _has_moments(node)
 
     def _reloads(self, reader: Node, stored_at: int) -> bool:
@@ -120,36 +91,6 @@ class Rounding:
         if self._flow.last_kernel_before[reader] >= stored_at:
             return True
         return self._flow.place[reader] > stored_at and _sums_rows(reader)
-
-    def _is_residual_stream(self, node: Node) -> bool:
-        """Whether it leads into a later kernel, and is added to what comes out of that.
-
-        Inductor stores such a stream too, every few layers. In float16 it could overflow, and
-        attention scores that are handed on from layer to layer are no stream.
-        """
-        if _dtype(node) != "bfloat16" or node in self._logits:
-            return False
-        return any(self._flow.has_kernel_between(node, total) for total in _sums_with(node))
-
-    def _follow_stream(self, node: Node) -> None:
-        """Counts the sums since its stream was last stored, and notes whether a store is due."""
-        carries_on = is_handed_on(node) or op_of(node) is aten.add
-        inputs = [*map(_uncentred, node.all_input_nodes)] if carries_on else []
-        is_new = self._adds_a_kernels_result(inputs)
-        same = [] if is_new else inputs
-        if any(CENTRED in x.meta for x in node.all_input_nodes) or self._centred.intersection(same):
-            self._centred.add(node)
-        count = max((self._sums_since_store.get(x, 0) for x in inputs), default=0) + is_new
-        most = _SUMS_PER_CENTRED_STORE if node in self._centred else _SUMS_PER_STORE
-        if is_stored(node) or count >= most or (not count and self._storable.intersection(same)):
-            self._storable.add(node)
-        self._sums_since_store[node] = 0 if node in self._storable else count
-
-    def _adds_a_kernels_result(self, inputs: Collection[Node]) -> bool:
-        kernels = {self._flow.last_kernel_before[x] for x in inputs}
-        return (
-            len(kernels) > 1 and all(map(is_tensor, inputs)) and len({*map(shape_of, inputs)}) == 1
-        )
 
     def _dtypes_that_hold(self, node: Node) -> set[str]:
         op, dtype = op_of(node), _dtype(node)
@@ -211,20 +152,3 @@ def _has_moments(node: Node) -> bool:
         _has_moments(user) if op_of(user) is _CAST or is_handed_on(user) else user.target in MOMENTS
         for user in node.users
     )
-
-
-def _sums_with(node: Node) -> Iterator[Node]:
-    for user in node.users:
-        if op_of(user) is aten.add:
-            yield user
-        elif is_handed_on(user) or CENTRED in user.meta:
-            yield from _sums_with(user)
-
-
-def _uncentred(node: Node) -> Node:
-    return _uncentred(first_input(node)) if CENTRED in node.meta else node
-
-
-def is_handed_on(node: Node) -> bool:
-    """Whether it has the values of its input, as after a dropout in inference."""
-    return is_reshape(node) or op_of(node) is aten.clone

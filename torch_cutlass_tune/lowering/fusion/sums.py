@@ -22,14 +22,11 @@ from .flow import (
     aten,
     first_input,
     is_contiguous,
-    is_fusible,
     is_reshape,
     is_tensor,
-    may_be_mutated,
     numel_of,
     op_of,
     shape_of,
-    value_of,
 )
 from .gemms import Addend, Addition, GemmNode
 from .products import Products
@@ -50,22 +47,12 @@ class _Tree(NamedTuple):
 
 
 def offer_float32(graph: Graph, gemms: Sequence[GemmNode]) -> None:
-    """Casts a sum to float32 and back where rounding it may cost accuracy.
-
-    Inductor makes nothing of those casts, but a kernel can then store the value between them.
-    """
+    """Lets a kernel store a sum in float32 where rounding it may cost accuracy."""
     if sum(map(_may_be_term, gemms)) < 2:
         return
     for summed in _sums(gemms, Flow(graph), lambda _: True):
-        root = summed.result
-        if summed.is_rounded_anyway:
-            continue
-        users = [x for x in graph.nodes if x in root.users and is_tensor(x) and is_fusible(x)]
-        if users and not may_be_mutated(root):
-            wide = insertion.cast(users[0], root, torch.float32)
-            narrow = insertion.cast(users[0], wide, value_of(root).dtype)
-            for user in users:
-                user.replace_input_with(root, narrow)
+        if not summed.is_rounded_anyway:
+            insertion.through_float32(summed.result)
 
 
 def summed_among(gemms: Iterable[GemmNode], flow: Flow) -> set[Node]:

@@ -277,7 +277,7 @@ class Translator:
         if not self._is_lazy(node) or self._flow.stretch[node] != self._flow.stretch[self._first]:
             return False
         has_wide_source = node.target is CAST and dtype_of(first_input(node)) == "float32"
-        may_lose_bits = has_wide_source or self._rounding.is_stream(node)
+        may_lose_bits = has_wide_source or node in self._rounding.streams
         if may_lose_bits and not self._rounding.may_read(node):
             return True
         # Otherwise a residual would be summed anew from all the layers before it.
