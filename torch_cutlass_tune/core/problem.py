@@ -350,7 +350,7 @@ class Problem:
             gemm += f" in groups of {self.groups.size}"
         if self.experts:
             gemm += f" over {self.experts.count} experts"
-        if self.epilogue is None or not self.fused_ops:
+        if self.epilogue is None or self.fused_ops in ((), (self.dtype,)):
             return gemm
         return f"{'gated ' * (self.epilogue.products - 1)}{gemm} + {', '.join(self.fused_ops)}"
 
