@@ -52,7 +52,7 @@ def _fused_and_seeded():
 
 
 def assert_covered(machine, call, fused):
-    """Our kernels run every bfloat16 product but attention and convolutions, with these ops."""
+    """Our kernels run every bfloat16 product but attention, with these ops."""
     call()
     if machine.device == "cpu":
         launched = machine.launched(call)
@@ -64,7 +64,7 @@ def assert_covered(machine, call, fused):
     assert launched == {decision.candidate.kernel for decision in ours}
     assert fused <= {op for decision in ours for op in decision.fused}
     others = [x.name for x in tune.summary().products if x.winner != "cutlass"]
-    assert not [x for x in others if "bfloat16" in x and not re.search("attention|convolution", x)]
+    assert not [x for x in others if "bfloat16" in x and "attention" not in x]
 
 
 LLAMA_FUSES = {"join", "halves", "exp"}  # Q, K and V; the rotary embedding; the gate

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from ...core.calls import SCALES, Call, block_scales
 from ...core.epilogue import ROUNDINGS
@@ -26,7 +26,8 @@ from ..caches import compile_settings
 from ..symbols import at
 from .aten_ops import dtype_of
 from .flow import arguments_of, aten, is_tensor, layout_of, numel_of, shape_of, substitute, value_of
-from .insertion import CAST
+from .insertion import CAST, like
+from .patch_embeddings import patch_product
 from .readings import is_static
 from .weights import is_widened, transposed
 
@@ -47,6 +48,8 @@ def write_out(graph: Graph) -> None:
             write = _sum_of_products
         elif node.target is aten._scaled_mm_v2.default:
             write = _scaled_product
+        elif node.target is aten.convolution.default:
+            write = patch_product
         else:
             continue
         if is_tensor(node) and isinstance(devices.gpu_of(value_of(node).device), Gpu):
@@ -55,13 +58,6 @@ def write_out(graph: Graph) -> None:
             if new:
                 substitute(node, new)
                 graph.erase_node(node)
-
-
-def _call(like: Node, target: Any, *args: Any) -> Node:
-    new = like.graph.call_function(target, args)
-    with value_of(like).fake_mode:  # type: ignore[attr-defined]
-        new.meta = {**like.meta, "val": target(*map_arg(args, lambda arg: arg.meta["val"]))}
-    return new
 
 
 def _sum_of_products(node: Node) -> Node | None:
@@ -77,7 +73,7 @@ def _sum_of_products(node: Node) -> Node | None:
             replace(problem, epilogue=problem.full_epilogue), gpu, settings.search
         ):
             return None
-    return _call(node, aten.add.Tensor, *(_call(node, aten.mm.default, *x) for x in pairs))
+    return like(node, aten.add.Tensor, *(like(node, aten.mm.default, *x) for x in pairs))
 
 
 def _int8_product(node: Node) -> Node | None:
@@ -89,17 +85,17 @@ def _int8_product(node: Node) -> Node | None:
     (n, k), leading = shape_of(weight), shape_of(x)[:-1]
     if shape_of(node) != (*leading, n):
         return None
-    wide = _call(node, CAST, weight, torch.float32)
-    wide = _call(node, aten.mul.Tensor, wide, _call(node, aten.reshape.default, scales, [-1, 1]))
-    b = _call(node, aten.permute.default, _call(node, CAST, wide, value_of(x).dtype), [1, 0])
+    wide = like(node, CAST, weight, torch.float32)
+    wide = like(node, aten.mul.Tensor, wide, like(node, aten.reshape.default, scales, [-1, 1]))
+    b = like(node, aten.permute.default, like(node, CAST, wide, value_of(x).dtype), [1, 0])
     if len(leading) == 1:
-        return _call(node, aten.mm.default, x, b)
-    product = _call(node, aten.mm.default, _call(node, aten.reshape.default, x, [-1, k]), b)
+        return like(node, aten.mm.default, x, b)
+    product = like(node, aten.mm.default, like(node, aten.reshape.default, x, [-1, k]), b)
     sizes = [
-        size if type(size) is int else _call(node, aten.sym_size.int, x, place)
+        size if type(size) is int else like(node, aten.sym_size.int, x, place)
         for place, size in enumerate(leading)
     ]
-    return _call(node, aten.reshape.default, product, [*sizes, n])
+    return like(node, aten.reshape.default, product, [*sizes, n])
 
 
 def _is_sound(x: Any, weight: Any, scales: Any) -> bool:
@@ -139,7 +135,7 @@ def _scaled_product(node: Node) -> Node | None:
     if not is_known or Call("scaled_mm", dtype_of(node)).refusal(layouts):
         return None
 
-    nodes |= {role: _call(node, aten.permute.default, nodes[role], [1, 0]) for role in turned}
+    nodes |= {role: like(node, aten.permute.default, nodes[role], [1, 0]) for role in turned}
     tensors = map(nodes.get, ("a", "b", *SCALES, "bias"))
     options = None, value_of(node).dtype, bool(given.get("use_fast_accum"))
     product = node.graph.call_function(aten._scaled_mm.default, (*tensors, *options))
