@@ -6,6 +6,8 @@ long for each row as for the first. Written out, its fallback is cuBLAS.
 ``F.scaled_mm`` gives ``_scaled_mm_v2``, which runs the same kernels as ``_scaled_mm``.
 
 Under max-autotune, Inductor makes ``a @ b + c @ d`` an op of its own.
+
+A convolution may be a patch embedding, which ``patch_embeddings`` writes out.
 """
 
 from __future__ import annotations
