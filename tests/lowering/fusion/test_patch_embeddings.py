@@ -1,6 +1,7 @@
 """A convolution over an image's separate patches runs as a GEMM."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -89,6 +90,40 @@ def test_other_convolutions_stay_with_inductor(stand_in):
     torch.compile(function, options=OPTIONS)(x)
     assert not tune.decisions()
     assert sum(x.count for x in tune.summary().products) == len(OTHERS) + 1
+
+
+READERS_OF_STRIDES = {
+    "as_strided": lambda y: y[:, 0].as_strided((2, 4, 2), (512, 4, 2)) + 1,
+    "a branch": lambda y: torch.cond(y[0, 0, 0, 0] > 9, torch.sin, torch.cos, (y.relu(),)),
+    "its bits": lambda y: y.view(torch.int32),
+}
+
+
+@pytest.mark.parametrize("reader", READERS_OF_STRIDES)
+@torch.no_grad()
+def test_a_result_whose_strides_are_read_stays_with_inductor(stand_in, reader):
+    def function(x):
+        return READERS_OF_STRIDES[reader](layer(x))
+
+    layer, x = nn.Conv2d(3, 32, 4, 4).bfloat16(), torch.randn(2, 3, 16, 16).bfloat16()
+    compiled = torch.compile(function, options=OPTIONS | {"layout_optimization": False})
+    actual, expected = (own(x).view(x.dtype) for own in (compiled, function))
+    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.02)
+    assert not tune.decisions()
+
+
+@pytest.mark.parametrize("cause", ["no kernel is allowed", "cuBLAS adds in float16"])
+@torch.no_grad()
+def test_where_the_gemm_would_not_do_it_stays_with_inductor(stand_in, request, cause):
+    options = dict(OPTIONS)
+    if cause == "no kernel is allowed":
+        options["cutlass.cutlass_op_allowlist_regex"] = "nothing"
+    else:
+        allow = functools.partial(setattr, torch.backends.cuda.matmul, "allow_fp16_accumulation")
+        allow(True)
+        request.addfinalizer(lambda: allow(False))
+    torch.compile(nn.Conv2d(3, 32, 4, 4).half(), options=options)(torch.randn(2, 3, 8, 8).half())
+    assert [x.name.split()[0] for x in tune.summary().products] == ["convolution"]
 
 
 @torch.no_grad()

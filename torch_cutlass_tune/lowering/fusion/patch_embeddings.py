@@ -15,28 +15,50 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ...core.epilogue import ROUNDINGS
+from ...core.problem import Problem
+from ...search import generator
+from ...system import devices
+from ..caches import compile_settings
+from ..symbols import size_at
 from .aten_ops import dtype_of
-from .flow import arguments_of, aten, is_contiguous, is_tensor, numel_of, shape_of, value_of
+from .flow import (
+    arguments_of,
+    aten,
+    is_contiguous,
+    is_fusible,
+    is_tensor,
+    is_view,
+    numel_of,
+    shape_of,
+    value_of,
+)
 from .insertion import like
 from .readings import is_static
 
 _ALIGNMENT = 8
+_REINTERPRETING = (aten.view.dtype, aten.view_as_complex.default)
+_MATMUL = torch.backends.cuda.matmul
 
 
 def patch_product(node: Node) -> Node | None:
     given = arguments_of(node)
-    if not _embeds_patches(node, given):
+    if not _embeds_patches(node, given) or _has_strides_read(node):
         return None
-    (n, *patch), (_, _, *grid) = shape_of(given["weight"]), shape_of(node)
+    (n, *patch), (batch, _, *grid) = shape_of(given["weight"]), shape_of(node)
+    k = math.prod(patch)
+    if not _is_ours(node, size_at(batch) * math.prod(grid), n, k + -k % _ALIGNMENT):
+        return None
     rows = _patches(node, given["input"], grid, patch[1:])
-    a, weight = (_as_matrix(node, x, math.prod(patch)) for x in (rows, given["weight"]))
+    a, weight = (_as_matrix(node, x, k) for x in (rows, given["weight"]))
     product = like(node, aten.mm.default, a, like(node, aten.permute.default, weight, [1, 0]))
     if given["bias"]:  # Inductor too adds it to the rounded product
         product = like(node, aten.add.Tensor, product, given["bias"])
     product = like(node, aten.reshape.default, product, [-1, *grid, n])
     product = like(node, aten.permute.default, product, [0, -1, *range(1, 1 + len(grid))])
     result = like(node, aten.clone.default, product)
-    result.meta["val"] = value_of(node)  # whose strides its readers may rely on
+    result.meta["val"] = value_of(
+        node
+    )  # Inductor gives its strides to library calls and the caller
     return result
 
 
@@ -52,6 +74,30 @@ def _embeds_patches(node: Node, given: dict[str, Any]) -> bool:
     is_known = all(type(x) is int for x in sizes) and not free_unbacked_symbols(value_of(image))
     gains = channels < _ALIGNMENT and n % _ALIGNMENT == 0 and math.prod(patch) > 1
     return is_dense and is_tiled and is_known and gains and 0 not in map(numel_of, (image, node))
+
+
+def _has_strides_read(node: Node) -> bool:
+    """Whether an op takes them from the trace, though Inductor would follow the GEMM's order."""
+    reached, waiting = set[Node](), [node]
+    while waiting:
+        users = waiting.pop().users.keys() - reached
+        reached |= users
+        waiting += (x for x in users if is_fusible(x) or is_view(x))
+    return any(
+        isinstance(x.target, torch._ops.HigherOrderOperator)
+        or x.target in _REINTERPRETING
+        or "as_strided" in str(x.target)
+        for x in reached
+    )
+
+
+def _is_ours(node: Node, m: int, n: int, k: int) -> bool:
+    """Whether one of our kernels can run that GEMM, and cuBLAS would be as exact as cuDNN."""
+    dtype, gpu = dtype_of(node), devices.gpu_of(value_of(node).device)
+    if isinstance(gpu, str) or (dtype == "float16" and _MATMUL.allow_fp16_accumulation):
+        return False
+    problem = Problem.linear(max(1, m), n, k, dtype)
+    return bool(generator.rank(problem, gpu, compile_settings().search))
 
 
 def _patches(node: Node, image: Node, grid: Sequence[int], patch: Sequence[int]) -> Node:
