@@ -42,6 +42,12 @@ def plain(layer):
     return torch.compile(layer, options={"cutlass_tune_enabled": False})
 
 
+def as_on_a_gpu(layer, x):
+    """Where Inductor adds the bias to the rounded product."""
+    y = layer._conv_forward(x, layer.weight, None)
+    return y if layer.bias is None else (y.movedim(1, -1) + layer.bias).movedim(-1, 1)
+
+
 def sizes():
     return [(x.problem.m, x.problem.n, x.problem.k) for x in tune.decisions()]
 
@@ -52,7 +58,8 @@ def test_patches_are_the_rows_of_a_gemm(machine, name):
     make, shape, gemm = EMBEDDINGS[name]
     layer, x = make().to(machine.device, torch.bfloat16), machine.new(*shape)
     compiled, exact = torch.compile(layer, options=OPTIONS), copy.deepcopy(layer).double()
-    assert_as_exact_as_plain(actual := compiled(x), plain(layer)(x), exact(x.double()))
+    stock = plain(layer if machine.device == "cuda" else functools.partial(as_on_a_gpu, layer))
+    assert_as_exact_as_plain(actual := compiled(x), stock(x), exact(x.double()))
     assert actual.is_contiguous()
     assert_ours_run(machine, compiled, x, kinds=["_cute_"])
     assert sizes() == [gemm]

@@ -250,7 +250,7 @@ def test_a_residual_is_read_and_not_summed_anew_and_all_layers_have_one_problem(
             x = x + F.linear(x.sin(), w)
         return x
 
-    traced = Traced(layers, X, W[:32])
+    traced = Traced(layers, torch.cat([X] * 20), W[:32])
     problems = {
         r.traced_problem(Surroundings(r, traced.flow).sequel.outline())
         for r in traced.regions[1:-1]
