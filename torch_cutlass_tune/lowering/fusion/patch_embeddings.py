@@ -56,9 +56,7 @@ def patch_product(node: Node) -> Node | None:
     product = like(node, aten.reshape.default, product, [-1, *grid, n])
     product = like(node, aten.permute.default, product, [0, -1, *range(1, 1 + len(grid))])
     result = like(node, aten.clone.default, product)
-    result.meta["val"] = value_of(
-        node
-    )  # Inductor gives its strides to library calls and the caller
+    result.meta["val"] = value_of(node)  # whose strides library calls and the caller get
     return result
 
 
