@@ -95,8 +95,9 @@ def test_a_program_finds_what_was_tuned_from_its_record(name, machine, rivals, t
         launched[:] = machine.launched(compiled, *inputs)
 
     with inductor.patch(cutlass_tune_stock_fallback=False):
-        (decision,) = round_trip(run, tmp_path / "record.json")
+        *lost, decision = round_trip(run, tmp_path / "record.json")
     assert launched == [decision.candidate.kernel]
+    assert all(x.problem.has_statistics and not x.fused for x in lost)  # as a GPU's timing may go
 
 
 @pytest.mark.parametrize("name", ["bias", "one_row", "row_bias", "expanded_bias", "before_a_norm"])
