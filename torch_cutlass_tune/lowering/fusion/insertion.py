@@ -46,7 +46,7 @@ def through_float32(node: Node) -> Node | None:
 
 
 def like(node: Node, op: Any, *args: Any, **options: Any) -> Node:
-    """A step towards a new form of that node, with its metadata. The op is traced."""
+    """A call before ``node`` with a copy of its metadata. Its value comes from tracing the op."""
     with node.graph.inserting_before(node):
         new = node.graph.call_function(op, args, options)
     with value_of(node).fake_mode:  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """Writes a convolution over an image's separate patches as the one GEMM that it is.
 
 cuDNN's tensor cores read channels in eights, so it first copies such an image into a padded one,
-and then multiplies mostly zeros. Copying the patches into rows moves fewer bytes, and adds none.
+and then multiplies mostly zeros. A copy of the patches into rows pads only the end of each row.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ def _embeds_patches(node: Node, given: dict[str, Any]) -> bool:
 
 
 def _has_strides_read(node: Node) -> bool:
-    """Whether an op takes them from the trace, though Inductor would follow the GEMM's order."""
+    """Whether a later op relies on its traced strides, which the GEMM's result would not have."""
     reached, waiting = set[Node](), [node]
     while waiting:
         users = waiting.pop().users.keys() - reached
@@ -99,7 +99,7 @@ def _is_ours(node: Node, m: int, n: int, k: int) -> bool:
 
 
 def _patches(node: Node, image: Node, grid: Sequence[int], patch: Sequence[int]) -> Node:
-    """By image and place in the grid, and then in the order of a filter's elements."""
+    """A view of the image with the dimensions (batch, *grid, channel, *patch)."""
     split = [-1, shape_of(image)[1]]
     for dim, (count, size) in enumerate(zip(grid, patch, strict=True), 2):
         image = like(node, aten.slice.Tensor, image, dim, 0, count * size)  # a rim is not read

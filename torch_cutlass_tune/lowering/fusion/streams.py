@@ -1,7 +1,7 @@
 """Follows residual streams, and says which of their sums a fused kernel may store.
 
-A kernel that stores no sum has to add up all terms since the last one. With few rows that costs
-more than the bytes do, so every sum is offered in float32.
+Until a sum is stored, each layer's epilogue adds one more term, and so needs a kernel of its own.
+With few rows the bytes hardly count, so every sum may be stored, in float32.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ from .flow import (
 )
 
 FEW_ROWS = 128
-"""Up to which a launch costs more than an epilogue's work on the stream."""
+"""Up to so many rows, streams are stored in float32 and RMS norms move into the GEMMs."""
 CENTRED = "cutlass_tune_centred"
 """In a node's metadata: it is a residual stream, less a number for each row."""
 WIDENED = "cutlass_tune_widened"
-"""In a node's metadata: it is a stream's sum in float32, and a kernel that has it writes it."""
+"""In a node's metadata: it is a stream's sum in float32. A kernel that computes it stores it."""
 
 # Inductor stores a residual stream at every fourth sum. Twice as often is sqrt(2) times the error,
 # and more than 1.5 times if the rows keep a large mean.
