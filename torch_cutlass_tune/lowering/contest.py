@@ -20,7 +20,7 @@ from ..system.journal import warn_once
 from . import backends
 from .graph_state import GraphState
 
-# Beyond these, Triton's templates have gained 2% at most. See docs/performance.md.
+# Beyond these, Triton's templates have gained under 0.5 us. See docs/performance.md.
 _TINY_K, _TINY_US = 256, 4
 
 
