@@ -37,7 +37,7 @@ def competitors(settings: Settings, problem: Problem | None = None) -> list[Back
 
 
 def leaves_out_triton(settings: Settings, problem: Problem) -> bool:
-    """Whether Triton's templates stay out although they are listed, since they would not win."""
+    """Whether Triton's templates stay out although they are listed, since they gain little."""
     may_choose = LEVELS[settings.search.level].is_frugal and backends.is_default_list()
     meets_aten = settings.stock_fallback and is_tuned(problem) and library.can_run(problem)
     return may_choose and meets_aten and (problem.k > _TINY_K or weight_us(problem) > _TINY_US)
